@@ -1,0 +1,80 @@
+// One call, typed and sorted: who goes to which expert, and where that expert's weights are.
+#pragma once
+
+#include <vector>
+
+#include "activation.hpp"
+#include "threads.hpp"
+
+namespace turnout {
+
+// Consecutive sorted pairs of one expert.
+struct Group {
+    Index expert;
+    Range pairs;
+    Index size() const { return pairs.size(); }
+};
+
+// A (token, expert) choice. `slot` is its position in `experts` and `gates`.
+struct Pair {
+    Index token, slot;
+};
+
+template <class T>
+struct Problem : TurnoutCall {
+    bool gated;
+    Index width;
+    std::vector<Pair> pairs;     // by expert, then by slot; empty slots are left out
+    std::vector<Index> offsets;  // expert e has pairs offsets[e] to offsets[e + 1]
+
+    explicit Problem(const TurnoutCall& call)
+        : TurnoutCall(call), gated(is_gated(activation)), width(gated ? 2 * d_hidden : d_hidden), offsets(num_experts + 2) {
+        // A counting sort. Counts go two places up, so that filling leaves the offsets behind.
+        for (Index slot = 0; slot < tokens * top_k; ++slot) {
+            if (experts[slot] < -1 || experts[slot] >= num_experts) throw Failure{TURNOUT_BAD_EXPERT};
+            if (experts[slot] >= 0) ++offsets[experts[slot] + 2];
+        }
+        for (Index e = 2; e < num_experts + 2; ++e) offsets[e] += offsets[e - 1];
+        pairs.resize(offsets.back());
+        for (Index token = 0, slot = 0; token < tokens; ++token) {
+            for (Index choice = 0; choice < top_k; ++choice, ++slot) {
+                if (experts[slot] >= 0) pairs[offsets[experts[slot] + 1]++] = {token, slot};
+            }
+        }
+    }
+
+    // The busy experts in ascending order, each cut evenly into groups of at most `largest` pairs.
+    std::vector<Group> groups(Index largest, Index unit) const {
+        std::vector<Group> result;
+        result.reserve(std::min<Index>(num_experts, pairs.size()));
+        for (Index e = 0; e < num_experts; ++e) {
+            const Index count = offsets[e + 1] - offsets[e];
+            if (count == 0) continue;
+            for (Share share{0, ceil_div(count, largest)}; share.index < share.count; ++share.index) {
+                const Range part = share.of(count, unit);
+                result.push_back({e, {offsets[e] + part.begin, offsets[e] + part.end}});
+            }
+        }
+        return result;
+    }
+
+    // The row of a [tokens, d_model] array that belongs to a pair.
+    const T* token_row(const void* array, Index pair) const {
+        return static_cast<const T*>(array) + pairs[pair].token * d_model;
+    }
+
+    float gate(Index pair) const { return gates[pairs[pair].slot]; }
+    T* saved(Index pair) const { return preactivations ? static_cast<T*>(preactivations) + pair * width : nullptr; }
+
+    Matrix<const T> weights_in(Index e) const { return weights(w_in, e, width, d_model); }
+    Matrix<const T> weights_out(Index e) const { return weights(w_out, e, d_model, d_hidden); }
+    const T* bias_in(Index e) const { return b_in ? static_cast<const T*>(b_in) + e * width : nullptr; }
+    const T* bias_out(Index e) const { return b_out ? static_cast<const T*>(b_out) + e * d_model : nullptr; }
+
+  private:
+    static Matrix<const T> weights(const TurnoutWeights& w, Index e, Index rows, Index columns) {
+        return {static_cast<const T*>(w.data) + e * w.expert_stride, rows, columns, w.row_stride};
+    }
+};
+
+}  // namespace turnout

@@ -1,0 +1,274 @@
+// All that differs between instruction sets: the vector, its loads and stores, and tile sizes.
+// Everything else is written once against this file and compiled once per instruction set.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(TURNOUT_NEON)
+#include <arm_neon.h>
+#endif
+
+#define TURNOUT_INLINE inline __attribute__((always_inline))
+#define TURNOUT_INLINE_LAMBDA __attribute__((always_inline))
+#define TURNOUT_UNROLL _Pragma("GCC unroll 16")
+
+namespace turnout {
+
+using Index = std::int64_t;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// A tile keeps rows x vectors sums in registers, and needs vectors + 1 more for its operands.
+struct TileShape {
+    int rows, vectors;
+};
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+constexpr TileShape kDotTile{8, 3}, kOuterTile{6, 4};
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+constexpr TileShape kDotTile{4, 3}, kOuterTile{6, 2};
+#elif defined(TURNOUT_NEON)
+constexpr int kLanes = 4;
+constexpr TileShape kDotTile{8, 3}, kOuterTile{6, 4};
+#else
+constexpr int kLanes = 4;
+constexpr TileShape kDotTile{4, 2}, kOuterTile{4, 2};
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// 128 bits: the unit within which every instruction set shuffles cheaply.
+using Quad = float __attribute__((vector_size(16)));
+constexpr int kQuads = kLanes / 4;
+constexpr Index kLineBytes = 64;
+
+struct BFloat16 {
+    std::uint16_t bits;
+};
+struct Float16 {
+    std::uint16_t bits;
+};
+
+// The type in which values stored as T are multiplied. Sums are always float32.
+#if defined(__AVX512BF16__)
+template <class T>
+using Operand = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16, float>;
+#else
+template <class T>
+using Operand = float;
+#endif
+
+// A word is one lane's share of an operand: a float, or two bfloat16 that are adjacent in the sum.
+template <class Op>
+constexpr Index kPerWord = 4 / sizeof(Op);
+
+template <class V>
+TURNOUT_INLINE V read(const void* from) {
+    V value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class V>
+TURNOUT_INLINE void write(void* to, V value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero, unlike adding it, changes no value, so this compiles to a bare broadcast.
+TURNOUT_INLINE Vec splat(float value) { return value - Vec{}; }
+
+TURNOUT_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(TURNOUT_NEON)
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+// sum + a * b, word by word.
+template <class Op>
+TURNOUT_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#if defined(__AVX512BF16__)
+    if constexpr (kPerWord<Op> == 2) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#endif
+    return fma(a, b, sum);
+}
+
+// Fills a vector with copies of one word, or of four.
+template <int Words>
+TURNOUT_INLINE Vec broadcast(const void* from) {
+    if constexpr (Words == 1) return (Vec)(read<std::uint32_t>(from) + Bits{});
+#if defined(__AVX512F__)
+    return _mm512_broadcast_f32x4(read<Quad>(from));
+#elif defined(__AVX2__)
+    return _mm256_broadcast_ps(static_cast<const __m128*>(from));
+#else
+    return read<Quad>(from);
+#endif
+}
+
+// In every quad, picks four of the eight values that a (0 to 3) and b (4 to 7) hold there.
+template <int... Picks>
+TURNOUT_INLINE Vec shuffle_quads(Vec a, Vec b) {
+    constexpr auto source = [](int lane) {
+        constexpr int picks[] = {Picks...};
+        return lane / 4 * 4 + picks[lane % 4] % 4 + picks[lane % 4] / 4 * kLanes;
+    };
+    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) TURNOUT_INLINE_LAMBDA {
+        return __builtin_shufflevector(a, b, source(Lane)...);
+    }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// Each quad of the result holds the totals of that quad in a, b, c and d.
+TURNOUT_INLINE Vec quad_totals(Vec a, Vec b, Vec c, Vec d) {
+    const Vec ab = shuffle_quads<0, 4, 1, 5>(a, b) + shuffle_quads<2, 6, 3, 7>(a, b);
+    const Vec cd = shuffle_quads<0, 4, 1, 5>(c, d) + shuffle_quads<2, 6, 3, 7>(c, d);
+    return shuffle_quads<0, 1, 4, 5>(ab, cd) + shuffle_quads<2, 3, 6, 7>(ab, cd);
+}
+
+TURNOUT_INLINE Quad quad_of(Vec v, int quad) {
+    return Quad{v[4 * quad], v[4 * quad + 1], v[4 * quad + 2], v[4 * quad + 3]};
+}
+
+TURNOUT_INLINE float total(Vec v) {
+    Quad sum = quad_of(v, 0);
+    for (int quad = 1; quad < kQuads; ++quad) sum += quad_of(v, quad);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+TURNOUT_INLINE Bits zero_extend(Halves halves) {
+#if defined(__AVX512F__)
+    return (Bits)_mm512_cvtepu16_epi32((__m256i)halves);
+#elif defined(__AVX2__)
+    return (Bits)_mm256_cvtepu16_epi32((__m128i)halves);
+#else
+    return __builtin_convertvector(halves, Bits);
+#endif
+}
+
+TURNOUT_INLINE Vec load(const float* from) { return read<Vec>(from); }
+
+TURNOUT_INLINE Vec load(const BFloat16* from) {
+    return (Vec)(zero_extend(read<Halves>(from)) << 16);
+}
+
+TURNOUT_INLINE Vec load(const Float16* from) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(TURNOUT_NEON)
+    return vcvt_f32_f16(read<float16x4_t>(from));
+#else
+    const Bits half = zero_extend(read<Halves>(from));
+    const Bits magnitude = half & 0x7fff;
+    const Bits normal = (magnitude << 13) + (112u << 23);
+    const Bits subnormal = (Bits)((Vec)(magnitude | 0x3f000000) - 0.5f);
+    const Bits finite = magnitude < 0x400 ? subnormal : normal;
+    return (Vec)((magnitude >= 0x7c00 ? normal | 0x7f800000 : finite) | (half & 0x8000) << 16);
+#endif
+}
+
+// The bits of kLanes values of type T, rounded to nearest with ties to even.
+template <class T>
+TURNOUT_INLINE auto narrow(Vec v) {
+    if constexpr (std::is_same_v<T, float>) {
+        return v;
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+#if defined(__AVX512BF16__)
+        return (Halves)_mm512_cvtneps_pbh(v);
+#else
+        const Bits bits = (Bits)v;
+        const Bits rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0, Halves);
+#endif
+    } else {
+#if defined(__AVX512F__)
+        return (Halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+        return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(TURNOUT_NEON)
+        return (Halves)vcvt_f16_f32(v);
+#else
+        const Bits magnitude = (Bits)v & 0x7fffffff;
+        const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+        const Bits subnormal = (Bits)((Vec)magnitude + 0.5f) - 0x3f000000;
+        Bits half = magnitude < (113u << 23) ? subnormal : normal;
+        half = magnitude >= (143u << 23) ? Bits{} + 0x7c00 : half;
+        half = v == v ? half : Bits{} + 0x7e00;
+        return __builtin_convertvector(half | ((Bits)v >> 16 & 0x8000), Halves);
+#endif
+    }
+}
+
+template <class T>
+TURNOUT_INLINE void store(T* to, Vec v) {
+    write(to, narrow<T>(v));
+}
+
+// The ragged end of a row: touches only `count` elements, and loads zeros for the rest.
+template <class T>
+TURNOUT_INLINE Vec load(const T* from, Index count) {
+    if (count >= kLanes) [[likely]] return load(from);
+    T padded[kLanes] = {};
+    std::memcpy(padded, from, count * sizeof(T));
+    return load(padded);
+}
+
+template <class T>
+TURNOUT_INLINE void store(T* to, Vec v, Index count) {
+    if (count >= kLanes) [[likely]] return store(to, v);
+    const auto narrowed = narrow<T>(v);
+    std::memcpy(to, &narrowed, count * sizeof(T));
+}
+
+// Words that pair each value of one row with the value below it.
+TURNOUT_INLINE Vec interleave(const BFloat16* upper, const BFloat16* lower) {
+    const Halves a = read<Halves>(upper), b = read<Halves>(lower);
+#if defined(__AVX512BF16__)
+    const Bits order = Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (32 << 16);
+    return (Vec)_mm512_permutex2var_epi16(_mm512_castsi256_si512((__m256i)a), (__m512i)order,
+                                          _mm512_castsi256_si512((__m256i)b));
+#else
+    return (Vec)(zero_extend(a) | zero_extend(b) << 16);
+#endif
+}
+
+// Stores past the caches, which saves reading the line first. `to` must be aligned to what is
+// stored, and `finish_streaming` must come before another thread reads it.
+template <class T>
+TURNOUT_INLINE void stream(T* to, Vec v) {
+    const auto narrowed = narrow<T>(v);
+#if defined(__AVX512F__)
+    if constexpr (sizeof narrowed == 64) _mm512_stream_ps(to, narrowed);
+#endif
+#if defined(__AVX2__)
+    if constexpr (sizeof narrowed == 32) _mm256_stream_si256((__m256i*)to, (__m256i)narrowed);
+    if constexpr (sizeof narrowed == 16) _mm_stream_si128((__m128i*)to, (__m128i)narrowed);
+#else
+    write(to, narrowed);
+#endif
+}
+
+TURNOUT_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+    _mm_sfence();
+#endif
+}
+
+}  // namespace turnout

@@ -1,0 +1,65 @@
+/* The C interface of the CPU kernel. It needs no torch headers, so one build serves every torch
+ * release. Every field is eight bytes wide: kernels/native.py packs them in this order. */
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TURNOUT_API __attribute__((visibility("default")))
+
+enum { TURNOUT_INTERFACE_VERSION = 1 };
+enum { TURNOUT_FLOAT32, TURNOUT_BFLOAT16, TURNOUT_FLOAT16 };
+enum { TURNOUT_SWIGLU, TURNOUT_GEGLU, TURNOUT_GELU, TURNOUT_RELU, TURNOUT_RELU2 };
+enum { TURNOUT_OK, TURNOUT_BAD_EXPERT, TURNOUT_BAD_ARGUMENT, TURNOUT_NO_MEMORY, TURNOUT_NO_THREADS };
+
+/* The signature of torch_parallel_for. */
+typedef int32_t (*TurnoutParallelFor)(int64_t begin, int64_t end, int64_t grain,
+                                      void (*body)(int64_t, int64_t, void*), void* context);
+
+/* One matrix per expert. Strides count elements, and each row is contiguous. */
+typedef struct {
+    const void* data;
+    int64_t expert_stride, row_stride;
+} TurnoutWeights;
+
+/* Below, `width` is 2 * d_hidden for a gated activation and d_hidden otherwise. Arrays are
+ * contiguous, and those typed void hold `dtype`. */
+typedef struct {
+    int64_t tokens, top_k, num_experts, d_model, d_hidden;
+    int64_t dtype, activation;
+    int64_t threads;
+    TurnoutParallelFor parallel_for;
+    const void* x;          /* [tokens, d_model] */
+    const int64_t* experts; /* [tokens, top_k], -1 for an empty slot */
+    const float* gates;     /* [tokens, top_k] */
+    TurnoutWeights w_in;    /* [num_experts, width, d_model] */
+    TurnoutWeights w_out;   /* [num_experts, d_model, d_hidden] */
+    const void* b_in;       /* [num_experts, width], or null */
+    const void* b_out;      /* [num_experts, d_model], or null */
+    /* [tokens * top_k, width], sorted by expert. Forward writes it unless null; backward reads it. */
+    void* preactivations;
+} TurnoutCall;
+
+/* Each is shaped like the input it is named after. Those left null are not computed. */
+typedef struct {
+    void* x;
+    float* gates;
+    void *w_in, *w_out, *b_in, *b_out;
+} TurnoutGradients;
+
+TURNOUT_API int turnout_forward(const TurnoutCall* call, void* y);
+TURNOUT_API int turnout_backward(const TurnoutCall* call, const void* grad_y,
+                                 const TurnoutGradients* gradients);
+
+TURNOUT_API int turnout_interface_version(void);
+
+/* Whether this processor can run the named variant. Ask the portable variant: the others may
+ * not even load. */
+TURNOUT_API int turnout_can_run(const char* variant);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,71 @@
+// Scratch memory that outlives a call, because faulting in fresh pages can cost more than the call.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
+#include "simd.hpp"
+
+namespace turnout {
+
+class Buffer {
+  public:
+    // At least `bytes` of memory with undefined contents. Earlier results become invalid.
+    std::byte* reserve(Index bytes) {
+        if (bytes > capacity_ || !memory_) {
+            release();
+            const Index alignment = bytes >= kHugePage / 8 ? kHugePage : kLineBytes;
+            const Index capacity = round_up(bytes + 1, alignment);
+            memory_.reset(static_cast<std::byte*>(std::aligned_alloc(alignment, capacity)));
+            if (!memory_) throw std::bad_alloc();
+            capacity_ = capacity;
+#ifdef MADV_HUGEPAGE
+            if (alignment == kHugePage) madvise(memory_.get(), capacity, MADV_HUGEPAGE);
+#endif
+        }
+#ifdef __SANITIZE_ADDRESS__
+        // Let the sanitizer see the end of this request, and not that of a larger, earlier one.
+        __asan_unpoison_memory_region(memory_.get(), bytes);
+        __asan_poison_memory_region(memory_.get() + bytes, capacity_ - bytes);
+#endif
+        return memory_.get();
+    }
+
+    void release_if_large() {
+        if (capacity_ > kLargestKept) release();
+    }
+
+  private:
+    static constexpr Index kHugePage = 2 << 20, kLargestKept = 64 << 20;
+
+    void release() {
+        memory_.reset();
+        capacity_ = 0;
+    }
+
+    std::unique_ptr<std::byte, decltype(&std::free)> memory_{nullptr, &std::free};
+    Index capacity_ = 0;
+};
+
+struct Workspace {
+    Buffer token_sums, pair_results, per_group, per_thread;
+
+    // Each calling thread has its own, so calls from several threads never meet.
+    static Workspace& of_this_thread() {
+        thread_local Workspace workspace;
+        return workspace;
+    }
+
+    void trim() {
+        for (Buffer* buffer : {&token_sums, &pair_results, &per_group, &per_thread}) buffer->release_if_large();
+    }
+};
+
+}  // namespace turnout

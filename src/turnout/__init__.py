@@ -1,0 +1,53 @@
+"""Sparse Mixture-of-Experts layers that are fast and say where the tokens went."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from turnout._version import __version__
+
+if TYPE_CHECKING:
+    from turnout.balance.balancer import Balancer
+    from turnout.balance.losses import balance_loss, z_loss
+    from turnout.kernels.apply import apply_experts
+    from turnout.kernels.backends import choose_backend
+    from turnout.layer.moe import MoE
+    from turnout.observe.watching import watch
+    from turnout.record.record import Record
+    from turnout.routing.routing import Routing
+
+# Names load on first use, so that `turnout --help` does not wait for torch.
+_HOMES = {
+    "Balancer": "balance.balancer",
+    "MoE": "layer.moe",
+    "Record": "record.record",
+    "Routing": "routing.routing",
+    "apply_experts": "kernels.apply",
+    "balance_loss": "balance.losses",
+    "choose_backend": "kernels.backends",
+    "watch": "observe.watching",
+    "z_loss": "balance.losses",
+}
+
+__all__ = [
+    "Balancer",
+    "MoE",
+    "Record",
+    "Routing",
+    "__version__",
+    "apply_experts",
+    "balance_loss",
+    "choose_backend",
+    "watch",
+    "z_loss",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'turnout' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"turnout.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""`apply_experts` and its back ends."""

@@ -1,0 +1,54 @@
+"""`apply_experts`: dispatch, experts and combine as one differentiable operation."""
+
+import torch
+from jaxtyping import Float, Int64
+from torch import Tensor
+
+from turnout.kernels.backends import backend_for
+from turnout.kernels.checks import check_inputs
+
+
+def apply_experts(
+    x: Float[Tensor, "tokens d_model"],
+    experts: Int64[Tensor, "tokens top_k"],
+    gates: Float[Tensor, "tokens top_k"],
+    w_in: Float[Tensor, "num_experts width d_model"],
+    w_out: Float[Tensor, "num_experts d_model d_hidden"],
+    b_in: Float[Tensor, "num_experts width"] | None = None,
+    b_out: Float[Tensor, "num_experts d_model"] | None = None,
+    *,
+    activation: str = "swiglu",
+    backend: str = "auto",
+) -> Float[Tensor, "tokens d_model"]:
+    """Run each token through its chosen experts, and sum their outputs weighted by the gates.
+
+        y[t] = Σⱼ gates[t, j] · (w_out[e] · act(w_in[e] · x[t] + b_in[e]) + b_out[e]),  e = experts[t, j]
+
+    Args:
+        x: the tokens. Weights and biases share its dtype, unless autocast is on.
+        experts: each token's choices. -1 marks an empty slot, whose gate is never read.
+        gates: the weight of each choice, in any floating-point dtype.
+        w_in: for a gated activation, `d_hidden` gate rows and then `d_hidden` up rows.
+            Otherwise `d_hidden` rows.
+        activation: "swiglu" or "geglu" (gated), or "gelu", "relu" or "relu2" (squared ReLU).
+        backend: "reference", "torch", "native", or "auto" for what `choose_backend` names.
+    """
+    if torch._C._is_any_autocast_enabled() and _is_autocast(device_type := x.device.type):
+        dtype = torch.get_autocast_dtype(device_type)
+        x, w_in, w_out = (_narrow(tensor, dtype) for tensor in (x, w_in, w_out))
+        b_in, b_out = (None if bias is None else _narrow(bias, dtype) for bias in (b_in, b_out))
+        with torch.autocast(device_type, enabled=False):
+            return apply_experts(
+                x, experts, gates, w_in, w_out, b_in, b_out, activation=activation, backend=backend
+            )
+    check_inputs(x, experts, gates, w_in, w_out, b_in, b_out, activation)
+    return backend_for(backend, x, experts, w_out)(x, experts, gates, w_in, w_out, b_in, b_out, activation)
+
+
+def _is_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+
+
+def _narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # As in torch's own operations, autocast leaves float64 alone.
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor

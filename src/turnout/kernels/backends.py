@@ -1,0 +1,117 @@
+"""The back ends, and how `auto` chooses among them."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int64
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from turnout.kernels.grouped import grouped_experts
+from turnout.kernels.library import NativeUnavailableError, has_amx, load_library
+from turnout.kernels.native import native_experts
+from turnout.kernels.native_calls import DTYPE_CODES
+from turnout.kernels.reference import reference_experts
+
+BACKENDS: dict[str, Callable[..., Tensor]] = {
+    "reference": reference_experts,
+    "torch": grouped_experts,
+    "native": native_experts,
+}
+
+# torch's AMX products pay for their set-up from about this many tokens, and multiply-adds, per
+# expert. Both are estimates: they have not been measured on such a processor.
+_AMX_TOKENS, _AMX_MULTIPLY_ADDS = 32, 1 << 23
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+
+
+_NATIVE = Choice("native", "the compiled kernel covers this device and dtype")
+
+
+def choose_backend(
+    x: Float[Tensor, "tokens d_model"],
+    experts: Int64[Tensor, "tokens top_k"],
+    w_out: Float[Tensor, "num_experts d_model d_hidden"],
+) -> Choice:
+    """The back end that `apply_experts(..., backend="auto")` runs for these inputs, and why."""
+    if _is_transformed():
+        return Choice("reference", "only it works under torch.func and forward-mode differentiation")
+    if obstacle := _native_obstacle(x):
+        return Choice("torch", obstacle)
+    if x.dtype == torch.bfloat16 and _has_amx():
+        num_experts, d_model, d_hidden = w_out.shape
+        tokens = experts.numel() // num_experts
+        if tokens >= _AMX_TOKENS and tokens * d_model * d_hidden >= _AMX_MULTIPLY_ADDS:
+            return Choice("torch", "the groups are large, and torch's bfloat16 products use AMX here")
+    return _NATIVE
+
+
+def check_backend_name(name: str) -> None:
+    if name != "auto" and name not in BACKENDS:
+        raise ValueError(f"unknown back end {name!r}: choose from auto, {', '.join(BACKENDS)}")
+
+
+def backend_for(name: str, x: Tensor, experts: Tensor, w_out: Tensor) -> Callable[..., Tensor]:
+    """A back end asked for by name runs or raises. Only `auto` falls back."""
+    if name == "auto":
+        name = choose_backend(x, experts, w_out).backend
+        if name == "torch" and x.is_cpu:
+            _warn_if_kernel_is_missing()
+        return BACKENDS[name]
+    check_backend_name(name)
+    if name == "native" and (obstacle := _native_obstacle(x)):
+        raise RuntimeError(f"the native back end cannot run: {obstacle}")
+    if name != "reference" and _is_transformed():
+        raise RuntimeError(f"the {name} back end cannot run under torch.func or forward-mode differentiation")
+    return BACKENDS[name]
+
+
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _native_obstacle(x: Tensor) -> str | None:
+    if not x.is_cpu:
+        return f"the compiled kernel runs on the CPU, not on {x.device}"
+    if x.dtype not in DTYPE_CODES:
+        return f"the compiled kernel has no {x.dtype}"
+    return missing_kernel()
+
+
+# The compiler must call these three as they are, and not trace into ctypes or the caches.
+@torch.compiler.assume_constant_result
+def missing_kernel() -> str | None:
+    """Why the compiled kernel cannot be used on this machine, or None if it can."""
+    return _missing_kernel()
+
+
+@torch.compiler.assume_constant_result
+def _has_amx() -> bool:
+    return has_amx()
+
+
+@torch.compiler.assume_constant_result
+def _warn_if_kernel_is_missing() -> None:
+    if reason := _missing_kernel():
+        _warn_once(reason)
+
+
+@cache
+def _missing_kernel() -> str | None:
+    try:
+        load_library()
+    except NativeUnavailableError as error:
+        return str(error)
+    return None
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"Turnout is using its slower 'torch' back end: {reason}", RuntimeWarning, stacklevel=5)

@@ -1,0 +1,122 @@
+"""Calls into the compiled kernel. The inputs have passed `check_inputs`."""
+
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from turnout.kernels.activations import ACTIVATIONS
+from turnout.kernels.buffers import POOL
+from turnout.kernels.library import load_library
+from turnout.routing.routing import check_expert_range
+
+# These mirror csrc/turnout.h. Packing a structure is several times quicker than filling in a
+# ctypes one, which shows when a call takes tens of microseconds.
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_CALL = struct.Struct("8q 4P Pqq Pqq 3P")
+_GRADIENTS = struct.Struct("6P")
+_BAD_EXPERT, _NO_MEMORY = 1, 3
+
+
+def forward(
+    x: Tensor,
+    experts: Tensor,
+    gates: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    b_in: Tensor | None,
+    b_out: Tensor | None,
+    activation: str,
+    preactivations: Tensor | None = None,
+) -> Tensor:
+    """Return y, and fill `preactivations` if it is given."""
+    call, _alive = _pack(x, experts, gates, w_in, w_out, b_in, b_out, activation, preactivations)
+    y = torch.empty_like(x, memory_format=torch.contiguous_format)
+    if status := load_library().functions.turnout_forward(call, y.data_ptr()):
+        _fail(status, experts, len(w_in))
+    return y
+
+
+def backward(
+    grad_y: Tensor,
+    preactivations: Tensor,
+    x: Tensor,
+    experts: Tensor,
+    gates: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    b_in: Tensor | None,
+    b_out: Tensor | None,
+    activation: str,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """Return those gradients of (x, gates, w_in, w_out, b_in, b_out) that are wanted."""
+    grad_y, preactivations = grad_y.contiguous(), preactivations.contiguous()
+    call, _alive = _pack(x, experts, gates, w_in, w_out, b_in, b_out, activation, preactivations)
+    grads = [
+        POOL.empty(like.shape, like.dtype) if want and like is not None else None
+        for like, want in zip((x, gates.float(), w_in, w_out, b_in, b_out), wanted, strict=True)
+    ]
+    pointers = _GRADIENTS.pack(*(0 if grad is None else grad.data_ptr() for grad in grads))
+    if status := load_library().functions.turnout_backward(call, grad_y.data_ptr(), pointers):
+        _fail(status, experts, len(w_in))
+    if grads[1] is not None:
+        grads[1] = grads[1].to(gates.dtype)
+    return [grad for grad in grads if grad is not None]
+
+
+def _pack(
+    x: Tensor,
+    experts: Tensor,
+    gates: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    b_in: Tensor | None,
+    b_out: Tensor | None,
+    activation: str,
+    preactivations: Tensor | None,
+) -> tuple[bytes, object]:
+    """A TurnoutCall, and the tensors that must outlive it."""
+    x, experts, gates = x.contiguous(), experts.contiguous(), gates.float().contiguous()
+    w_in, in_strides = _with_dense_rows(w_in)
+    w_out, out_strides = _with_dense_rows(w_out)
+    b_in = None if b_in is None else b_in.contiguous()
+    b_out = None if b_out is None else b_out.contiguous()
+    call = _CALL.pack(
+        *experts.shape,
+        *w_out.shape,
+        DTYPE_CODES[x.dtype],
+        ACTIVATIONS[activation].native_code,
+        torch.get_num_threads(),
+        load_library().parallel_for,
+        x.data_ptr(),
+        experts.data_ptr(),
+        gates.data_ptr(),
+        w_in.data_ptr(),
+        in_strides[0],
+        in_strides[1],
+        w_out.data_ptr(),
+        out_strides[0],
+        out_strides[1],
+        0 if b_in is None else b_in.data_ptr(),
+        0 if b_out is None else b_out.data_ptr(),
+        0 if preactivations is None else preactivations.data_ptr(),
+    )
+    return call, (x, experts, gates, w_in, w_out, b_in, b_out)
+
+
+def _with_dense_rows(weights: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    strides = weights.stride()
+    if strides[2] == 1:
+        return weights, strides
+    weights = weights.contiguous()
+    return weights, weights.stride()
+
+
+def _fail(status: int, experts: Tensor, num_experts: int) -> None:
+    if status == _BAD_EXPERT:
+        check_expert_range(experts, num_experts)
+    if status == _NO_MEMORY:
+        raise MemoryError("the CPU kernel could not allocate its scratch memory")
+    raise RuntimeError(f"the CPU kernel failed with status {status}")

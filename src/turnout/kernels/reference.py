@@ -1,0 +1,33 @@
+"""The definition of the operation, in plain PyTorch. It runs on any device, and in float64."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from turnout.kernels.activations import ACTIVATIONS
+from turnout.routing.routing import check_expert_range
+
+
+def reference_experts(
+    x: Tensor,
+    experts: Tensor,
+    gates: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    b_in: Tensor | None,
+    b_out: Tensor | None,
+    activation: str,
+) -> Tensor:
+    check_expert_range(experts, len(w_in))
+    wide = torch.promote_types(x.dtype, torch.float32)
+    wide_x = x.to(wide)
+    y = torch.zeros_like(wide_x)
+    # Idle experts run too, on no tokens, so that their gradients are zero and not missing.
+    for expert, (expert_in, expert_out) in enumerate(zip(w_in.unbind(), w_out.unbind(), strict=True)):
+        token, choice = torch.where(experts == expert)
+        bias_in = None if b_in is None else b_in[expert].to(wide)
+        bias_out = None if b_out is None else b_out[expert].to(wide)
+        hidden = ACTIVATIONS[activation](F.linear(wide_x[token], expert_in.to(wide), bias_in))
+        output = F.linear(hidden, expert_out.to(wide), bias_out)
+        y = y.index_add(0, token, gates[token, choice, None].to(wide) * output)
+    return y.to(x.dtype)

@@ -1,0 +1,70 @@
+"""`Routing`: one layer's decisions in one pass."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float, Int64
+from torch import Tensor
+
+NO_EXPERT = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """Where a layer sent its tokens. Everything downstream reads this; nothing routes again.
+
+    Every tensor keeps the leading shape of the layer's input.
+
+    Attributes:
+        logits: the router's raw scores, in float32 or wider.
+        probs: each token's distribution over the experts.
+        experts: the chosen experts, best first, before any capacity limit. Padding has -1.
+        gates: the weight applied to each choice, and 0 for one that did not run.
+        mask: True for real tokens. None if there is no padding.
+        dropped: True for choices that a capacity limit turned away. None if there is no limit.
+        rule: the name of the routing rule.
+    """
+
+    logits: Float[Tensor, "*tokens num_experts"]
+    probs: Float[Tensor, "*tokens num_experts"]
+    experts: Int64[Tensor, "*tokens top_k"]
+    gates: Float[Tensor, "*tokens top_k"]
+    mask: Bool[Tensor, "*tokens"] | None = None
+    dropped: Bool[Tensor, "*tokens top_k"] | None = None
+    rule: str = "custom"
+
+    @property
+    def num_experts(self) -> int:
+        return self.probs.shape[-1]
+
+    @property
+    def top_k(self) -> int:
+        return self.experts.shape[-1]
+
+    @property
+    def kept_experts(self) -> Int64[Tensor, "*tokens top_k"]:
+        """The choices that run: `experts`, with -1 for those that were dropped."""
+        if self.dropped is None:
+            return self.experts
+        return self.experts.masked_fill(self.dropped, NO_EXPERT)
+
+
+def check_mask(mask: Tensor | None, token_shape: tuple[int, ...]) -> None:
+    if mask is None:
+        return
+    if mask.dtype != torch.bool:
+        raise TypeError(f"mask must be torch.bool, True for real tokens, got {mask.dtype}")
+    if mask.shape != token_shape:
+        raise ValueError(f"mask must be {list(token_shape)}, one per token, got {list(mask.shape)}")
+
+
+def check_expert_range(experts: Tensor, num_experts: int) -> None:
+    """Raise for a number that names no expert. Where reading it would stall, assert on the device."""
+    wrong = (experts < NO_EXPERT) | (experts >= num_experts)
+    if torch.compiler.is_compiling() or not experts.is_cpu:
+        torch._assert_async(~wrong.any(), "an expert number is out of range")
+    elif wrong.any():
+        raise ValueError(
+            f"expert number {int(experts[wrong][0])} is out of range: "
+            f"expected 0 to {num_experts - 1}, or -1 for none"
+        )

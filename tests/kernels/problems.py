@@ -1,0 +1,129 @@
+"""Random inputs for `apply_experts`, and an independent float64 answer to compare with."""
+
+from dataclasses import dataclass
+
+import torch
+from hypothesis import strategies as st
+
+from turnout import apply_experts
+
+ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "relu2"]
+DIFFERENTIABLE = ["x", "gates", "w_in", "w_out", "b_in", "b_out"]
+# A few roundings of each format, relative to the norm of the signal.
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+@dataclass
+class Problem:
+    tokens: int = 37
+    d_model: int = 24
+    d_hidden: int = 16
+    num_experts: int = 5
+    top_k: int = 2
+    activation: str = "swiglu"
+    dtype: torch.dtype = torch.float32
+    biases: tuple[bool, bool] = (False, False)
+    routing: str = "even"
+    empty_share: float = 0.0
+    scale: float = 1.0
+    seed: int = 0
+
+    def inputs(self):
+        generator = torch.Generator().manual_seed(self.seed)
+
+        def normal(*shape, scale=1.0):
+            return (torch.randn(shape, generator=generator) * scale).to(self.dtype)
+
+        n, d, h = self.num_experts, self.d_model, self.d_hidden
+        width = 2 * h if self.activation.endswith("glu") else h
+        slots = (self.tokens, self.top_k)
+        if self.routing == "repeated":
+            experts = torch.randint(n, slots, generator=generator)
+        else:
+            tilt = {"even": 0, "skewed": 3 / n, "collapsed": 100}[self.routing] * torch.arange(n)
+            experts = (torch.randn(self.tokens, n, generator=generator) + tilt).topk(self.top_k).indices
+        empty = torch.rand(slots, generator=generator) < self.empty_share
+        return {
+            "x": normal(self.tokens, d, scale=self.scale),
+            "experts": experts.masked_fill(empty, -1),
+            "gates": torch.rand(slots, generator=generator, dtype=torch.promote_types(self.dtype, torch.float)),
+            "w_in": normal(n, width, d, scale=d**-0.5),
+            "w_out": normal(n, d, h, scale=h**-0.5),
+            "b_in": normal(n, width) if self.biases[0] else None,
+            "b_out": normal(n, d) if self.biases[1] else None,
+        }
+
+    def grad_y(self):
+        generator = torch.Generator().manual_seed(self.seed + 1)
+        return torch.randn(self.tokens, self.d_model, generator=generator).to(self.dtype)
+
+
+@st.composite
+def problems(draw, dtypes=(torch.float32, torch.bfloat16, torch.float16)):
+    widths = st.sampled_from([7, 8, 16, 33, 64, 100, 129]) | st.integers(3, 70)
+    num_experts = draw(st.integers(1, 40))
+    dtype = draw(st.sampled_from(dtypes))
+    return Problem(
+        tokens=draw(st.sampled_from([0, 1, 2, 13, 64, 205]) | st.integers(0, 50)),
+        d_model=draw(widths),
+        d_hidden=draw(widths),
+        num_experts=num_experts,
+        top_k=draw(st.integers(1, min(num_experts, 5))),
+        activation=draw(st.sampled_from(ACTIVATIONS)),
+        dtype=dtype,
+        biases=(draw(st.booleans()), draw(st.booleans())),
+        routing=draw(st.sampled_from(["even", "skewed", "collapsed", "repeated"])),
+        empty_share=draw(st.sampled_from([0.0, 0.0, 0.3, 1.0])),
+        # Products of activations in the thousands do not fit in float16.
+        scale=draw(st.sampled_from([1.0, 8.0 if dtype == torch.float16 else 3000.0])),
+        seed=draw(st.integers(0, 2**16)),
+    )
+
+
+# Each is past some block size of the native kernel: of a sum, a group, a wave or a streamed gradient.
+LARGE_PROBLEMS = [
+    Problem(tokens=9, d_model=1025, d_hidden=33, biases=(True, True)),
+    Problem(tokens=29, d_model=7, d_hidden=1025, activation="gelu", biases=(True, True)),
+    Problem(tokens=250, d_model=2100, d_hidden=20, num_experts=2, routing="collapsed"),
+    Problem(tokens=1100, d_model=270, d_hidden=150, num_experts=3, routing="skewed", empty_share=0.1),
+    Problem(tokens=1500, d_model=512, d_hidden=16, num_experts=64, top_k=4, activation="relu2"),
+    Problem(tokens=600, d_model=256, d_hidden=128, num_experts=130, top_k=1, routing="collapsed"),
+    Problem(tokens=200, d_model=256, d_hidden=128, num_experts=130, top_k=3, activation="geglu"),
+    Problem(tokens=40, d_model=1, d_hidden=1, biases=(True, True)),
+]
+
+
+def differentiate(function, inputs, grad_y, names=DIFFERENTIABLE):
+    """The output as "y", and the gradient of each named input."""
+    leaves = {name: inputs[name].detach().requires_grad_() for name in names if inputs[name] is not None}
+    y = function(**inputs | leaves)
+    grads = torch.autograd.grad(y, list(leaves.values()), grad_y.to(y.dtype))
+    return {"y": y.detach(), **dict(zip(leaves, grads, strict=True))}
+
+
+def solve(problem, backend, inputs=None, names=DIFFERENTIABLE):
+    def function(**arguments):
+        return apply_experts(**arguments, activation=problem.activation, backend=backend)
+
+    return differentiate(function, inputs or problem.inputs(), problem.grad_y(), names)
+
+
+def exact(problem, inputs=None):
+    inputs = inputs or problem.inputs()
+    wide = {name: inputs[name].double() for name in DIFFERENTIABLE if inputs[name] is not None}
+    return solve(problem, "reference", inputs | wide)
+
+
+def relative_error(actual, expected):
+    """Zero only for an exact match where the signal is zero, and NaN for any NaN."""
+    error = (actual.double() - expected.double()).norm()
+    return 0.0 if error == 0 else float(error / expected.double().norm())
+
+
+def assert_agree(actual, expected, dtype):
+    for name, value in actual.items():
+        assert value.shape == expected[name].shape, name
+        # A handful of sums can cancel by chance, which says nothing about the kernel.
+        allowance = 1 if int(expected[name].count_nonzero()) > 20 else 10
+        error = relative_error(value, expected[name])
+        assert error <= TOLERANCE[dtype] * allowance, f"{name} is off by {error:.3g}"

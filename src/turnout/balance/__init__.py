@@ -1,0 +1,1 @@
+"""Balancing losses, and their delivery."""

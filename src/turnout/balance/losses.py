@@ -1,0 +1,72 @@
+"""The balancing score and the z-loss of one layer."""
+
+import torch
+from jaxtyping import Bool, Float, Int64
+from torch import Tensor
+
+from turnout.routing.routing import NO_EXPERT, Routing, check_expert_range, check_mask
+from turnout.routing.sums import count_choices, sum_dtype, sum_probs, sum_z
+
+
+def balance_loss(
+    probs: Float[Tensor, "*tokens num_experts"],
+    experts: Int64[Tensor, "*tokens top_k"],
+    mask: Bool[Tensor, "*tokens"] | None = None,
+) -> Float[Tensor, ""]:
+    """The unscaled score S = E·Σ fᵢPᵢ (Fedus et al. 2021, arXiv:2101.03961).
+
+    fᵢ is expert i's share of the T·k choices and Pᵢ its mean probability. Only P carries gradient.
+    S is 1 at even load for any k, but it can be 1 or less at uneven load too: read it beside the counts.
+
+    Tokens that `mask` marks False, or whose experts are all -1, are padding. Padding alone scores 0.
+    """
+    if probs.dim() < 2 or experts.shape[:-1] != probs.shape[:-1] or 0 in (probs.shape[-1], experts.shape[-1]):
+        raise ValueError(
+            "probs and experts must be [tokens, num_experts] and [tokens, top_k], "
+            f"got {list(probs.shape)} and {list(experts.shape)}"
+        )
+    if experts.dtype != torch.int64 or not probs.is_floating_point():
+        raise TypeError(f"probs must be floating point and experts int64, got {probs.dtype} and {experts.dtype}")
+    num_experts, top_k = probs.shape[-1], experts.shape[-1]
+    if top_k > num_experts:
+        raise ValueError(f"top_k is {top_k}, but there are only {num_experts} experts to choose from")
+    check_mask(mask, probs.shape[:-1])
+    if mask is not None:
+        experts = experts.masked_fill(~mask[..., None], NO_EXPERT)
+    check_expert_range(experts, num_experts)
+    real = (experts != NO_EXPERT).any(-1)
+    tokens = real.sum()
+    total = score_sum(count_choices(experts, num_experts), tokens, top_k, sum_probs(probs, real))
+    return (total / tokens.clamp(min=1)).to(torch.promote_types(probs.dtype, torch.float32))
+
+
+def z_loss(
+    logits: Float[Tensor, "*tokens num_experts"], mask: Bool[Tensor, "*tokens"] | None = None
+) -> Float[Tensor, ""]:
+    """The mean of logsumexp(logits)² over real tokens (Zoph et al. 2022, arXiv:2202.08906)."""
+    if logits.dim() < 2:
+        raise ValueError(f"logits must be [tokens, num_experts], got {list(logits.shape)}")
+    check_mask(mask, logits.shape[:-1])
+    tokens = max(logits.shape[:-1].numel(), 1) if mask is None else mask.sum().clamp(min=1)
+    return (sum_z(logits, mask) / tokens).to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def score_sum(counts: Tensor, counted_tokens: Tensor, top_k: int, prob_sums: Tensor) -> Tensor:
+    """E·Σ fᵢ·(sum of pᵢ), which is S times the number of tokens in `prob_sums`.
+
+    The counts may cover more tokens than the probabilities do. Leading axes are separate groups.
+    """
+    return (counts * prob_sums).sum(-1) * (counts.shape[-1] / top_k) / counted_tokens.clamp(min=1)
+
+
+def sequence_score_sum(routing: Routing, sequences: Int64[Tensor, "*tokens"]) -> Tensor:
+    """Each sequence's S, weighted by its real tokens and summed. `sequences` numbers them from 0."""
+    sequences, experts = sequences.flatten(), routing.experts.reshape(-1, routing.top_k)
+    chosen = (experts != NO_EXPERT).long()
+    # There are at most as many sequences as tokens. Reading the real number would wait for the device.
+    counts = experts.new_zeros(len(experts), routing.num_experts)
+    counts.index_put_((sequences[:, None].expand_as(experts), experts.clamp(min=0)), chosen, accumulate=True)
+    real = chosen.amax(-1)
+    lengths = torch.zeros_like(real).index_add_(0, sequences, real)
+    probs = routing.probs.reshape(counts.shape).masked_fill(real[:, None] == 0, 0)
+    return score_sum(counts[sequences], lengths[sequences], routing.top_k, probs.to(sum_dtype(probs.device))).sum()

@@ -1,0 +1,1 @@
+"""The layer: a router and a bank of experts."""

@@ -1,0 +1,1 @@
+"""Watching a model's MoE layers while it runs."""

@@ -1,0 +1,51 @@
+"""Laying what the caller knows about a batch over the tokens that a router saw."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from turnout.routing.routing import NO_EXPERT, Routing
+
+
+def per_token(values: Tensor, routing: Routing, what: str) -> Tensor:
+    """`values` in the routing's leading shape, which is flat in many host models."""
+    shape = routing.experts.shape[:-1]
+    if values.dim() == 2 and 0 < shape.numel() < values.numel() and shape.numel() % len(values) == 0:
+        values = values[:, -(shape.numel() // len(values)) :]  # while decoding, earlier tokens are cached
+    if values.numel() != shape.numel() or (min(values.dim(), len(shape)) > 1 and values.shape != shape):
+        raise ValueError(f"{what} is {list(values.shape)}, but a layer routed tokens of shape {list(shape)}")
+    return values.reshape(shape).to(routing.experts.device)
+
+
+def without_padding(routing: Routing, mask: Tensor) -> Routing:
+    real = per_token(mask, routing, "the mask").bool()
+    if routing.mask is not None:
+        real = real & routing.mask
+    padding = ~real[..., None]
+    experts, gates = routing.experts.masked_fill(padding, NO_EXPERT), routing.gates.masked_fill(padding, 0)
+    return replace(routing, experts=experts, gates=gates, mask=real)
+
+
+def check_attention_mask(mask: object) -> Tensor:
+    """A floating-point mask is refused because 0 marks real tokens in some, and padding in others."""
+    if isinstance(mask, Tensor) and mask.dim() == 2 and not mask.is_floating_point():
+        return mask
+    form = f"{mask.dtype} {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
+    raise ValueError(
+        f"watch reads an attention_mask of [batch, length] booleans or integers, not {form}: "
+        "pass watch(model, mask=...), True for real tokens"
+    )
+
+
+def sequence_numbers(routing: Routing, sequence_ids: Tensor | None) -> Tensor:
+    """Number each token's sequence from 0. A sequence ends with its row, or where its id changes."""
+    shape = routing.experts.shape[:-1]
+    if sequence_ids is None:
+        if len(shape) < 2:
+            raise ValueError("a layer saw flat tokens, so its sequences are unknown: pass watch(sequence_ids=...)")
+        sequence_ids = routing.experts.new_zeros(shape)
+    starts = sequence_ids != sequence_ids.roll(1, -1)
+    starts[..., :1] = True
+    numbers = starts.flatten().cumsum(0, dtype=torch.int64).view(starts.shape) - 1
+    return per_token(numbers, routing, "sequence_ids")

@@ -1,0 +1,128 @@
+"""`watch`: collect each layer's `Routing` while a block runs."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo
+from jaxtyping import Bool, Integer
+from torch import Tensor, nn
+
+from turnout.observe.layers import WatchedLayer, find_layers, unwrapped
+from turnout.observe.masks import check_attention_mask, without_padding
+from turnout.observe.tally import Tally, layer_record
+from turnout.record.record import Record
+from turnout.routing.routing import Routing
+
+
+class Pass(NamedTuple):
+    routing: Routing
+    grad_was_enabled: bool
+
+
+@dataclass
+class _ModelCall:
+    """Pushed onto every layer's tap, so that the passes after it know their mask."""
+
+    attention_mask: object
+
+
+class Seen:
+    """What one `watch` collected. It can be read inside the block and after it."""
+
+    def __init__(self, layers: list[WatchedLayer], mask: Tensor | None, sequence_ids: Tensor | None) -> None:
+        self._layers, self._mask, self._sequence_ids = layers, mask, sequence_ids
+        self._heads_at_start = [layer.tap.head for layer in layers]
+        self._final_entries: list[list[Any]] | None = None
+
+    @property
+    def routings(self) -> dict[str, list[Routing]]:
+        """Each layer's name, and its `Routing` in every pass, oldest first."""
+        pairs = zip(self._layers, self._passes(), strict=True)
+        return {layer.name: [routing for routing, _ in passes] for layer, passes in pairs}
+
+    def record(self) -> Record:
+        """The sums over every pass in this process."""
+        layers = []
+        for layer, routings in zip(self._layers, self.routings.values(), strict=True):
+            with torch.no_grad():
+                tally = Tally.total(routings, layer.num_experts, torch.device("cpu"))
+            layers.append(layer_record(layer, tally.packed().tolist()))
+        return Record(layers=layers)
+
+    def _entries(self) -> list[list[Any]]:
+        if self._final_entries is not None:
+            return self._final_entries
+        pairs = zip(self._layers, self._heads_at_start, strict=True)
+        return [layer.tap.entries_since(head) for layer, head in pairs]
+
+    def _finish(self) -> None:
+        self._final_entries, self._heads_at_start = self._entries(), []
+
+    def _passes(self) -> list[list[Pass]]:
+        # Masks are applied here and not as layers run, where a checkpoint would count the operations.
+        passes = [list(self._masked(entries)) for entries in self._entries()]
+        if not any(passes):
+            raise RuntimeError("watch saw no MoE layer run: call the watched model inside the `with` block")
+        return passes
+
+    def _masked(self, entries: list[Any]) -> Iterator[Pass]:
+        mask = self._mask
+        for entry in entries:
+            if isinstance(entry, _ModelCall):
+                if self._mask is None:
+                    mask = None if entry.attention_mask is None else check_attention_mask(entry.attention_mask)
+                continue
+            routing, grad_was_enabled, repeat = entry
+            if not repeat:
+                yield Pass(routing if mask is None else without_padding(routing, mask), grad_was_enabled)
+
+
+@contextmanager
+def watch(
+    model: nn.Module,
+    mask: Bool[Tensor, "*tokens"] | None = None,
+    sequence_ids: Integer[Tensor, "*tokens"] | None = None,
+) -> Iterator[Seen]:
+    """Collect the routing of every MoE layer in `model` during the block.
+
+    Passes that activation checkpointing repeats are ignored, so backward may run inside the block
+    or after it. Every pass is kept until the result is dropped: to stream, watch each batch and
+    add up the records.
+
+    Args:
+        mask: True for real tokens, for a model that does not pass a mask to its layers. By default
+            it is each call's `attention_mask`, if the model's `forward` has that argument.
+        sequence_ids: which tokens of a packed row belong together, for a per-sequence loss.
+    """
+    if mask is not None and mask.is_floating_point():
+        raise TypeError(f"mask must be torch.bool, True for real tokens, got {mask.dtype}")
+    layers = find_layers(model)
+    seen = Seen(layers, mask, sequence_ids)
+    with ExitStack() as stack:
+        # Otherwise the compiler refuses a layer that publishes from inside a checkpoint.
+        stack.enter_context(torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
+        for layer in layers:
+            layer.tap.open()
+            stack.callback(layer.tap.close)
+        stack.callback(seen._finish)
+        if mask is None:
+            _follow_attention_mask(unwrapped(model), layers, stack)
+        yield seen
+
+
+def _follow_attention_mask(model: nn.Module, layers: list[WatchedLayer], stack: ExitStack) -> None:
+    names = list(inspect.signature(model.forward).parameters)
+    if "attention_mask" not in names:
+        return
+    position = names.index("attention_mask")
+
+    def announce(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call = _ModelCall(args[position] if position < len(args) else kwargs.get("attention_mask"))
+        for layer in layers:
+            layer.tap.push(call)
+
+    stack.callback(model.register_forward_pre_hook(announce, with_kwargs=True).remove)

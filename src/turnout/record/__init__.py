@@ -1,0 +1,1 @@
+"""The sums that are left when the tokens are gone."""

@@ -1,0 +1,108 @@
+"""`LayerRecord`: one layer's sums, and the figures that follow from them."""
+
+import math
+from operator import add
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, computed_field, model_validator
+
+# Derived figures are saved for readers of the file, and computed again on loading.
+RECORD_CONFIG = ConfigDict(frozen=True, extra="ignore", ser_json_inf_nan="strings")
+
+
+class LayerRecord(BaseModel):
+    """What one layer did with `tokens` real tokens.
+
+    Attributes:
+        rule: the name of the routing rule.
+        counts: how often each expert was chosen, before any capacity limit.
+        kept: how many of those choices ran.
+        prob_sums: each expert's probability, summed over the tokens.
+        z_sum: logsumexp(logits)², summed over the tokens.
+        local_score_sum: the S of each token's own sequence or micro-batch, summed over the tokens.
+            None unless the loss had such a scope.
+    """
+
+    model_config = RECORD_CONFIG
+
+    name: str
+    rule: str = "custom"
+    num_experts: PositiveInt
+    top_k: PositiveInt
+    tokens: NonNegativeInt
+    counts: list[NonNegativeInt]
+    kept: list[NonNegativeInt]
+    prob_sums: list[float]
+    z_sum: float = 0.0
+    local_score_sum: float | None = None
+
+    @computed_field
+    @property
+    def mean_probs(self) -> list[float]:
+        """P: each expert's mean probability."""
+        return [self._mean(total) for total in self.prob_sums]
+
+    @computed_field
+    @property
+    def score(self) -> float:
+        """S = E·Σ fᵢPᵢ, where f is an expert's share of the choices. Even load gives 1, but so can uneven."""
+        overlap = sum(count * prob for count, prob in zip(self.counts, self.mean_probs, strict=True))
+        return self._mean(self.num_experts * overlap / self.top_k)
+
+    @computed_field
+    @property
+    def max_load(self) -> float:
+        """The busiest expert's count over the mean count: 1 is even, and E/k is total collapse."""
+        return max(self.counts) * self.num_experts / max(sum(self.counts), 1)
+
+    @computed_field
+    @property
+    def z_loss(self) -> float:
+        return self._mean(self.z_sum)
+
+    @property
+    def scoped_score(self) -> float:
+        """S at the scope of the loss. A mean of local scores differs from the pooled `score`."""
+        return self.score if self.local_score_sum is None else self._mean(self.local_score_sum)
+
+    def _mean(self, total: float) -> float:
+        return total / max(self.tokens, 1)
+
+    def __add__(self, other: Self) -> Self:
+        for field in ("name", "rule", "num_experts", "top_k"):
+            if (ours := getattr(self, field)) != (theirs := getattr(other, field)):
+                raise ValueError(f"cannot pool layers whose {field} differs: {ours!r} and {theirs!r}")
+        local = (self.local_score_sum, other.local_score_sum)
+        sums = {
+            "tokens": self.tokens + other.tokens,
+            "counts": list(map(add, self.counts, other.counts)),
+            "kept": list(map(add, self.kept, other.kept)),
+            "prob_sums": list(map(add, self.prob_sums, other.prob_sums)),
+            "z_sum": self.z_sum + other.z_sum,
+            "local_score_sum": None if None in local else add(*local),
+        }
+        return self.model_copy(update=sums)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_means(cls, fields: Any) -> Any:
+        """Other programs may write `mean_probs` alone."""
+        match fields:
+            case {"mean_probs": [*means], "tokens": int(tokens)} if "prob_sums" not in fields:
+                return {**fields, "prob_sums": [p * tokens if isinstance(p, int | float) else p for p in means]}
+        return fields
+
+    @model_validator(mode="after")
+    def _check_sums(self) -> Self:
+        for field in ("counts", "kept", "prob_sums"):
+            if (length := len(getattr(self, field))) != self.num_experts:
+                raise ValueError(f"{field} has {length} entries for {self.num_experts} experts")
+        if self.top_k > self.num_experts:
+            raise ValueError(f"top_k is {self.top_k}, but there are only {self.num_experts} experts")
+        if sum(self.counts) > self.tokens * self.top_k:
+            raise ValueError(f"{self.tokens} tokens cannot make {sum(self.counts)} choices at top_k {self.top_k}")
+        if any(kept > count for kept, count in zip(self.kept, self.counts, strict=True)):
+            raise ValueError("an expert kept more choices than it was given")
+        if any(total < 0 or math.isinf(total) for total in self.prob_sums):
+            raise ValueError("a probability is negative or infinite")
+        return self

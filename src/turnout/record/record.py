@@ -1,0 +1,101 @@
+"""`Record`: where the tokens went, and its JSON file."""
+
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import add
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, computed_field
+
+from turnout._files import write_text
+from turnout._validation import FormatNumber, reading
+from turnout._version import __version__
+from turnout.record.layer import RECORD_CONFIG, LayerRecord
+
+Scope = Literal["sequence", "micro_batch", "global"]
+
+
+class Record(BaseModel):
+    """Each layer's sums over some tokens. `a + b` gives the record of both sets of tokens.
+
+    Attributes:
+        version: the version of Turnout that made it.
+        scope: the tokens that are pooled into each S of `weighted_loss`.
+        coefficient, z_coefficient: the weights of the two losses, and 0 where none was applied.
+        domains: the same tokens again, split by the text they came from. It may be empty.
+    """
+
+    model_config = RECORD_CONFIG
+
+    format: FormatNumber = 1
+    version: str = __version__
+    scope: Scope = "global"
+    coefficient: float = 0.0
+    z_coefficient: float = 0.0
+    layers: list[LayerRecord]
+    domains: dict[str, "Record"] = {}
+
+    @computed_field
+    @property
+    def score(self) -> float:
+        """The mean of the layers' S."""
+        return self._layer_mean("score")
+
+    @computed_field
+    @property
+    def weighted_loss(self) -> float:
+        """`coefficient` times the mean of the layers' S at `scope`."""
+        return self.coefficient * self._layer_mean("scoped_score")
+
+    @computed_field
+    @property
+    def z_loss(self) -> float:
+        return self._layer_mean("z_loss")
+
+    @computed_field
+    @property
+    def weighted_z_loss(self) -> float:
+        return self.z_coefficient * self.z_loss
+
+    def _layer_mean(self, figure: str) -> float:
+        values = [getattr(layer, figure) for layer in self.layers if layer.tokens]
+        return sum(values) / max(len(values), 1)
+
+    def __add__(self, other: "Record") -> "Record":
+        """No one loss describes records whose loss settings differ, so their pool has none."""
+        if not isinstance(other, Record):
+            return NotImplemented
+        names, other_names = ([layer.name for layer in record.layers] for record in (self, other))
+        if names != other_names:
+            raise ValueError(f"cannot pool records of different layers: {names} and {other_names}")
+        layers = list(map(add, self.layers, other.layers))
+        domains = dict(self.domains)
+        for name, record in other.domains.items():
+            domains[name] = domains[name] + record if name in domains else record
+        loss_settings = {"scope", "coefficient", "z_coefficient"}
+        settings = self.model_dump(include=loss_settings)
+        if settings != other.model_dump(include=loss_settings):
+            settings, layers = {}, [layer.model_copy(update={"local_score_sum": None}) for layer in layers]
+        return Record(layers=layers, domains=domains, **settings)
+
+    def __radd__(self, zero: object) -> "Record":
+        return self if zero == 0 else NotImplemented  # so that `sum(records)` works
+
+    def save(self, path: str | PathLike[str]) -> None:
+        write_text(Path(path), self.model_dump_json() + "\n")
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Record":
+        with reading(path):
+            return cls.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
+
+
+def pool(records: Iterable[Record]) -> Record:
+    return reduce(add, records)
+
+
+def by_domain(domains: Mapping[str, Record]) -> Record:
+    """The pool of several texts' records, which also keeps each under its name."""
+    return pool(domains.values()).model_copy(update={"domains": dict(domains)})

@@ -1,0 +1,1 @@
+"""Text, the training loop, and checkpoints."""

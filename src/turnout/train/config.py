@@ -1,0 +1,99 @@
+"""A run's settings, and the TOML file that holds them."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from turnout._validation import Settings, reading
+from turnout.model.config import DecoderConfig
+from turnout.record.record import Scope
+
+Overrides = Mapping[str, Mapping[str, Any]]  # by section, then by key
+
+
+class TrainingConfig(Settings):
+    steps: PositiveInt = 1400
+    batch_size: PositiveInt = 16  # sequences in a micro-batch
+    accumulate: PositiveInt = 1  # micro-batches in a step
+    learning_rate: float = Field(default=4e-3, gt=0, le=1e30)
+    warmup_steps: NonNegativeInt = 50
+    decay_share: float = Field(default=0.6, ge=0, le=1)
+    weight_decay: NonNegativeFloat = 0.1
+    clip_norm: PositiveFloat = 1.0
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    tokenizer: str = "bytes"
+    device: str = "auto"
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    activation_checkpointing: bool = False
+    save_every: PositiveInt = 500
+    eval_every: PositiveInt = 200
+    eval_tokens: PositiveInt = 1 << 14
+    final_eval_tokens: PositiveInt = 1 << 20
+
+    def learning_rate_at(self, step: int) -> float:
+        """Steps count from 1. The rate rises, holds, and falls linearly over the last `decay_share` of them."""
+        rise = step / max(self.warmup_steps, 1)
+        fall = (self.steps - step + 1) / max(self.decay_share * self.steps, 1)
+        return self.learning_rate * min(rise, 1, fall)
+
+
+class BalanceConfig(Settings):
+    coefficient: NonNegativeFloat = 0.05
+    z_coefficient: NonNegativeFloat = 0.0
+    scope: Scope = "global"
+
+
+class RunConfig(Settings):
+    model: DecoderConfig = DecoderConfig()
+    training: TrainingConfig = TrainingConfig()
+    balance: BalanceConfig = BalanceConfig()
+
+
+# These leave the model and the order of the text as they are.
+_FREE_ON_RESUME = {
+    "steps",
+    "learning_rate",
+    "device",
+    "dtype",
+    "activation_checkpointing",
+    "save_every",
+    "eval_every",
+    "eval_tokens",
+    "final_eval_tokens",
+}
+
+
+def read_toml(path: Path) -> Overrides:
+    """The keys that the file sets, once they have been checked."""
+    with reading(path):
+        try:
+            given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except tomllib.TOMLDecodeError as error:
+            raise ValueError(f"{path} is not valid TOML: {error}") from error
+        RunConfig.model_validate(given)
+    return given
+
+
+def merged(*layers: Overrides) -> Overrides:
+    """Later ones win."""
+    return {
+        section: {key: value for layer in layers for key, value in layer.get(section, {}).items()}
+        for section in RunConfig.model_fields
+    }
+
+
+def new_config(overrides: Overrides) -> RunConfig:
+    with reading("settings"):
+        return RunConfig.model_validate(overrides)
+
+
+def resumed_config(saved: RunConfig, overrides: Overrides) -> RunConfig:
+    settings = saved.model_dump()
+    for section, values in overrides.items():
+        for key, value in values.items():
+            if value != settings[section][key] and key not in _FREE_ON_RESUME:
+                raise ValueError(f"cannot resume with {key} = {value!r}: the run has {settings[section][key]!r}")
+    return new_config(merged(settings, overrides))

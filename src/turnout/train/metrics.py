@@ -1,0 +1,40 @@
+"""`metrics.jsonl`: one line for each optimiser step."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from turnout._validation import reading
+
+
+class StepMetrics(BaseModel):
+    """Losses are in nats per token. `loss` is the task's alone, and the lists have one entry per MoE layer."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    step: int
+    loss: float
+    val_loss: float | None = None
+    seconds: float
+    tokens_per_second: float
+    grad_norm: float
+    learning_rate: float
+    weighted_loss: float
+    z_loss: float
+    scores: list[float]
+    max_loads: list[float]
+
+    def line(self) -> str:
+        return self.model_dump_json(exclude_none=True) + "\n"
+
+
+def read_metrics(path: Path) -> Iterator[StepMetrics]:
+    """A last line that a running or killed trainer has only begun is left out."""
+    with reading(path), path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, start=1):
+            if line.isspace() or not line.endswith(("\n", "}")):
+                continue
+            with reading(f"{path}, line {number}"):
+                row = StepMetrics.model_validate_json(line)
+            yield row

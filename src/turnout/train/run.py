@@ -1,0 +1,146 @@
+"""`Run`: a trainer and its folder, from the first step or a checkpoint to the last."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import torch
+
+from turnout._files import write_text
+from turnout.model.decoder import Decoder
+from turnout.train.checkpoint import Checkpoint, RunState, save_checkpoint
+from turnout.train.config import Overrides, RunConfig, new_config, resumed_config
+from turnout.train.corpus import Corpus
+from turnout.train.devices import check_fits, resolve_device
+from turnout.train.folder import RunFolder
+from turnout.train.metrics import StepMetrics
+from turnout.train.text import find_domains
+from turnout.train.tokenizers import Tokenizer, load_tokenizer
+from turnout.train.trainer import Trainer
+
+
+class Run:
+    def __init__(self, folder: RunFolder, state: RunState, trainer: Trainer) -> None:
+        self.folder, self.state, self.trainer = folder, state, trainer
+        self.saved_step = state.step
+
+    def train(self, should_stop: Callable[[], bool] = lambda: False) -> Iterator[StepMetrics]:
+        """Take the remaining steps. When `should_stop` says so, save after the present one and return."""
+        write_text(self.folder.config, self.state.config.model_dump_json(indent=2) + "\n")
+        self.folder.rewind_metrics(self.state.step)
+        clock_at_zero = time.perf_counter() - self.state.seconds
+        training = self.state.config.training
+        for step in range(self.state.step + 1, training.steps + 1):
+            try:
+                row = self._take_step(step, clock_at_zero)
+                stopping = should_stop() or step == training.steps
+                saving = stopping or step % training.save_every == 0
+                if saving and row.val_loss is None:
+                    self.trainer.validate(max_tokens=1)  # weights that give NaN must not replace good ones
+            except FloatingPointError as error:
+                raise FloatingPointError(
+                    f"{error} at step {step}, so the run has stopped. {self.folder.checkpoint} holds step "
+                    f"{self.saved_step}: resume from it with a lower --learning-rate"
+                ) from error
+            self.state = self.state.model_copy(update={"step": step, "seconds": row.seconds})
+            self.folder.append_metrics(row, durable=saving)
+            if saving:
+                self.save()
+            yield row
+            if stopping:
+                return
+
+    def save(self) -> None:
+        save_checkpoint(self.folder.checkpoint, self.state, self.trainer.model, self.trainer.optimizer)
+        self.saved_step = self.state.step
+
+    def _take_step(self, step: int, clock_at_zero: float) -> StepMetrics:
+        training = self.state.config.training
+        start = time.perf_counter()
+        result = self.trainer.step(step)
+        duration = time.perf_counter() - start
+        val_loss = None
+        if step == training.steps or step % training.eval_every == 0:
+            tokens = training.final_eval_tokens if step == training.steps else training.eval_tokens
+            validation = self.trainer.validate(tokens)
+            validation.record.save(self.folder.record)
+            val_loss = validation.loss.mean
+        return StepMetrics(
+            step=step,
+            loss=result.loss,
+            val_loss=val_loss,
+            seconds=round(time.perf_counter() - clock_at_zero, 3),
+            tokens_per_second=round(self.trainer.tokens_per_step / duration, 1),
+            grad_norm=result.grad_norm,
+            learning_rate=training.learning_rate_at(step),
+            weighted_loss=result.record.weighted_loss,
+            z_loss=result.record.z_loss,
+            scores=[layer.score for layer in result.record.layers],
+            max_loads=[layer.max_load for layer in result.record.layers],
+        )
+
+
+@contextmanager
+def new_run(folder: RunFolder, texts: Sequence[Path], overrides: Overrides, *, overwrite: bool) -> Iterator[Run]:
+    """Nothing is written or removed until the settings and the text have proved usable."""
+    config = new_config(overrides)
+    if not overwrite:
+        folder.check_unused()
+    device = resolve_device(config.training.device)
+    tokenizer = load_tokenizer(config.training.tokenizer)
+    _check_memory(config, tokenizer.vocabulary, device)
+    corpus = _read_corpus(texts, tokenizer, folder)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.training.seed)
+        model = Decoder(config.model, tokenizer.vocabulary).to(device)
+    state = RunState(
+        config=config,
+        text_uris=[path.resolve().as_uri() for path in texts],
+        text_fingerprint=corpus.fingerprint,
+        tokenizer=tokenizer.saved,
+    )
+    run = Run(folder, state, Trainer(model, config, corpus))
+    with folder.locked():
+        if overwrite:
+            folder.clear()
+        folder.check_unused()
+        run.save()
+        yield run
+
+
+@contextmanager
+def resumed_run(folder: RunFolder, texts: Sequence[Path], overrides: Overrides) -> Iterator[Run]:
+    """Settings and text that are not given again are the run's own."""
+    Checkpoint.open(folder.path)  # fails before the lock would create the folder
+    with folder.locked():
+        checkpoint = Checkpoint.open(folder.path)
+        state = checkpoint.state
+        config = resumed_config(state.config, overrides)
+        if config.training.steps < state.step + (config.training.steps != state.config.training.steps):
+            raise ValueError(f"the run has taken {state.step} steps already: --steps must be more than that")
+        model, tokenizer = checkpoint.load_model(resolve_device(config.training.device), torch.float32)
+        texts = texts or [Path(os.fsdecode(unquote_to_bytes(urlsplit(uri).path))) for uri in state.text_uris]
+        corpus = _read_corpus(texts, tokenizer, folder)
+        if corpus.fingerprint != state.text_fingerprint:
+            raise ValueError("cannot resume: the text differs from the one that this run began with")
+        trainer = Trainer(model, config, corpus)
+        checkpoint.restore_optimizer(trainer.optimizer, model)
+        changes = {"config": config, "text_uris": [path.resolve().as_uri() for path in texts]}
+        yield Run(folder, state.model_copy(update=changes), trainer)
+
+
+def _read_corpus(texts: Sequence[Path], tokenizer: Tokenizer, folder: RunFolder) -> Corpus:
+    return Corpus.build(find_domains(texts, skip=folder.path), tokenizer, folder.nearest_existing())
+
+
+def _check_memory(config: RunConfig, vocabulary: int, device: torch.device) -> None:
+    """A lower bound in float32: weights, gradients and two moments, or one micro-batch's activations."""
+    model = config.model
+    parameters = model.parameters(vocabulary)
+    check_fits(16 * parameters, device, f"training {parameters:,} parameters")
+    tokens = config.training.batch_size * model.context
+    per_token = 2 * vocabulary + model.d_model * model.depth * (1 if config.training.activation_checkpointing else 6)
+    check_fits(4 * tokens * per_token, device, f"a micro-batch of {tokens:,} tokens")

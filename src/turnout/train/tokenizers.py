@@ -1,0 +1,77 @@
+"""Text to token numbers and back: bytes, or a Hugging Face tokenizer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnout._validation import Settings
+
+
+class SavedTokenizer(Settings):
+    definition: str  # the contents of a tokenizer.json
+    end_of_document: int
+
+
+class Tokenizer(Protocol):
+    vocabulary: int
+    end_of_document: int
+    saved: SavedTokenizer | None
+
+    def encode(self, text: str) -> NDArray[np.integer]: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+
+class ByteTokenizer:
+    vocabulary, end_of_document = 257, 256
+    saved: SavedTokenizer | None = None
+
+    def encode(self, text: str) -> NDArray[np.integer]:
+        return np.frombuffer(text.encode(), np.uint8)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, saved: SavedTokenizer) -> None:
+        import tokenizers
+
+        self._tokenizer = tokenizers.Tokenizer.from_str(saved.definition)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = True  # text that spells a special token stays text
+        self.saved: SavedTokenizer | None = saved
+        self.end_of_document = saved.end_of_document
+        self.vocabulary: int = max(saved.end_of_document, *self._tokenizer.get_vocab().values()) + 1
+
+    def encode(self, text: str) -> NDArray[np.integer]:
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.uint32)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(tokens), skip_special_tokens=False)
+
+
+def restore_tokenizer(saved: SavedTokenizer | None) -> Tokenizer:
+    return ByteTokenizer() if saved is None else HuggingFaceTokenizer(saved)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    """ "bytes", a Hugging Face name or folder, or a tokenizer.json."""
+    if name == "bytes":
+        return ByteTokenizer()
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    try:
+        is_file = Path(name).is_file()
+        loaded = PreTrainedTokenizerFast(tokenizer_file=name) if is_file else AutoTokenizer.from_pretrained(name)
+        definition = loaded.backend_tokenizer.to_str()
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"cannot load the tokenizer {name!r}: {reason}") from error
+    # A tokenizer that has no token for the end of a document gets a new one.
+    end = loaded.eos_token_id if loaded.eos_token_id is not None else max(loaded.get_vocab().values()) + 1
+    return HuggingFaceTokenizer(SavedTokenizer(definition=definition, end_of_document=end))

@@ -46,7 +46,9 @@ class Problem:
         return {
             "x": normal(self.tokens, d, scale=self.scale),
             "experts": experts.masked_fill(empty, -1),
-            "gates": torch.rand(slots, generator=generator, dtype=torch.promote_types(self.dtype, torch.float)),
+            "gates": torch.rand(
+                slots, generator=generator, dtype=torch.promote_types(self.dtype, torch.float)
+            ),
             "w_in": normal(n, width, d, scale=d**-0.5),
             "w_out": normal(n, d, h, scale=h**-0.5),
             "b_in": normal(n, width) if self.biases[0] else None,

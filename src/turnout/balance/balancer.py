@@ -101,11 +101,15 @@ class Balancer:
         for layer, values in zip(self._layers, self._sum_over_ranks(sums), strict=True):
             local_score_sum, *packed = values.tolist()
             layers.append(layer_record(layer, packed, None if self.scope == "global" else local_score_sum))
-        return Record(scope=self.scope, coefficient=self.coefficient, z_coefficient=self.z_coefficient, layers=layers)
+        return Record(
+            scope=self.scope, coefficient=self.coefficient, z_coefficient=self.z_coefficient, layers=layers
+        )
 
     def _own_passes(self, seen: Seen) -> list[list[Pass]]:
         if not isinstance(seen, Seen):
-            raise TypeError(f"expected the `seen` of `with turnout.watch(model) as seen`, got {type(seen).__name__}")
+            raise TypeError(
+                f"expected the `seen` of `with turnout.watch(model) as seen`, got {type(seen).__name__}"
+            )
         by_tap = {layer.tap: passes for layer, passes in zip(seen._layers, seen._passes(), strict=True)}
         if any(layer.tap not in by_tap for layer in self._layers):
             raise ValueError("this watch did not cover the balancer's layers: watch the same model")
@@ -116,7 +120,9 @@ class Balancer:
 
     def _check_graph(self, passes: list[list[Pass]]) -> None:
         for layer, layer_passes in zip(self._layers, passes, strict=True):
-            if not torch.is_grad_enabled() or not all(grad_was_enabled for _, grad_was_enabled in layer_passes):
+            if not torch.is_grad_enabled() or not all(
+                grad_was_enabled for _, grad_was_enabled in layer_passes
+            ):
                 raise RuntimeError(
                     f"layer {layer.name!r} left no graph for the balancing loss. Checkpoint with "
                     "use_reentrant=False; under torch.no_grad(), read seen.record() instead"
@@ -148,13 +154,19 @@ class Balancer:
         else:
             score_sums = [
                 sum(
-                    (sequence_score_sum(routing, sequence_numbers(routing, sequence_ids)) for routing in layer_routings),
+                    (
+                        sequence_score_sum(routing, sequence_numbers(routing, sequence_ids))
+                        for routing in layer_routings
+                    ),
                     torch.zeros_like(tally.z_sum),
                 )
                 for layer_routings, tally in zip(routings, tallies, strict=True)
             ]
 
-        sums = [torch.cat([score.detach()[None], tally.packed()]) for score, tally in zip(score_sums, tallies, strict=True)]
+        sums = [
+            torch.cat([score.detach()[None], tally.packed()])
+            for score, tally in zip(score_sums, tallies, strict=True)
+        ]
         self._sums = _accumulate(self._sums, sums)
 
         totals = self.coefficient * _stack(score_sums)

@@ -26,7 +26,9 @@ def balance_loss(
             f"got {list(probs.shape)} and {list(experts.shape)}"
         )
     if experts.dtype != torch.int64 or not probs.is_floating_point():
-        raise TypeError(f"probs must be floating point and experts int64, got {probs.dtype} and {experts.dtype}")
+        raise TypeError(
+            f"probs must be floating point and experts int64, got {probs.dtype} and {experts.dtype}"
+        )
     num_experts, top_k = probs.shape[-1], experts.shape[-1]
     if top_k > num_experts:
         raise ValueError(f"top_k is {top_k}, but there are only {num_experts} experts to choose from")
@@ -69,4 +71,6 @@ def sequence_score_sum(routing: Routing, sequences: Int64[Tensor, "*tokens"]) ->
     real = chosen.amax(-1)
     lengths = torch.zeros_like(real).index_add_(0, sequences, real)
     probs = routing.probs.reshape(counts.shape).masked_fill(real[:, None] == 0, 0)
-    return score_sum(counts[sequences], lengths[sequences], routing.top_k, probs.to(sum_dtype(probs.device))).sum()
+    return score_sum(
+        counts[sequences], lengths[sequences], routing.top_k, probs.to(sum_dtype(probs.device))
+    ).sum()

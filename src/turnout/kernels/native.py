@@ -83,7 +83,9 @@ def experts_backward(
         ("preactivations", preactivations, (experts.numel(), w_in.shape[1])),
     ):
         if tensor.shape != shape or tensor.dtype != x.dtype:
-            raise ValueError(f"{name} must be {x.dtype} {list(shape)}, got {tensor.dtype} {list(tensor.shape)}")
+            raise ValueError(
+                f"{name} must be {x.dtype} {list(shape)}, got {tensor.dtype} {list(tensor.shape)}"
+            )
     return native_calls.backward(grad_y, preactivations, *inputs, wanted)
 
 

@@ -43,9 +43,18 @@ class MoE(nn.Module):
         super().__init__()
         _check_sizes(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts, top_k=top_k)
         self.d_model, self.d_hidden, self.num_experts, self.top_k = d_model, d_hidden, num_experts, top_k
-        self.router = TopKRouter(d_model, num_experts, top_k, renormalize=renormalize, device=device, dtype=dtype)
+        self.router = TopKRouter(
+            d_model, num_experts, top_k, renormalize=renormalize, device=device, dtype=dtype
+        )
         self.experts = ExpertBank(
-            d_model, d_hidden, num_experts, activation=activation, bias=bias, backend=backend, device=device, dtype=dtype
+            d_model,
+            d_hidden,
+            num_experts,
+            activation=activation,
+            bias=bias,
+            backend=backend,
+            device=device,
+            dtype=dtype,
         )
         self._tap = Tap()
 

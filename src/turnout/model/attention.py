@@ -24,7 +24,9 @@ class Rotation:
         cos, sin = angles.cos(), angles.sin()
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
-    def __call__(self, x: Float[Tensor, "batch length heads d_head"]) -> Float[Tensor, "batch length heads d_head"]:
+    def __call__(
+        self, x: Float[Tensor, "batch length heads d_head"]
+    ) -> Float[Tensor, "batch length heads d_head"]:
         return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.signed_sin).to(x.dtype)
 
 
@@ -67,5 +69,7 @@ class Attention(nn.Module):
         # `is_causal` aligns the first query with the first key, which is wrong after cached ones.
         length, cached = x.shape[1], keys.shape[2] - x.shape[1]
         visible = x.new_ones(length, cached + length, dtype=torch.bool).tril(cached) if cached else None
-        mixed = F.scaled_dot_product_attention(queries, keys, values, visible, is_causal=not cached, enable_gqa=True)
+        mixed = F.scaled_dot_product_attention(
+            queries, keys, values, visible, is_causal=not cached, enable_gqa=True
+        )
         return self.out(mixed.transpose(1, 2).flatten(2))

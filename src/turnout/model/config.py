@@ -31,7 +31,9 @@ class DecoderConfig(Settings):
     def _check(self) -> Self:
         activation_named(self.activation)
         if self.top_k > self.num_experts:
-            raise ValueError(f"top_k is {self.top_k}, but there are only {self.num_experts} experts to choose from")
+            raise ValueError(
+                f"top_k is {self.top_k}, but there are only {self.num_experts} experts to choose from"
+            )
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
         if self.d_head % 2:

@@ -58,7 +58,9 @@ class Decoder(nn.Module):
     ) -> Float[Tensor, "batch length vocabulary"]:
         """The next token's logits at every position. Padding must come after a row's real tokens."""
         start = caches[0].length if caches else 0
-        rotation = Rotation.at(torch.arange(start, start + tokens.shape[1], device=tokens.device), self.config)
+        rotation = Rotation.at(
+            torch.arange(start, start + tokens.shape[1], device=tokens.device), self.config
+        )
         x = self.embedding(tokens)
         for layer, block in enumerate(self.blocks):
             if self.activation_checkpointing and torch.is_grad_enabled() and not caches:
@@ -71,4 +73,6 @@ class Decoder(nn.Module):
 def _ffn(config: DecoderConfig, layer: int) -> nn.Module:
     if layer < config.dense_layers:
         return DenseFFN(config.d_model, config.top_k * config.d_hidden, config.activation)
-    return MoE(config.d_model, config.d_hidden, config.num_experts, config.top_k, activation=config.activation)
+    return MoE(
+        config.d_model, config.d_hidden, config.num_experts, config.top_k, activation=config.activation
+    )

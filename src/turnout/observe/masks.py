@@ -43,7 +43,9 @@ def sequence_numbers(routing: Routing, sequence_ids: Tensor | None) -> Tensor:
     shape = routing.experts.shape[:-1]
     if sequence_ids is None:
         if len(shape) < 2:
-            raise ValueError("a layer saw flat tokens, so its sequences are unknown: pass watch(sequence_ids=...)")
+            raise ValueError(
+                "a layer saw flat tokens, so its sequences are unknown: pass watch(sequence_ids=...)"
+            )
         sequence_ids = routing.experts.new_zeros(shape)
     starts = sequence_ids != sequence_ids.roll(1, -1)
     starts[..., :1] = True

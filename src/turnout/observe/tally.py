@@ -53,7 +53,9 @@ class Tally:
             return torch.cat([self.tokens[None], self.z_sum[None], self.counts, self.kept, self.prob_sums])
 
 
-def layer_record(layer: WatchedLayer, packed: Sequence[float], local_score_sum: float | None = None) -> LayerRecord:
+def layer_record(
+    layer: WatchedLayer, packed: Sequence[float], local_score_sum: float | None = None
+) -> LayerRecord:
     """The record of what `Tally.packed` gave."""
     tokens, z_sum, *per_expert = packed
     size = layer.num_experts

@@ -74,7 +74,9 @@ class Seen:
         for entry in entries:
             if isinstance(entry, _ModelCall):
                 if self._mask is None:
-                    mask = None if entry.attention_mask is None else check_attention_mask(entry.attention_mask)
+                    mask = (
+                        None if entry.attention_mask is None else check_attention_mask(entry.attention_mask)
+                    )
                 continue
             routing, grad_was_enabled, repeat = entry
             if not repeat:

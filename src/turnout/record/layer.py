@@ -61,6 +61,17 @@ class LayerRecord(BaseModel):
         return self._mean(self.z_sum)
 
     @property
+    def loads(self) -> list[float]:
+        """Each expert's count over the mean count."""
+        scale = self.num_experts / max(sum(self.counts), 1)
+        return [count * scale for count in self.counts]
+
+    @property
+    def unused(self) -> int:
+        """The number of experts that no token chose."""
+        return self.counts.count(0)
+
+    @property
     def scoped_score(self) -> float:
         """S at the scope of the loss. A mean of local scores differs from the pooled `score`."""
         return self.score if self.local_score_sum is None else self._mean(self.local_score_sum)
@@ -89,7 +100,10 @@ class LayerRecord(BaseModel):
         """Other programs may write `mean_probs` alone."""
         match fields:
             case {"mean_probs": [*means], "tokens": int(tokens)} if "prob_sums" not in fields:
-                return {**fields, "prob_sums": [p * tokens if isinstance(p, int | float) else p for p in means]}
+                return {
+                    **fields,
+                    "prob_sums": [p * tokens if isinstance(p, int | float) else p for p in means],
+                }
         return fields
 
     @model_validator(mode="after")
@@ -100,7 +114,9 @@ class LayerRecord(BaseModel):
         if self.top_k > self.num_experts:
             raise ValueError(f"top_k is {self.top_k}, but there are only {self.num_experts} experts")
         if sum(self.counts) > self.tokens * self.top_k:
-            raise ValueError(f"{self.tokens} tokens cannot make {sum(self.counts)} choices at top_k {self.top_k}")
+            raise ValueError(
+                f"{self.tokens} tokens cannot make {sum(self.counts)} choices at top_k {self.top_k}"
+            )
         if any(kept > count for kept, count in zip(self.kept, self.counts, strict=True)):
             raise ValueError("an expert kept more choices than it was given")
         if any(total < 0 or math.isinf(total) for total in self.prob_sums):

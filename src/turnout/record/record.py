@@ -5,9 +5,9 @@ from functools import reduce
 from operator import add
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, computed_field, model_validator
 
 from turnout._files import write_text
 from turnout._validation import FormatNumber, reading
@@ -58,6 +58,13 @@ class Record(BaseModel):
     @property
     def weighted_z_loss(self) -> float:
         return self.z_coefficient * self.z_loss
+
+    @model_validator(mode="after")
+    def _check_domains(self) -> Self:
+        for name, domain in self.domains.items():
+            if [layer.name for layer in domain.layers] != [layer.name for layer in self.layers]:
+                raise ValueError(f"the domain {name!r} has other layers than the record")
+        return self
 
     def _layer_mean(self, figure: str) -> float:
         values = [getattr(layer, figure) for layer in self.layers if layer.tokens]

@@ -24,7 +24,9 @@ def sum_probs(
     return probs.reshape(-1, probs.shape[-1]).sum(0, dtype=sum_dtype(probs.device))
 
 
-def sum_z(logits: Float[Tensor, "*tokens num_experts"], mask: Bool[Tensor, "*tokens"] | None) -> Float[Tensor, ""]:
+def sum_z(
+    logits: Float[Tensor, "*tokens num_experts"], mask: Bool[Tensor, "*tokens"] | None
+) -> Float[Tensor, ""]:
     """The sum of logsumexp(logits)²."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if mask is None:

@@ -80,7 +80,9 @@ class Checkpoint:
         saved = optimizer.state_dict()
         for group in saved["param_groups"]:
             for index, name in zip(group["params"], group["param_names"], strict=True):
-                saved["state"][index] = {"step": self.state.step} | {key: moments[key][name] for key in _MOMENTS}
+                saved["state"][index] = {"step": self.state.step} | {
+                    key: moments[key][name] for key in _MOMENTS
+                }
         optimizer.load_state_dict(saved)
 
     def _tensors(self, section: str, expected: dict[str, Any]) -> dict[str, Tensor]:

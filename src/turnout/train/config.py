@@ -95,5 +95,7 @@ def resumed_config(saved: RunConfig, overrides: Overrides) -> RunConfig:
     for section, values in overrides.items():
         for key, value in values.items():
             if value != settings[section][key] and key not in _FREE_ON_RESUME:
-                raise ValueError(f"cannot resume with {key} = {value!r}: the run has {settings[section][key]!r}")
+                raise ValueError(
+                    f"cannot resume with {key} = {value!r}: the run has {settings[section][key]!r}"
+                )
     return new_config(merged(settings, overrides))

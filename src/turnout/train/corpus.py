@@ -79,7 +79,9 @@ class TrainingWindows:
         self._per_epoch = (self.tokens - 1) // context
 
     def batch(self, first: int, count: int) -> Int64[Tensor, "count context_and_one"]:
-        return torch.from_numpy(np.stack([self._window(n) for n in range(first, first + count)]).astype(np.int64))
+        return torch.from_numpy(
+            np.stack([self._window(n) for n in range(first, first + count)]).astype(np.int64)
+        )
 
     def _window(self, number: int) -> Tokens:
         epoch, index = divmod(number, self._per_epoch)

@@ -5,17 +5,20 @@ import os
 import torch
 
 
-def resolve_device(name: str) -> torch.device:
-    """ "auto" is the accelerator, if there is one."""
+def available_devices() -> list[str]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name == "auto":
-        return accelerator or torch.device("cpu")
-    usable = ["cpu"]
-    if accelerator is not None:
-        usable += [accelerator.type, *(f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count()))]
-    if name not in usable:
-        raise ValueError(f"device {name!r} is not available: choose from auto, {', '.join(usable)}")
-    return torch.device(name)
+    if accelerator is None:
+        return ["cpu"]
+    numbered = (f"{accelerator.type}:{index}" for index in range(torch.accelerator.device_count()))
+    return [accelerator.type, *numbered, "cpu"]
+
+
+def resolve_device(name: str) -> torch.device:
+    """The name "auto" stands for the accelerator, if there is one."""
+    devices = available_devices()
+    if name != "auto" and name not in devices:
+        raise ValueError(f"device {name!r} is not available: choose from auto, {', '.join(devices)}")
+    return torch.device(devices[0] if name == "auto" else name)
 
 
 def check_fits(size: int, device: torch.device, what: str) -> None:
@@ -27,4 +30,6 @@ def check_fits(size: int, device: torch.device, what: str) -> None:
     else:
         return
     if size > memory:
-        raise MemoryError(f"{what} needs at least {size // 2**30:,} GiB, and {device} has {memory / 2**30:.0f} GiB")
+        raise MemoryError(
+            f"{what} needs at least {size // 2**30:,} GiB, and {device} has {memory / 2**30:.0f} GiB"
+        )

@@ -34,6 +34,9 @@ class Loss:
     def perplexity(self) -> float:
         return math.exp(min(self.mean, 709))  # the largest that a float holds
 
+    def as_json(self) -> dict[str, float]:
+        return {"loss": self.mean, "perplexity": self.perplexity, "tokens": self.tokens}
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -75,7 +78,9 @@ def _batches(tokens: Tokens, context: int, batch_size: int, share: float) -> Ite
     windows = math.ceil((len(tokens) - 1) / context)
     taken = math.ceil(windows * share)
     for first in range(0, taken, batch_size):
-        starts = (index * windows // taken * context for index in range(first, min(first + batch_size, taken)))
+        starts = (
+            index * windows // taken * context for index in range(first, min(first + batch_size, taken))
+        )
         rows = [torch.from_numpy(tokens[start : start + context + 1].astype(np.int64)) for start in starts]
         yield pad_sequence(rows, batch_first=True, padding_value=_PADDING)
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import torch
@@ -26,6 +27,17 @@ class Run:
     def __init__(self, folder: RunFolder, state: RunState, trainer: Trainer) -> None:
         self.folder, self.state, self.trainer = folder, state, trainer
         self.saved_step = state.step
+
+    def description(self) -> dict[str, Any]:
+        trainer, model = self.trainer, self.state.config.model
+        vocabulary = trainer.model.head.out_features
+        return {
+            "parameters": model.parameters(vocabulary),
+            "active_parameters": model.parameters(vocabulary, active=True),
+            "training_tokens": trainer.windows.tokens,
+            "device": str(trainer.device),
+            "backend": trainer.backend(),
+        }
 
     def train(self, should_stop: Callable[[], bool] = lambda: False) -> Iterator[StepMetrics]:
         """Take the remaining steps. When `should_stop` says so, save after the present one and return."""
@@ -84,7 +96,9 @@ class Run:
 
 
 @contextmanager
-def new_run(folder: RunFolder, texts: Sequence[Path], overrides: Overrides, *, overwrite: bool) -> Iterator[Run]:
+def new_run(
+    folder: RunFolder, texts: Sequence[Path], overrides: Overrides, *, overwrite: bool
+) -> Iterator[Run]:
     """Nothing is written or removed until the settings and the text have proved usable."""
     config = new_config(overrides)
     if not overwrite:
@@ -142,5 +156,7 @@ def _check_memory(config: RunConfig, vocabulary: int, device: torch.device) -> N
     parameters = model.parameters(vocabulary)
     check_fits(16 * parameters, device, f"training {parameters:,} parameters")
     tokens = config.training.batch_size * model.context
-    per_token = 2 * vocabulary + model.d_model * model.depth * (1 if config.training.activation_checkpointing else 6)
+    per_token = 2 * vocabulary + model.d_model * model.depth * (
+        1 if config.training.activation_checkpointing else 6
+    )
     check_fits(4 * tokens * per_token, device, f"a micro-batch of {tokens:,} tokens")

@@ -36,7 +36,9 @@ def find_domains(paths: Sequence[Path], *, skip: Path | None = None) -> list[Dom
         names = list(map(str, paths))
     # File names need not be valid Unicode, but what is saved and shown must be.
     names = [name.encode(errors="replace").decode() for name in names]
-    return [Domain(name, partial(_documents, _files(path, skip))) for name, path in zip(names, paths, strict=True)]
+    return [
+        Domain(name, partial(_documents, _files(path, skip))) for name, path in zip(names, paths, strict=True)
+    ]
 
 
 def _files(path: Path, skip: Path | None) -> list[Path]:
@@ -49,7 +51,9 @@ def _files(path: Path, skip: Path | None) -> list[Path]:
         for file in sorted(path.rglob("*"))
         if file.is_file()
         and not any(part.startswith(".") or part == "__pycache__" for part in file.relative_to(path).parts)
-        and not (skip and skip.resolve() in file.resolve().parents and skip.resolve() not in path.resolve().parents)
+        and not (
+            skip and skip.resolve() in file.resolve().parents and skip.resolve() not in path.resolve().parents
+        )
     ]
 
 
@@ -78,12 +82,16 @@ def _json_documents(path: Path) -> Iterator[Document]:
     with reading(path), path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(iter(partial(file.readline, _LONGEST_JSON_LINE), ""), start=1):
             if len(line) == _LONGEST_JSON_LINE:
-                raise ValueError(f"{path}, line {number} is past the limit of {_LONGEST_JSON_LINE:,} characters")
+                raise ValueError(
+                    f"{path}, line {number} is past the limit of {_LONGEST_JSON_LINE:,} characters"
+                )
             if line.isspace():
                 continue
             with reading(f'{path}, line {number} is not like {{"text": "..."}}'):
                 text = _JsonLine.model_validate_json(line).text
-            yield (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+            yield (
+                text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS)
+            )
 
 
 def _python_prose() -> Iterator[Document]:

@@ -67,7 +67,9 @@ def load_tokenizer(name: str) -> Tokenizer:
 
     try:
         is_file = Path(name).is_file()
-        loaded = PreTrainedTokenizerFast(tokenizer_file=name) if is_file else AutoTokenizer.from_pretrained(name)
+        loaded = (
+            PreTrainedTokenizerFast(tokenizer_file=name) if is_file else AutoTokenizer.from_pretrained(name)
+        )
         definition = loaded.backend_tokenizer.to_str()
     except Exception as error:  # the tokenizers library raises bare Exceptions
         reason = str(error).partition("\n")[0]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from turnout.balance.balancer import Balancer
+from turnout.kernels.backends import choose_backend
 from turnout.model.decoder import Decoder
 from turnout.observe.watching import watch
 from turnout.record.record import Record
@@ -33,7 +34,10 @@ class Trainer:
         self.balancer = Balancer(model, **config.balance.model_dump()) if config.model.moe_layers else None
         parameters = list(model.named_parameters())
         groups = [
-            {"params": [(name, p) for name, p in parameters if p.dim() > 1], "weight_decay": training.weight_decay},
+            {
+                "params": [(name, p) for name, p in parameters if p.dim() > 1],
+                "weight_decay": training.weight_decay,
+            },
             {"params": [(name, p) for name, p in parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
@@ -42,13 +46,28 @@ class Trainer:
     def tokens_per_step(self) -> int:
         return self.config.training.accumulate * self.config.training.batch_size * self.config.model.context
 
+    def backend(self) -> str | None:
+        """What runs the experts, if there are any."""
+        model, training = self.config.model, self.config.training
+        if not model.moe_layers:
+            return None
+        one = torch.empty((), device=self.device, dtype=getattr(torch, training.dtype))
+        tokens = training.batch_size * model.context
+        x, w_out = (
+            one.expand(tokens, model.d_model),
+            one.expand(model.num_experts, model.d_model, model.d_hidden),
+        )
+        return choose_backend(x, one.long().expand(tokens, model.top_k), w_out).backend
+
     def step(self, step: int) -> StepResult:
         """Take step number `step`, counted from 1. If its loss is not finite, raise and change nothing."""
         training = self.config.training
         size = training.accumulate * training.batch_size
         windows = self.windows.batch((step - 1) * size, size).to(self.device)
         self.optimizer.zero_grad()
-        loss = float(torch.stack([self._backward(part) for part in windows.chunk(training.accumulate)]).mean())
+        loss = float(
+            torch.stack([self._backward(part) for part in windows.chunk(training.accumulate)]).mean()
+        )
         grad_norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), training.clip_norm))
         record = self.balancer.step() if self.balancer else Record(layers=[])
         _check_finite(loss=loss, gradient_norm=grad_norm, z_loss=record.z_loss)
@@ -61,7 +80,10 @@ class Trainer:
         """Raises if the loss is not finite. The record pools all its tokens, so its scope is global."""
         with self._autocast():
             result = evaluate(
-                self.model, self._validation, batch_size=self.config.training.batch_size, max_tokens=max_tokens
+                self.model,
+                self._validation,
+                batch_size=self.config.training.batch_size,
+                max_tokens=max_tokens,
             )
         _check_finite(validation_loss=result.loss.mean)
         weights = self.config.balance.model_dump(include={"coefficient", "z_coefficient"})
@@ -84,10 +106,14 @@ class Trainer:
         return F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.training.dtype == "bfloat16")
+        return torch.autocast(
+            self.device.type, torch.bfloat16, enabled=self.config.training.dtype == "bfloat16"
+        )
 
 
 def _check_finite(**values: float) -> None:
     for name, value in values.items():
         if not math.isfinite(value):
-            raise FloatingPointError(f"the {name.replace('_', ' ')} is {'NaN' if math.isnan(value) else value}")
+            raise FloatingPointError(
+                f"the {name.replace('_', ' ')} is {'NaN' if math.isnan(value) else value}"
+            )

@@ -1,0 +1,69 @@
+"""The commands by name, and how a failure reaches the user."""
+
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from turnout._version import __version__
+from turnout.cli import evaluate, generate, info, report, train
+from turnout.report.terminal import printable
+
+TRACEBACK_VARIABLE = "TURNOUT_TRACEBACK"
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app.command("train")(train.train)
+app.command("generate")(generate.generate)
+app.command("eval")(evaluate.evaluate)
+app.command("report")(report.report)
+app.command("info")(info.info)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False,
+) -> None:
+    """Train sparse Mixture-of-Experts models, and see where the tokens went."""
+    if version:
+        print(f"turnout {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status. A failure is one line on standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            return typer.main.get_command(app).main(arguments, "turnout", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        _say("error", error.format_message())
+        return error.exit_code
+    except Exception as error:
+        if os.environ.get(TRACEBACK_VARIABLE):
+            raise
+        _say("error", _cause(error))
+        return 1
+
+
+def _cause(error: Exception) -> str:
+    match error:
+        case OSError(filename=str(path), strerror=str(reason)):
+            return f"{path}: {reason}"
+        case ModuleNotFoundError(name="transformers" | "tokenizers"):
+            return f"this needs {error.name}: install Turnout with its 'hf' extra"
+        case ValueError() | OSError() | MemoryError() | FloatingPointError() if str(error):
+            return str(error)
+    return f"{type(error).__name__}: {error} (set {TRACEBACK_VARIABLE}=1 for the traceback)"
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"{kind}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)

@@ -1,0 +1,60 @@
+"""`turnout info`."""
+
+import json
+import platform
+from importlib.util import find_spec
+from typing import Any
+
+from turnout._version import __version__
+from turnout.cli.options import Json
+
+
+def info(as_json: Json = False) -> None:
+    """Show versions, devices and back ends, and why each back end is or is not usable."""
+    facts = _facts()
+    if as_json:
+        print(json.dumps(facts))
+        return
+    print(", ".join(f"{name} {number or 'not installed'}" for name, number in facts["versions"].items()))
+    print(
+        f"Devices: {', '.join(facts['devices'])}. The CPU is {facts['processor']}, with {facts['threads']} threads."
+    )
+    print("Back ends:")
+    for name, backend in facts["backends"].items():
+        print(f"  {name:<10} {'usable' if backend['usable'] else 'unusable':<9} {backend['reason']}")
+    print(f"On the CPU, auto picks {facts['auto']['backend']} for float32: {facts['auto']['reason']}.")
+
+
+def _facts() -> dict[str, Any]:
+    from importlib.metadata import version
+
+    import torch
+
+    from turnout.kernels.backends import choose_backend, missing_kernel
+    from turnout.kernels.library import load_library, runnable_variants
+    from turnout.train.devices import available_devices
+
+    if obstacle := missing_kernel():
+        native = {"usable": False, "reason": obstacle}
+    else:
+        variant, variants = load_library().variant, runnable_variants()
+        reason = f"variant {variant}; this CPU runs {', '.join(variants)}"
+        native = {"usable": True, "reason": reason, "variant": variant, "variants": variants}
+    choice = choose_backend(torch.zeros(1, 1), torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, 1, 1))
+    return {
+        "versions": {
+            "turnout": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "transformers": version("transformers") if find_spec("transformers") else None,
+        },
+        "devices": available_devices(),
+        "processor": platform.machine(),
+        "threads": torch.get_num_threads(),
+        "backends": {
+            "reference": {"usable": True, "reason": "plain PyTorch, on any device"},
+            "torch": {"usable": True, "reason": "grouped products in PyTorch, on any device"},
+            "native": native,
+        },
+        "auto": choice._asdict(),
+    }

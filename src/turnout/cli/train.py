@@ -1,0 +1,144 @@
+"""`turnout train`."""
+
+import json
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+from turnout.cli.options import DEVICE_HELP, TEXT_HELP, Json
+
+if TYPE_CHECKING:
+    from turnout.train.run import Run
+
+
+def _setting(*names: str, help: str) -> Any:
+    """These default to None, so that the config file or the resumed run can speak."""
+    return Option(*names, help=help, rich_help_panel="Settings, which override the config file")
+
+
+def train(
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the checkpoint, metrics and report.")],
+    texts: Annotated[
+        list[Path] | None,
+        Argument(metavar="[TEXT]...", help=f"{TEXT_HELP} By default, Python's own docs and source."),
+    ] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in DIR, bit for bit.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in DIR.")] = False,
+    as_json: Json = False,
+    steps: Annotated[int | None, _setting(help="Optimiser steps in all.")] = None,
+    seed: Annotated[int | None, _setting(help="For the weights and the order of the text.")] = None,
+    depth: Annotated[int | None, _setting(help="The model's size: its layers. Widths follow.")] = None,
+    tokenizer: Annotated[str | None, _setting(help="bytes, or a Hugging Face name or path.")] = None,
+    batch_size: Annotated[int | None, _setting(help="Sequences in a micro-batch.")] = None,
+    accumulate: Annotated[int | None, _setting(help="Micro-batches in a step.")] = None,
+    learning_rate: Annotated[float | None, _setting(help="The peak of the schedule.")] = None,
+    save_every: Annotated[int | None, _setting(help="Steps between checkpoints.")] = None,
+    device: Annotated[str | None, _setting(help=DEVICE_HELP)] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None, _setting(help="Of the products. Weights stay float32.")
+    ] = None,
+    activation_checkpointing: Annotated[
+        bool | None,
+        _setting("--activation-checkpointing", help="Run blocks again in backward, to save memory."),
+    ] = None,
+) -> None:
+    """Train a sparse language model on text, and show where the tokens went."""
+    if resume and overwrite:
+        raise ValueError("--resume continues a run and --overwrite replaces it: pass one of them")
+
+    from turnout.report.page import write_report
+    from turnout.train.config import merged, read_toml
+    from turnout.train.folder import RunFolder
+    from turnout.train.run import new_run, resumed_run
+
+    training = {
+        "steps": steps,
+        "seed": seed,
+        "tokenizer": tokenizer,
+        "batch_size": batch_size,
+        "accumulate": accumulate,
+        "learning_rate": learning_rate,
+        "save_every": save_every,
+        "device": device,
+        "dtype": dtype,
+        "activation_checkpointing": activation_checkpointing,
+    }
+    flags = {"model": _given({"depth": depth}), "training": _given(training)}
+    overrides = merged(read_toml(config) if config else {}, flags)
+    folder, texts = RunFolder(out), texts or []
+    opened = (
+        resumed_run(folder, texts, overrides)
+        if resume
+        else new_run(folder, texts, overrides, overwrite=overwrite)
+    )
+    with opened as run:
+        description = run.description()
+        with _deferred_signals() as received:
+            _train_with_progress(run, description, received)
+        summary = write_report(folder)
+
+    if run.state.step < run.state.config.training.steps:
+        raise _Stopped(
+            f"stopped after step {run.state.step}, which is saved: pass --resume to go on", received[0]
+        )
+    if as_json:
+        print(json.dumps(description | summary.as_json()))
+    else:
+        summary.show()
+
+
+class _Stopped(typer.TyperException):
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _train_with_progress(run: "Run", description: dict[str, Any], signals: list[int]) -> None:
+    from turnout.cli.progress import progress_bar
+
+    steps = run.state.config.training.steps
+    with progress_bar() as progress:
+        progress.console.print(
+            "Training {parameters:,} parameters ({active_parameters:,} active) on {training_tokens:,} tokens, "
+            "on {device}".format(**description)
+            + (f" with the {description['backend']} back end" if description["backend"] else "")
+        )
+        task = progress.add_task("steps", total=steps, completed=run.state.step)
+        for row in run.train(should_stop=lambda: bool(signals)):
+            progress.update(task, advance=1, description=f"steps, loss {row.loss:.3f},")
+            if row.val_loss is not None:
+                load = f"  max/mean load {max(row.max_loads):.2f}" if row.max_loads else ""
+                minutes, seconds = divmod(round(row.seconds / row.step * (steps - row.step)), 60)
+                progress.console.print(
+                    f"step {row.step:>{len(str(steps))}}/{steps}  loss {row.loss:.3f}  "
+                    f"validation {row.val_loss:.3f}{load}  {minutes}:{seconds:02} left"
+                )
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM, so that the step can end and be saved. A second one acts at once."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        signal.signal(number, previous[number])
+
+    previous = {int(number): signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,116 @@
+"""The report's figures."""
+
+import html
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from numpy.typing import NDArray
+from plotly.colors import sample_colorscale
+
+from turnout.record.layer import LayerRecord
+from turnout.report.history import History
+
+_BLUE, _ORANGE, _RED, _GREY = "#2563a8", "#e08a1e", "#b3261e", "#6b7280"
+_MOST_LEGEND_ENTRIES, _MOST_LABELLED_EXPERTS, _LONGEST_LABEL = 8, 16, 32
+
+
+def loss_over_time(history: History) -> go.Figure:
+    training = go.Scatter(
+        x=history.steps, y=history.losses, name="training", line={"color": _BLUE, "width": 1.5}
+    )
+    validation = go.Scatter(
+        x=list(history.validation),
+        y=list(history.validation.values()),
+        name="validation",
+        mode="markers",
+        marker={"color": _ORANGE, "size": 7},
+    )
+    return _figure([training, validation], "step", "nats per token")
+
+
+def layers_over_time(
+    history: History, values: NDArray[np.float64], names: Sequence[str], label: str
+) -> go.Figure:
+    """One line for each layer, darkest first, and a dotted one at 1."""
+    colors = sample_colorscale("Viridis", np.linspace(0, 0.85, len(values)).tolist())
+    lines = [
+        go.Scatter(x=history.steps, y=row.astype(np.float32), name=name, line={"color": color, "width": 1.5})
+        for row, name, color in zip(values, _labels(names), colors, strict=True)
+    ]
+    figure = _figure(lines, "step", label, showlegend=len(lines) <= _MOST_LEGEND_ENTRIES)
+    return figure.add_hline(y=1, line={"color": _GREY, "dash": "dot", "width": 1})
+
+
+def load_map(names: Sequence[str], layers: Sequence[LayerRecord]) -> go.Figure:
+    """A row for each record. The scale reaches at least 2, so that small differences look small."""
+    width = max(layer.num_experts for layer in layers)
+    loads = np.full((len(layers), width), np.nan, np.float32)
+    for row, layer in zip(loads, layers, strict=True):
+        row[: layer.num_experts] = layer.loads if layer.tokens else np.nan
+    top = max(2.0, *(layer.max_load for layer in layers))
+    is_small = width <= _MOST_LABELLED_EXPERTS
+    cells = go.Heatmap(
+        z=loads,
+        zmin=0,
+        zmax=top,
+        colorscale=[(0, _BLUE), (1 / top, "#f4f4f2"), (1, _RED)],
+        colorbar={"thickness": 10, "tickvals": [0, 1, top], "tickformat": ".3~g"},
+        texttemplate="%{z:.2f}" if is_small else None,
+        hovertemplate="expert %{x}: %{z:.3f} × the mean<extra></extra>",
+        hoverongaps=False,
+        xgap=is_small * 2,
+        ygap=2,
+    )
+    figure = _figure([cells], "expert", None, height=80 + len(layers) * (34 if len(layers) <= 12 else 18))
+    figure.update_xaxes(dtick=1 if is_small else None, showgrid=False)
+    rows = list(range(len(layers)))
+    return figure.update_yaxes(tickvals=rows, ticktext=_labels(names), autorange="reversed", showgrid=False)
+
+
+def counts_beside_probs(layer: LayerRecord) -> go.Figure:
+    shares = np.array(layer.loads) / layer.num_experts
+    bars = [
+        go.Bar(
+            y=shares,
+            name="share of choices, f",
+            marker={"color": _BLUE, "line_width": 0},
+            customdata=layer.counts,
+            hovertemplate="expert %{x}: %{customdata:,} choices, %{y:.2%}<extra></extra>",
+        ),
+        go.Bar(
+            y=layer.mean_probs,
+            name="mean probability, P",
+            marker={"color": _ORANGE, "line_width": 0},
+            hovertemplate="expert %{x}: mean probability %{y:.2%}<extra></extra>",
+        ),
+    ]
+    figure = _figure(bars, "expert", None, height=230, yaxis_tickformat=".3~%")
+    figure.update_xaxes(dtick=1 if layer.num_experts <= _MOST_LABELLED_EXPERTS else None, showgrid=False)
+    return figure.add_hline(y=1 / layer.num_experts, line={"color": _GREY, "dash": "dot", "width": 1})
+
+
+def _figure(
+    traces: Sequence[Any], x_label: str, y_label: str | None, height: int = 300, **layout: Any
+) -> go.Figure:
+    axis = {"automargin": True, "gridcolor": "#e8e8e6", "zeroline": False}
+    return go.Figure(traces).update_layout(
+        template="none",
+        height=height,
+        margin={"l": 8, "r": 8, "t": 8, "b": 8},
+        font={"family": "system-ui, sans-serif", "size": 12, "color": "#1f2328"},
+        xaxis=axis | {"title": x_label},
+        yaxis=axis | {"title": y_label},
+        legend={"x": 1, "xanchor": "right", "bgcolor": "rgba(255,255,255,0.7)"}
+        if y_label
+        else {"orientation": "h", "y": 1, "yanchor": "bottom"},
+        hoverlabel={"namelength": -1},
+        **layout,
+    )
+
+
+def _labels(names: Sequence[str]) -> list[str]:
+    """Plotly reads tags and links in its labels."""
+    short = (name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :] for name in names)
+    return [html.escape(name, quote=False) for name in short]

@@ -1,0 +1,48 @@
+"""A run's metrics, thinned to what a chart can show."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnout.train.metrics import StepMetrics
+
+MOST_POINTS = 400
+
+
+@dataclass
+class History:
+    """Each point is the mean of `span` consecutive steps, and the last of up to that many."""
+
+    last: StepMetrics
+    span: int
+    steps: NDArray[np.float64]
+    losses: NDArray[np.float64]
+    scores: NDArray[np.float64]  # [layers, points]
+    max_loads: NDArray[np.float64]
+    validation: dict[int, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Iterable[StepMetrics]) -> "History | None":
+        """One pass, in memory that does not grow with the steps. None if there are no rows."""
+        sums: list[NDArray[np.float64]] = []  # each starts with its number of steps
+        span, validation, row = 1, {}, None
+        for row in rows:
+            values = np.array([1, row.step, row.loss, *row.scores, *row.max_loads])
+            if len(row.scores) != len(row.max_loads) or (sums and len(values) != len(sums[0])):
+                raise ValueError(f"the metrics of step {row.step} are for a different number of layers")
+            if len(sums) == MOST_POINTS and sums[-1][0] == span:
+                sums, span = [a + b for a, b in zip(sums[::2], sums[1::2], strict=True)], 2 * span
+            if sums and sums[-1][0] < span:
+                sums[-1] += values
+            else:
+                sums.append(values)
+            if row.val_loss is not None:
+                validation[row.step] = row.val_loss
+        if row is None:
+            return None
+        sizes, *totals = np.array(sums).T
+        means = np.array(totals) / sizes
+        scores, max_loads = np.split(means[2:], 2)
+        return cls(row, span, means[0], means[1], scores, max_loads, validation)

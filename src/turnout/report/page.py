@@ -1,0 +1,62 @@
+"""`report.html`: one page that needs no network, drawn from a run's saved files."""
+
+import plotly.graph_objects as go
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from turnout._files import write_text
+from turnout._version import __version__
+from turnout.record.record import Record
+from turnout.report import charts
+from turnout.report.summary import Summary
+from turnout.report.terminal import printable
+from turnout.train.folder import RunFolder
+
+# A browser takes seconds over more charts than these. record.json has everything.
+_MOST_LAYERS_IN_DETAIL, _MOST_DOMAINS = 12, 24
+
+
+def write_report(folder: RunFolder) -> Summary:
+    summary = Summary.read(folder)
+    write_text(folder.report, _render(summary))
+    return summary
+
+
+def _render(summary: Summary) -> str:
+    record, history = summary.record or Record(layers=[]), summary.history
+    layers = record.layers
+    most_uneven = sorted(range(len(layers)), key=lambda index: -layers[index].max_load)[
+        :_MOST_LAYERS_IN_DETAIL
+    ]
+    names = [layer.name for layer in layers]
+    if history and len(names) != len(history.scores):
+        names = [f"layer {index}" for index in range(len(history.scores))]
+    largest = sorted(
+        record.domains, key=lambda name: -sum(layer.tokens for layer in record.domains[name].layers)
+    )
+    domains = {name: record.domains[name] for name in record.domains if name in largest[:_MOST_DOMAINS]}
+
+    environment = Environment(
+        loader=PackageLoader("turnout.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters["draw"] = _draw
+    return environment.get_template("page.html").render(
+        title=printable(summary.folder.path.resolve().name),
+        version=__version__,
+        plotly=Markup(get_plotlyjs()),
+        charts=charts,
+        history=history,
+        record=record,
+        layer_names=names,
+        detailed=sorted(most_uneven),
+        domains=domains,
+    )
+
+
+def _draw(figure: go.Figure) -> Markup:
+    config = {"displayModeBar": False, "responsive": True}
+    return Markup(figure.to_html(config, include_plotlyjs=False, full_html=False))

@@ -1,0 +1,54 @@
+"""What a run's saved files say, for the terminal and as JSON."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from turnout.record.record import Record
+from turnout.report.history import History
+from turnout.report.terminal import load_table, plain_console, printable
+from turnout.train.folder import RunFolder
+from turnout.train.metrics import read_metrics
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A run that has not yet validated has no record, and a record saved from Python has no history."""
+
+    folder: RunFolder
+    history: History | None
+    record: Record | None
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Summary":
+        history = History.of(read_metrics(folder.metrics)) if folder.metrics.exists() else None
+        record = Record.load(folder.record) if folder.record.exists() else None
+        if history is None and record is None:
+            raise FileNotFoundError(
+                f"there is nothing to report in {folder.path}: "
+                f"it has no {folder.record.name} and no steps in {folder.metrics.name}"
+            )
+        return cls(folder, history, record)
+
+    def as_json(self) -> dict[str, Any]:
+        last = (
+            self.history.last.model_dump(include={"step", "loss", "val_loss", "seconds"})
+            if self.history
+            else {}
+        )
+        record = self.record.model_dump(mode="json") if self.record else None
+        return last | {"report": str(self.folder.report.resolve()), "record": record}
+
+    def show(self) -> None:
+        console = plain_console()
+        if self.record and self.record.layers:
+            kind = "validation tokens" if self.history else "tokens"
+            console.print(f"\nWhere {self.record.layers[0].tokens:,} {kind} went:\n")
+            console.print(load_table(self.record))
+            console.print()
+        if self.history:
+            last = self.history.last
+            loss = (
+                f"loss {last.loss:.4f}" if last.val_loss is None else f"validation loss {last.val_loss:.4f}"
+            )
+            print(f"Step {last.step:,}, after {last.seconds:,.0f} s: {loss} nats per token")
+        print(f"Report: {printable(str(self.folder.report.resolve()))}")

@@ -1,0 +1,77 @@
+"""Tables for the terminal. Users' text stays text in them."""
+
+import math
+import unicodedata
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+if TYPE_CHECKING:
+    from turnout.record.record import Record
+    from turnout.train.evaluation import Evaluation
+
+_BARS = "▁▂▃▄▅▆▇█"
+_MOST_NUMBERS, _MOST_BARS = 8, 32
+_TEXT_DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out the characters that a terminal would obey."""
+
+    def is_control(character: str) -> bool:
+        return (
+            unicodedata.category(character) in ("Cc", "Cs")
+            or unicodedata.bidirectional(character) in _TEXT_DIRECTION_CONTROLS
+        )
+
+    return "".join(ascii(c)[1:-1] if is_control(c) and c not in keep else c for c in text)
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=stderr)
+
+
+def load_table(record: "Record") -> Table:
+    """One row for each layer. Loads are counts over the mean count."""
+    as_numbers = all(layer.num_experts <= _MOST_NUMBERS for layer in record.layers)
+    table = _table(
+        "layer", "S", "max/mean", "unused", Column("each expert's load, 1 = even", overflow="fold")
+    )
+    for layer in record.layers:
+        loads = " ".join(f"{load:.2f}" for load in layer.loads) if as_numbers else _bars(layer.loads)
+        figures = (f"{layer.score:.3f}", f"{layer.max_load:.2f}", f"{layer.unused}/{layer.num_experts}")
+        table.add_row(printable(layer.name), *figures, loads)
+    return table
+
+
+def loss_table(evaluation: "Evaluation") -> Table:
+    table = _table("text", "tokens", "loss (nats per token)", "perplexity")
+    total = [("all", evaluation.loss)] if len(evaluation.domains) > 1 else []
+    for name, loss in [*evaluation.domains.items(), *total]:
+        table.add_row(printable(name), f"{loss.tokens:,}", f"{loss.mean:.4f}", f"{loss.perplexity:,.2f}")
+    return table
+
+
+def _table(label: str, *others: str | Column) -> Table:
+    columns = (
+        Column(other, justify="right", no_wrap=True) if isinstance(other, str) else other for other in others
+    )
+    return Table(
+        Column(label, overflow="fold"),
+        *columns,
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+
+
+def _bars(loads: list[float]) -> str:
+    """Even load is half height. Where experts share a bar, it shows the busiest."""
+    size = math.ceil(len(loads) / _MOST_BARS)
+    peaks = (max(loads[first : first + size]) for first in range(0, len(loads), size))
+    return "".join(
+        _BARS[min(round(4 * peak), 8) - 1] if peak > 1 / 8 else "▁" if peak else "·" for peak in peaks
+    )

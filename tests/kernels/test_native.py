@@ -1,0 +1,85 @@
+"""What is particular to the compiled kernel: its bits, its threads and its memory."""
+
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.kernels.problems import LARGE_PROBLEMS, Problem, solve
+from turnout import apply_experts
+from turnout.kernels.buffers import BufferPool
+from turnout.kernels.library import _path
+
+
+def assert_same_bits(actual, expected):
+    for name in expected:
+        assert torch.equal(actual[name], expected[name]), name
+
+
+def test_every_variant_was_built():
+    # A failed build still installs, so that users without a compiler are served.
+    for_this_machine = {"x86_64": ["avx2", "avx512"], "aarch64": ["neon"], "arm64": ["neon"]}
+    for variant in ["portable", *for_this_machine.get(platform.machine(), [])]:
+        assert _path(variant), variant
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_bits_do_not_depend_on_the_threads(variant, set_threads, dtype):
+    one_token = Problem(tokens=1, d_model=512, d_hidden=700, num_experts=4)
+    for problem in [one_token, *LARGE_PROBLEMS]:
+        problem = replace(problem, dtype=dtype)
+        inputs = problem.inputs()
+        set_threads(1)
+        expected = solve(problem, "native", inputs)
+        for threads in (2, 7):
+            set_threads(threads)
+            assert_same_bits(solve(problem, "native", inputs), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_token_has_the_same_bits_alone_and_in_a_batch(variant, dtype):
+    inputs = Problem(tokens=300, d_model=600, d_hidden=70, dtype=dtype).inputs()
+    together = apply_experts(**inputs, backend="native")
+    for token in (0, 151, 299):
+        alone = {name: inputs[name][token : token + 1] for name in ("x", "experts", "gates")}
+        assert torch.equal(apply_experts(**inputs | alone, backend="native")[0], together[token])
+
+
+def test_calls_from_several_threads():
+    problems = [Problem(tokens=50 + 40 * seed, d_model=96, d_hidden=80, seed=seed) for seed in range(4)] * 5
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda problem: solve(problem, "native"), problems))
+    for problem, result in zip(problems, results, strict=True):
+        assert_same_bits(result, solve(problem, "native"))
+
+
+def test_backward_keeps_only_the_inputs_and_the_preactivations():
+    problem = Problem(tokens=100, d_model=64, d_hidden=16, top_k=3)
+    inputs = problem.inputs()
+    inputs["w_in"].requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
+        apply_experts(**inputs, backend="native")
+    given = {tensor.data_ptr() for tensor in inputs.values() if tensor is not None}
+    assert [tensor.shape for tensor in saved if tensor.data_ptr() not in given] == [(100 * 3, 2 * 16)]
+
+
+def test_the_pool_reuses_memory_only_when_its_last_view_is_gone():
+    pool, shape = BufferPool(), (1024, 1024)
+    first = pool.empty(shape, torch.float32).fill_(1)
+    address, view = first.data_ptr(), first[3:5].detach()
+    del first
+    second = pool.empty(shape, torch.float32).fill_(2)
+    assert second.data_ptr() != address
+    assert (view == 1).all()
+    del view
+    assert pool.empty(shape, torch.float32).data_ptr() == address
+
+
+def test_the_pool_does_not_grow_with_changing_sizes():
+    pool = BufferPool()
+    for megabytes in range(2, 200, 3):
+        pool.empty((megabytes << 20,), torch.uint8)
+    assert sum(map(len, pool._idle)) <= 230 << 20

@@ -1,0 +1,60 @@
+"""`Balancer` under DDP, against one process on all the tokens. Each rank runs this file as a program."""
+
+import os
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.routers import Stack, assert_same_gradients, gradients
+from turnout import Balancer, Record, watch
+
+SHARES = {
+    2: {"uneven": [(0, 3), (3, 16)], "idle": [(0, 16), (16, 16)], "repeated": [(0, 16)] * 2},
+    4: {"repeated": [(0, 16)] * 4},
+}
+
+
+def one_step(tokens, ranks):
+    torch.manual_seed(0)
+    model, x = Stack(), torch.randn(16, 8) + 2  # so skewed that some experts are idle on some ranks
+    wrapped = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
+    balancer = Balancer(wrapped, coefficient=0.5, z_coefficient=0.1, scope="global")
+    for _ in range(2):  # DDP complains of a missing gradient only at the next step
+        model.zero_grad()
+        with watch(wrapped) as seen:
+            task_loss = wrapped(x[slice(*tokens)]).sum() * 0
+        (task_loss + balancer.loss(seen)).backward()
+        record = balancer.step()
+    return gradients(model), record
+
+
+@pytest.mark.parametrize("ranks", SHARES)
+def test_the_layout_changes_neither_gradient_nor_record(ranks, tmp_path):
+    command = [sys.executable, "-m", "tests.balance.test_ranks", str(tmp_path), str(ranks)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    workers = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(ranks)]
+    assert [worker.wait(timeout=300) for worker in workers] == [0] * ranks
+    expected_gradients, expected = one_step((0, 16), ranks=1)
+    for name in SHARES[ranks]:
+        copies = ranks if name == "repeated" else 1
+        for rank in range(ranks):
+            assert_same_gradients(torch.load(tmp_path / f"{name}{rank}.pt"), expected_gradients)
+            record = Record.load(tmp_path / f"{name}{rank}.json")
+            assert record.layers[1].counts == [copies * count for count in expected.layers[1].counts]
+            assert record.weighted_loss == pytest.approx(expected.weighted_loss)
+
+
+if __name__ == "__main__":
+    folder, ranks, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    dist.init_process_group(
+        "gloo", f"file://{folder}/store", timedelta(minutes=4), world_size=ranks, rank=rank
+    )
+    for name, shares in SHARES[ranks].items():
+        rank_gradients, rank_record = one_step(shares[rank], ranks)
+        torch.save(rank_gradients, f"{folder}/{name}{rank}.pt")
+        rank_record.save(f"{folder}/{name}{rank}.json")
+    dist.destroy_process_group()

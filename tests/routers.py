@@ -1,0 +1,50 @@
+"""Layers whose routing a test can dictate."""
+
+import torch
+from torch import nn
+
+from turnout import MoE
+
+
+def steered(num_experts=2, top_k=1):
+    """Its input is its router's logits."""
+    layer = MoE(num_experts, 4, num_experts, top_k)
+    with torch.no_grad():
+        layer.router.weight.copy_(torch.eye(num_experts))
+    return layer
+
+
+def two_way(*probs_of_a):
+    """Logits that give expert A these probabilities, and expert B the rest."""
+    a = torch.tensor(probs_of_a, dtype=torch.float64)
+    return torch.stack([a, 1 - a], -1).log().float()
+
+
+def textbook_score(logits, top_k):
+    """S from its definition, sharing no code with the library."""
+    tokens, num_experts = logits.shape
+    chosen = logits.topk(top_k).indices
+    shares = torch.stack([(chosen == expert).sum() for expert in range(num_experts)]) / (tokens * top_k)
+    return num_experts * (shares * logits.softmax(-1).mean(0)).sum()
+
+
+class Stack(nn.Module):
+    def __init__(self, depth=2, run=lambda layer, x: layer(x)):
+        super().__init__()
+        self.layers = nn.ModuleList(MoE(8, 6, 4, 2) for _ in range(depth))
+        self.run = run
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + self.run(layer, x)
+        return x
+
+
+def gradients(model):
+    return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+
+def assert_same_gradients(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, wanted in expected.items():
+        assert (actual[name] - wanted).norm() <= 2e-5 * wanted.norm(), name

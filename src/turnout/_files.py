@@ -14,7 +14,10 @@ def replacing(path: Path) -> Iterator[Path]:
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
+        draft.touch()
+        mode = draft.stat().st_mode
         yield draft
+        draft.chmod(mode)  # safetensors leaves a file that only its owner can read
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         draft.replace(path)

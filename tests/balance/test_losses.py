@@ -29,7 +29,7 @@ def test_known_scores(probs_of_a, expected):
     assert float(score(two_way(*probs_of_a))) == pytest.approx(expected, rel=1e-6)
 
 
-@pytest.mark.parametrize(("probs_of_a", "slope"), [((0.51,) * 4, 0.12495), ((0.99, 0.99, 0.49, 0.49), 0)])
+@pytest.mark.parametrize(("probs_of_a", "slope"), [((0.51,) * 4, 0.12495), ((0.99, 0.99, 0.49, 0.49), 0.0)])
 def test_known_gradients(probs_of_a, slope):
     logits = two_way(*probs_of_a).requires_grad_()
     score(logits).backward()

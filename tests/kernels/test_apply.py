@@ -112,5 +112,7 @@ def test_one_compilation_serves_every_routing(fresh_compiler, backend_name):
         lambda **inputs: apply_experts(**inputs, backend=backend_name), fullgraph=True, backend=counter
     )
     for problem in (Problem(), Problem(routing="collapsed"), Problem(empty_share=0.5)):
-        assert_agree(differentiate(compiled, problem.inputs(), problem.grad_y()), exact(problem), problem.dtype)
+        assert_agree(
+            differentiate(compiled, problem.inputs(), problem.grad_y()), exact(problem), problem.dtype
+        )
     assert counter.frame_count == 1

@@ -72,7 +72,9 @@ def test_it_is_causal_and_stepwise_decoding_equals_the_full_pass(dense_layers):
     torch.testing.assert_close(torch.cat(steps, 1), full)
 
 
-@pytest.mark.parametrize("settings", [{"depth": 1}, {"depth": 3, "dense_layers": 1, "activation": "gelu"}, {}])
+@pytest.mark.parametrize(
+    "settings", [{"depth": 1}, {"depth": 3, "dense_layers": 1, "activation": "gelu"}, {}]
+)
 def test_the_config_counts_the_parameters(settings):
     config = DecoderConfig(**settings)
     assert config.parameters(257) == sum(parameter.numel() for parameter in Decoder(config, 257).parameters())
@@ -87,7 +89,12 @@ def test_greedy_sampling_follows_the_model_and_outlasts_the_context():
 
 @pytest.mark.parametrize(
     ("temperature", "top_p", "expected"),
-    [(1, 1, [0.2, 0.5, 0.3]), (1, 0.7, [0, 5 / 8, 3 / 8]), (0.5, 1, [4 / 38, 25 / 38, 9 / 38]), (1e-300, 1, [0, 1, 0])],
+    [
+        (1, 1, [0.2, 0.5, 0.3]),
+        (1, 0.7, [0, 5 / 8, 3 / 8]),
+        (0.5, 1, [4 / 38, 25 / 38, 9 / 38]),
+        (1e-300, 1, [0, 1, 0]),
+    ],
 )
 def test_temperature_and_top_p(temperature, top_p, expected):
     probs = next_token_probs(torch.tensor([0.2, 0.5, 0.3]).log(), temperature, top_p)

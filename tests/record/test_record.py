@@ -64,7 +64,10 @@ def test_domains_survive_saving_and_pooling(tmp_path):
     record = by_domain({"a": record_of(layer, two_way(0.9)), "b": record_of(layer, two_way(0.1, 0.2))})
     (record + record).save(tmp_path / "record.json")
     loaded = Record.load(tmp_path / "record.json")
-    assert {name: part.layers[0].counts for name, part in loaded.domains.items()} == {"a": [2, 0], "b": [0, 4]}
+    assert {name: part.layers[0].counts for name, part in loaded.domains.items()} == {
+        "a": [2, 0],
+        "b": [0, 4],
+    }
 
 
 LAYER = {

@@ -12,7 +12,7 @@ from turnout.cli.options import TEXT_HELP, Device, Dtype, Json, Model
 
 def evaluate(
     model: Model,
-    texts: Annotated[list[Path], Argument(metavar="TEXT...", help=TEXT_HELP)],
+    texts: Annotated[list[Path], Argument(metavar="TEXT", help=TEXT_HELP)],
     max_tokens: Annotated[
         int | None, Option(min=1, help="Take about this many, spread over the text.")
     ] = None,

@@ -17,36 +17,34 @@ if TYPE_CHECKING:
     from turnout.train.run import Run
 
 
-def _setting(*names: str, help: str) -> Any:
-    """These default to None, so that the config file or the resumed run can speak."""
-    return Option(*names, help=help, rich_help_panel="Settings, which override the config file")
-
-
 def train(
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the checkpoint, metrics and report.")],
     texts: Annotated[
         list[Path] | None,
-        Argument(metavar="[TEXT]...", help=f"{TEXT_HELP} By default, Python's own docs and source."),
+        Argument(metavar="TEXT", help=f"{TEXT_HELP} By default, Python's own docs and source."),
     ] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")] = None,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="A TOML file of settings. Flags override it.")
+    ] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in DIR, bit for bit.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in DIR.")] = False,
     as_json: Json = False,
-    steps: Annotated[int | None, _setting(help="Optimiser steps in all.")] = None,
-    seed: Annotated[int | None, _setting(help="For the weights and the order of the text.")] = None,
-    depth: Annotated[int | None, _setting(help="The model's size: its layers. Widths follow.")] = None,
-    tokenizer: Annotated[str | None, _setting(help="bytes, or a Hugging Face name or path.")] = None,
-    batch_size: Annotated[int | None, _setting(help="Sequences in a micro-batch.")] = None,
-    accumulate: Annotated[int | None, _setting(help="Micro-batches in a step.")] = None,
-    learning_rate: Annotated[float | None, _setting(help="The peak of the schedule.")] = None,
-    save_every: Annotated[int | None, _setting(help="Steps between checkpoints.")] = None,
-    device: Annotated[str | None, _setting(help=DEVICE_HELP)] = None,
+    # These default to None, so that the config file or the resumed run can speak.
+    steps: Annotated[int | None, Option(help="Optimiser steps in all.")] = None,
+    seed: Annotated[int | None, Option(help="For the weights and the order of the text.")] = None,
+    depth: Annotated[int | None, Option(help="The model's size: its layers. Widths follow.")] = None,
+    tokenizer: Annotated[str | None, Option(help="bytes, or a Hugging Face name or path.")] = None,
+    batch_size: Annotated[int | None, Option(help="Sequences in a micro-batch.")] = None,
+    accumulate: Annotated[int | None, Option(help="Micro-batches in a step.")] = None,
+    learning_rate: Annotated[float | None, Option(help="The peak of the schedule.")] = None,
+    save_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
+    device: Annotated[str | None, Option(help=DEVICE_HELP)] = None,
     dtype: Annotated[
-        Literal["float32", "bfloat16"] | None, _setting(help="Of the products. Weights stay float32.")
+        Literal["float32", "bfloat16"] | None, Option(help="Of the products. Weights stay float32.")
     ] = None,
     activation_checkpointing: Annotated[
         bool | None,
-        _setting("--activation-checkpointing", help="Run blocks again in backward, to save memory."),
+        Option("--activation-checkpointing", help="Run blocks again in backward, to save memory."),
     ] = None,
 ) -> None:
     """Train a sparse language model on text, and show where the tokens went."""
@@ -118,7 +116,7 @@ def _train_with_progress(run: "Run", description: dict[str, Any], signals: list[
         for row in run.train(should_stop=lambda: bool(signals)):
             progress.update(task, advance=1, description=f"steps, loss {row.loss:.3f},")
             if row.val_loss is not None:
-                load = f"  max/mean load {max(row.max_loads):.2f}" if row.max_loads else ""
+                load = f"  batch max/mean {max(row.max_loads):.2f}" if row.max_loads else ""
                 minutes, seconds = divmod(round(row.seconds / row.step * (steps - row.step)), 60)
                 progress.console.print(
                     f"step {row.step:>{len(str(steps))}}/{steps}  loss {row.loss:.3f}  "

@@ -1,5 +1,5 @@
 /* The C interface of the CPU kernel. It needs no torch headers, so one build serves every torch
- * release. Every field is eight bytes wide: kernels/native.py packs them in this order. */
+ * release. Every field is eight bytes wide: native_calls.py packs them in this order. */
 #pragma once
 
 #include <stdint.h>

@@ -177,7 +177,7 @@ class Balancer:
         return ((totals / layer_tokens.clamp(min=1)).sum() * ranks / busy_layers).to(example.dtype)
 
     def _global_score_sums(self, tallies: list[Tally]) -> tuple[list[Tensor], list[Tensor]]:
-        """Each layer's score sum under the step's counts so far, and this micro-batch's tokens on all ranks."""
+        """Each layer's score sum under the step's counts so far, and its latest tokens on all ranks."""
         latest = self._sum_over_ranks([torch.cat([tally.counts, tally.tokens[None]]) for tally in tallies])
         self._global_counts = _accumulate(self._global_counts, latest)
         score_sums = [

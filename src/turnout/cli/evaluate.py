@@ -20,7 +20,7 @@ def evaluate(
     dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
-    """Measure loss and perplexity on text, and show where its tokens went."""
+    """Measure loss, perplexity and expert load on text."""
     import torch
 
     from turnout.cli.progress import progress_bar

@@ -25,7 +25,7 @@ def generate(
     dtype: Dtype = "float32",
     as_json: Json = False,
 ) -> None:
-    """Continue a prompt, until the model ends the document or has added --max-tokens."""
+    """Continue a prompt. It stops at the end of a document, or after --max-tokens."""
     if not 0 <= temperature < math.inf:
         raise ValueError(f"--temperature must be a finite number of at least 0, got {temperature}")
     if not 0 < top_p <= 1:

@@ -10,14 +10,15 @@ from turnout.cli.options import Json
 
 
 def info(as_json: Json = False) -> None:
-    """Show versions, devices and back ends, and why each back end is or is not usable."""
+    """Show versions, devices, and which back ends are usable."""
     facts = _facts()
     if as_json:
         print(json.dumps(facts))
         return
     print(", ".join(f"{name} {number or 'not installed'}" for name, number in facts["versions"].items()))
     print(
-        f"Devices: {', '.join(facts['devices'])}. The CPU is {facts['processor']}, with {facts['threads']} threads."
+        f"Devices: {', '.join(facts['devices'])}. "
+        f"The CPU is {facts['processor']}, with {facts['threads']} threads."
     )
     print("Back ends:")
     for name, backend in facts["backends"].items():

@@ -47,7 +47,7 @@ def train(
         Option("--activation-checkpointing", help="Run blocks again in backward, to save memory."),
     ] = None,
 ) -> None:
-    """Train a sparse language model on text, and show where the tokens went."""
+    """Train a sparse language model, and see where its tokens go."""
     if resume and overwrite:
         raise ValueError("--resume continues a run and --overwrite replaces it: pass one of them")
 
@@ -108,8 +108,8 @@ def _train_with_progress(run: "Run", description: dict[str, Any], signals: list[
     steps = run.state.config.training.steps
     with progress_bar() as progress:
         progress.console.print(
-            "Training {parameters:,} parameters ({active_parameters:,} active) on {training_tokens:,} tokens, "
-            "on {device}".format(**description)
+            "Training {parameters:,} parameters ({active_parameters:,} active) on {training_tokens:,} "
+            "tokens, on {device}".format(**description)
             + (f" with the {description['backend']} back end" if description["backend"] else "")
         )
         task = progress.add_task("steps", total=steps, completed=run.state.step)

@@ -44,7 +44,7 @@ class BufferPool:
         view = memoryview(block)[:size]
         weakref.finalize(view, self._give_back, block).atexit = False
         storage = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload]
 
     def _take(self, size: int) -> mmap.mmap:
         with self._lock:

@@ -31,7 +31,8 @@ class ExpertBank(nn.Module):
             return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
 
         self.w_in, self.w_out = stacked(width, d_model), stacked(d_model, d_hidden)
-        self.b_in, self.b_out = (stacked(width), stacked(d_model)) if bias else (None, None)
+        self.b_in = stacked(width) if bias else None
+        self.b_out = stacked(d_model) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -34,7 +34,7 @@ class TrainingConfig(Settings):
     final_eval_tokens: PositiveInt = 1 << 20
 
     def learning_rate_at(self, step: int) -> float:
-        """Steps count from 1. The rate rises, holds, and falls linearly over the last `decay_share` of them."""
+        """Steps count from 1. The rate rises, holds, and falls over the last `decay_share` of them."""
         rise = step / max(self.warmup_steps, 1)
         fall = (self.steps - step + 1) / max(self.decay_share * self.steps, 1)
         return self.learning_rate * min(rise, 1, fall)

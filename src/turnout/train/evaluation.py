@@ -63,7 +63,8 @@ def evaluate(
     """
     available = sum(len(tokens) - 1 for tokens in domains.values())
     share = 1.0 if max_tokens is None else min(1.0, max_tokens / available)
-    losses, records = {}, {}
+    losses: dict[str, Loss] = {}
+    records: dict[str, Record] = {}
     for name, tokens in domains.items():
         losses[name] = Loss()
         for windows in _batches(tokens, model.config.context, batch_size, share):

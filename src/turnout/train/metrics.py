@@ -9,7 +9,7 @@ from turnout._validation import reading
 
 
 class StepMetrics(BaseModel):
-    """Losses are in nats per token. `loss` is the task's alone, and the lists have one entry per MoE layer."""
+    """Losses are in nats per token. `loss` is the task's alone. Lists have one entry per MoE layer."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 

@@ -1,0 +1,80 @@
+// The kernel as a program, for where Python cannot go: under the sanitizers, and under an emulator.
+//
+// Standard input holds problems: the sizes, then each array led by its length in bytes. For each,
+// standard output gets the status, then y and the gradients. Every array is its own allocation of
+// exactly its size, so that AddressSanitizer sees any step past its end.
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "turnout.h"
+
+namespace {
+
+// As torch's tensors are, so that the kernel takes the same paths.
+struct Array {
+    int64_t bytes;
+    void* data = nullptr;
+
+    explicit Array(int64_t bytes) : bytes(bytes) {
+        if (bytes > 0 && posix_memalign(&data, 64, bytes) != 0) std::abort();
+    }
+    explicit Array(std::FILE* file) : Array(read_number(file)) {
+        if (bytes > 0 && std::fread(data, bytes, 1, file) != 1) std::abort();
+    }
+    Array(const Array&) = delete;
+    ~Array() { std::free(data); }
+
+    static int64_t read_number(std::FILE* file) {
+        int64_t number;
+        if (std::fread(&number, sizeof number, 1, file) != 1) std::exit(0);
+        return number;
+    }
+};
+
+int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*), void* context) {
+    std::vector<std::thread> threads;
+    for (int64_t i = begin; i < end; ++i) threads.emplace_back(body, i, i + 1, context);
+    for (std::thread& thread : threads) thread.join();
+    return 0;
+}
+
+void solve_next_problem() {
+    TurnoutCall call{};
+    for (int64_t* field : {&call.tokens, &call.top_k, &call.num_experts, &call.d_model, &call.d_hidden,
+                           &call.dtype, &call.activation, &call.threads}) {
+        *field = Array::read_number(stdin);
+    }
+    const Array x(stdin), experts(stdin), gates(stdin), w_in(stdin), w_out(stdin), b_in(stdin), b_out(stdin),
+        grad_y(stdin);
+    const int64_t width = call.d_hidden * (call.activation <= TURNOUT_GEGLU ? 2 : 1);
+    const Array saved(call.tokens * call.top_k * width * (call.dtype == TURNOUT_FLOAT32 ? 4 : 2));
+    call.parallel_for = parallel_for;
+    call.x = x.data;
+    call.experts = static_cast<int64_t*>(experts.data);
+    call.gates = static_cast<float*>(gates.data);
+    call.w_in = {w_in.data, width * call.d_model, call.d_model};
+    call.w_out = {w_out.data, call.d_model * call.d_hidden, call.d_hidden};
+    call.b_in = b_in.data;
+    call.b_out = b_out.data;
+    call.preactivations = saved.data;
+
+    const Array out[] = {Array(x.bytes),     Array(x.bytes),    Array(gates.bytes), Array(w_in.bytes),
+                         Array(w_out.bytes), Array(b_in.bytes), Array(b_out.bytes)};
+    const TurnoutGradients gradients{out[1].data, static_cast<float*>(out[2].data), out[3].data,
+                                     out[4].data, out[5].data, out[6].data};
+    int status = turnout_forward(&call, out[0].data);
+    if (status == TURNOUT_OK) status = turnout_backward(&call, grad_y.data, &gradients);
+    std::fputc(status, stdout);
+    for (const Array& array : out) {
+        if (status == TURNOUT_OK && array.bytes > 0) std::fwrite(array.data, array.bytes, 1, stdout);
+    }
+    std::fflush(stdout);
+}
+
+}  // namespace
+
+int main() {
+    while (true) solve_next_problem();
+}

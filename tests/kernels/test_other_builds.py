@@ -1,0 +1,88 @@
+"""The same problems on builds that Python cannot load: sanitized ones, and NEON under qemu."""
+
+import struct
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+from tests.kernels.problems import DIFFERENTIABLE, LARGE_PROBLEMS, Problem, assert_agree, exact, problems
+from turnout.kernels.activations import ACTIVATIONS
+from turnout.kernels.library import runnable_variants
+from turnout.kernels.native_calls import DTYPE_CODES
+
+pytestmark = pytest.mark.slow
+
+HERE = Path(__file__).parent
+SOURCES = HERE.parents[1] / "csrc"
+SANITIZED = "g++ -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+AVX2 = "-mavx2 -mfma -mf16c"
+AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+BUILDS = {
+    "portable": SANITIZED,
+    "avx2": f"{SANITIZED} {AVX2}",
+    "avx512": f"{SANITIZED} {AVX512}",
+    "avx512_bf16": f"{SANITIZED} {AVX512} -mavx512bf16",
+    "neon": "aarch64-linux-gnu-g++ -O3 -static -DTURNOUT_NEON",
+}
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def runner(request, tmp_path_factory):
+    emulator = ["qemu-aarch64"] if request.param == "neon" else []
+    if not emulator and request.param not in runnable_variants():
+        pytest.skip("this processor lacks the instructions")
+    program = tmp_path_factory.mktemp("build") / "runner"
+    flags = ["-std=c++20", "-ffp-contract=off", "-pthread", "-I", SOURCES, "-o", program]
+    subprocess.run(
+        [*BUILDS[request.param].split(), *flags, HERE / "runner.cpp", SOURCES / "turnout.cpp"], check=True
+    )
+    with subprocess.Popen([*emulator, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield process
+    assert process.returncode == 0  # leaks are reported at exit
+
+
+def send(runner, problem, inputs, threads=3):
+    """Return the kernel's status."""
+    codes = DTYPE_CODES[problem.dtype], ACTIVATIONS[problem.activation].native_code
+    runner.stdin.write(struct.pack("8q", *inputs["experts"].shape, *inputs["w_out"].shape, *codes, threads))
+    for tensor in (*inputs.values(), problem.grad_y()):
+        data = b"" if tensor is None or not tensor.numel() else tensor.view(torch.uint8).numpy().tobytes()
+        runner.stdin.write(struct.pack("q", len(data)) + data)
+    runner.stdin.flush()
+    status = runner.stdout.read(1)
+    assert status, "the runner died"
+    return status[0]
+
+
+def check(runner, problem):
+    inputs = problem.inputs()
+    assert send(runner, problem, inputs) == 0
+    likes = {"y": inputs["x"]} | {name: inputs[name] for name in DIFFERENTIABLE}
+    results = {name: torch.empty_like(like) for name, like in likes.items() if like is not None}
+    for result in results.values():
+        if result.numel():
+            assert runner.stdout.readinto(result.view(torch.uint8).numpy()) == result.nbytes
+    assert_agree(results, exact(problem), problem.dtype)
+
+
+@settings(max_examples=200)
+@given(problem=problems())
+def test_random_problems(runner, problem):
+    check(runner, problem)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sizes_past_every_block(runner, dtype):
+    for problem in LARGE_PROBLEMS:
+        check(runner, replace(problem, dtype=dtype))
+
+
+@pytest.mark.parametrize("number", [-2, 5, 2**62, -(2**63)])
+def test_a_bad_expert_number_is_refused_before_it_is_used(runner, number):
+    inputs = Problem().inputs()
+    inputs["experts"][-1, -1] = number
+    assert send(runner, Problem(), inputs) == 1

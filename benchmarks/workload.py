@@ -18,6 +18,10 @@ class Shape(NamedTuple):
     num_experts: int
     top_k: int
 
+    @classmethod
+    def parse(cls, text: str) -> "Shape":
+        return cls(*map(int, text.split(",")))
+
     def __str__(self) -> str:
         return f"{self.d_model}, {self.d_hidden}, {self.num_experts}, {self.top_k}"
 
@@ -31,6 +35,12 @@ STANDARD_SHAPES = [
     Shape(1024, 512, 32, 8),
     Shape(512, 256, 256, 8),
     Shape(256, 128, 896, 16),
+]
+OTHER_SHAPES = [
+    Shape(128, 128, 8, 2),  # the default model of `turnout train`
+    Shape(360, 200, 60, 4),  # no size is a multiple of a vector
+    Shape(768, 3072, 16, 1),  # as wide as Switch-Base
+    Shape(2048, 768, 16, 4),  # as wide as Qwen3-30B-A3B
 ]
 
 

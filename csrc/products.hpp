@@ -22,7 +22,7 @@ namespace turnout {
 #define GRADW 256
 #endif
 #ifndef COPYN
-#define COPYN 1000
+#define COPYN 1
 #endif
 #ifndef AHEAD
 #define AHEAD 16
@@ -60,13 +60,14 @@ Region project_start(Index tokens, Matrix<const T> weights) {
 }
 
 // One strip of weight rows times all tokens, over `depth`. It sets `out`, or adds to it.
-template <class Op>
-__attribute__((noinline)) void project_strip(const TokenQuads<Op>& tokens, Matrix<const Op> strip, Range depth, Matrix<float> out,
+template <class Op, class T>
+__attribute__((noinline)) void project_strip(const TokenQuads<Op>& tokens, Matrix<T> strip, Range depth, Matrix<float> out,
                    Prefetcher& prefetcher) {
     constexpr int kRows = kDotTile.rows;
     // A short strip repeats its last row. Those sums land in the padding of `out`.
-    const void* rows[kRows];
-    for (Index r = 0; r < kRows; ++r) rows[r] = strip.row(std::min(r, strip.rows - 1));
+    using Left = std::conditional_t<kPerWord<Op> == 2, const float, const T>;
+    Left* rows[kRows];
+    for (Index r = 0; r < kRows; ++r) rows[r] = reinterpret_cast<Left*>(strip.row(std::min(r, strip.rows - 1)));
     const Index steps = ceil_div(depth.size(), TokenQuads<Op>::kPerQuad);
 
     for (Index vector = 0, size; vector < tokens.vectors(); vector += size) {
@@ -110,6 +111,8 @@ void project(const TokenQuads<Operand<T>>& tokens, Matrix<const T> weights, Matr
     const Index block_rows = project_block_rows<T>(tokens.tokens, weights.columns);
     const Index steps_per_strip = ceil_div(tokens.vectors(), kDotTile.vectors) * ceil_div(weights.columns, kPerQuad);
     const Matrix<Op> copy = Carver{scratch}.matrix<Op>(kDotTile.rows, kDepth);
+    // For few tokens each tile widens the weights in registers. For many, a copy in L1 costs less.
+    const bool widen_once = !std::is_same_v<T, Op> && tokens.vectors() > COPYN * kDotTile.vectors;
 
     for (Index first = 0; first < weights.rows; first += block_rows) {
         const Range block = all_rows.block(first, block_rows);
@@ -120,15 +123,14 @@ void project(const TokenQuads<Operand<T>>& tokens, Matrix<const T> weights, Matr
             for (Index r = block.begin; r < block.end; r += kDotTile.rows) {
                 const Range rows = block.block(r, kDotTile.rows);
                 const Matrix<const T> stored = weights.slice_rows(rows).slice_columns(depth);
-                Matrix<const Op> strip{copy.data, stored.rows, stored.columns, copy.stride};
-                if (std::is_same_v<T, Op> && depth.size() % kPerQuad == 0 && tokens.tokens < COPYN) {
-                    strip.data = reinterpret_cast<const Op*>(stored.data);
-                    strip.stride = stored.stride;
-                } else {
-                    // Widen the strip into L1, or pad rows that end in the middle of a quad.
-                    for (Index i = 0; i < stored.rows; ++i) copy_row(stored.row(i), stored.columns, copy.row(i));
+                if (!widen_once && depth.size() % kPerQuad == 0) {
+                    project_strip(tokens, stored, depth, out.slice_columns(rows), prefetcher);
+                    continue;
                 }
-                project_strip(tokens, strip, depth, out.slice_columns(rows), prefetcher);
+                // The copy also pads rows that end in the middle of a quad.
+                for (Index i = 0; i < stored.rows; ++i) copy_row(stored.row(i), stored.columns, copy.row(i));
+                const Matrix<const Op> copied{copy.data, stored.rows, stored.columns, copy.stride};
+                project_strip(tokens, copied, depth, out.slice_columns(rows), prefetcher);
             }
         }
     }
@@ -148,8 +150,8 @@ __attribute__((noinline)) void multiply_panels(Matrix<Op> tokens, const ColumnPa
     for (Index token = 0, size; token < tokens.rows; token += size) {
         size = next_tile_size(tokens.rows - token, kOuterTile.rows);
         with_constant<kOuterTile.rows>(size, [&]<int Rows>() TURNOUT_INLINE_LAMBDA {
-            const void* rows[Rows];
-            for (int r = 0; r < Rows; ++r) rows[r] = tokens.row(token + r);
+            const float* rows[Rows];
+            for (int r = 0; r < Rows; ++r) rows[r] = reinterpret_cast<const float*>(tokens.row(token + r));
             for (Index column = 0; column < out.columns; column += kPanelWidth) {
                 const Index vectors = ceil_div(out.columns - column, kLanes);
                 with_constant<kOuterTile.vectors>(vectors, [&]<int Vectors>() TURNOUT_INLINE_LAMBDA {
@@ -213,7 +215,7 @@ void weight_gradient(const RowPanels<Operand<T>>& left, const ColumnPanels<Opera
     const auto multiply_block = [&](Range block, Range columns, Range steps) {
         for (Index row = block.begin; row < block.end; row += kRows) {
             const float* words = left.at(steps.begin, row);
-            const void* strip[kRows];
+            const float* strip[kRows];
             for (int r = 0; r < kRows; ++r) strip[r] = words + r;
             for (Index column = columns.begin; column < columns.end; column += kPanelWidth) {
                 const Index vectors = ceil_div(columns.end - column, kLanes);

@@ -111,12 +111,12 @@ TURNOUT_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 
 // Fills a vector with copies of one word, or of four.
 template <int Words>
-TURNOUT_INLINE Vec broadcast(const void* from) {
+TURNOUT_INLINE Vec broadcast(const float* from) {
     if constexpr (Words == 1) return (Vec)(read<std::uint32_t>(from) + Bits{});
 #if defined(__AVX512F__)
     return _mm512_broadcast_f32x4(read<Quad>(from));
 #elif defined(__AVX2__)
-    return _mm256_broadcast_ps(static_cast<const __m128*>(from));
+    return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
 #else
     return read<Quad>(from);
 #endif
@@ -182,6 +182,23 @@ TURNOUT_INLINE Vec load(const Float16* from) {
     const Bits finite = magnitude < 0x400 ? subnormal : normal;
     return (Vec)((magnitude >= 0x7c00 ? normal | 0x7f800000 : finite) | (half & 0x8000) << 16);
 #endif
+}
+
+// Fills every quad with the same four narrow values, widened.
+template <int Words, class T>
+    requires(Words == 4 && sizeof(T) == 2)
+TURNOUT_INLINE Vec broadcast(const T* from) {
+    const auto four = read<std::uint64_t>(from);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+#if defined(__AVX512F__)
+        return (Vec)_mm512_unpacklo_epi16(__m512i{}, _mm512_set1_epi64(four));
+#elif defined(__AVX2__)
+        return (Vec)_mm256_unpacklo_epi16(__m256i{}, _mm256_set1_epi64x(four));
+#endif
+    }
+    using Fours = std::uint64_t __attribute__((vector_size(2 * kLanes)));
+    const Fours copies = four + Fours{};
+    return load(reinterpret_cast<const T*>(&copies));
 }
 
 // The bits of kLanes values of type T, rounded to nearest with ties to even.

@@ -56,12 +56,13 @@ class Prefetcher {
 };
 
 // sums[r][v] = the sum over s < steps of broadcast(left[r] + s * LeftStep) * right[v][s * RightStep],
-// with strides in words. `finish` gets the sums while they are still in registers.
+// with strides in words. Where Left is narrow, each of its values is widened to a word. `finish`
+// gets the sums while they are still in registers.
 //
 // With Words = 1 each step is an outer product, and every lane is a finished sum. With Words = 4
 // each quad is a dot product, whose four lanes `finish` has yet to add.
-template <class Op, int Words, Index LeftStep, Index RightStep, int Rows, int Vectors, class Finish>
-TURNOUT_INLINE void tile(const void* const (&left)[Rows], const void* right, Index vector_stride, Index steps,
+template <class Op, int Words, Index LeftStep, Index RightStep, int Rows, int Vectors, class Left, class Finish>
+TURNOUT_INLINE void tile(const Left* const (&left)[Rows], const void* right, Index vector_stride, Index steps,
                          Prefetcher& prefetcher, Finish finish) {
     Vec sums[Rows][Vectors];
     TURNOUT_UNROLL
@@ -81,7 +82,7 @@ TURNOUT_INLINE void tile(const void* const (&left)[Rows], const void* right, Ind
             }
             TURNOUT_UNROLL
             for (int r = 0; r < Rows; ++r) {
-                const Vec row = broadcast<Words>(static_cast<const float*>(left[r]) + s * LeftStep);
+                const Vec row = broadcast<Words>(left[r] + s * LeftStep);
                 TURNOUT_UNROLL
                 for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add<Op>(row, columns[v], sums[r][v]);
             }

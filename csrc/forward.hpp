@@ -6,16 +6,13 @@
 
 namespace turnout {
 
-#ifndef GROUPN
-#define GROUPN 192
-#endif
 template <class T>
 class Forward {
     using Op = Operand<T>;
     enum Stage { kGather, kUp, kDown };
 
     // Larger groups would gain nothing, and this bounds scratch memory whatever the batch.
-    static constexpr Index kLargestGroup = GROUPN;
+    static constexpr Index kLargestGroup = 192;
     static constexpr Index kHiddenBlock = 128;  // hidden units activated while they are in cache
     static constexpr Index kColumnUnit = kLineBytes / 4;
 

@@ -9,31 +9,13 @@
 
 namespace turnout {
 
-#ifndef DOTW
-#define DOTW 512
-#endif
-#ifndef OUTW
-#define OUTW 128
-#endif
-#ifndef OUTC
-#define OUTC 256
-#endif
-#ifndef GRADW
-#define GRADW 256
-#endif
-#ifndef COPYN
-#define COPYN 1
-#endif
-#ifndef AHEAD
-#define AHEAD 16
-#endif
-constexpr Index kDotDepth = DOTW;    // words of a forward sum per block
-constexpr Index kOuterDepth = OUTW;  // words of a backward sum per block
-constexpr Index kGradDepth = GRADW;
-constexpr Index kBlockColumns = OUTC;
+constexpr Index kDotDepth = 512;    // words of a forward sum per block
+constexpr Index kOuterDepth = 128;  // words of a backward sum per block
+constexpr Index kGradDepth = 256;  // words of a weight gradient's sum per block
+constexpr Index kBlockColumns = 256;
 constexpr Index kBlockRows = 192;
 constexpr Index kL2Share = 512 << 10;  // what one operand may take of the L2 cache
-constexpr Index kLookahead = AHEAD << 10;  // enough to cover the latency of memory
+constexpr Index kLookahead = 16 << 10;  // enough to cover the latency of memory
 
 // Per-thread memory that any one product may use.
 constexpr Index kProductScratch = 4 * (std::max(kBlockRows, kOuterDepth) + 16) * (kBlockColumns + 16);
@@ -112,7 +94,7 @@ void project(const TokenQuads<Operand<T>>& tokens, Matrix<const T> weights, Matr
     const Index steps_per_strip = ceil_div(tokens.vectors(), kDotTile.vectors) * ceil_div(weights.columns, kPerQuad);
     const Matrix<Op> copy = Carver{scratch}.matrix<Op>(kDotTile.rows, kDepth);
     // For few tokens each tile widens the weights in registers. For many, a copy in L1 costs less.
-    const bool widen_once = !std::is_same_v<T, Op> && tokens.vectors() > COPYN * kDotTile.vectors;
+    const bool widen_once = !std::is_same_v<T, Op> && tokens.vectors() > kDotTile.vectors;
 
     for (Index first = 0; first < weights.rows; first += block_rows) {
         const Range block = all_rows.block(first, block_rows);

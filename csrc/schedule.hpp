@@ -34,12 +34,6 @@ struct Task {
 constexpr Index product_work(Index tokens, Index rows, Index columns) { return (tokens + 8) * rows * columns / kLanes; }
 constexpr Index copy_work(Index tokens, Index columns) { return 4 * tokens * columns / kLanes; }
 
-#ifndef WAVE
-#define WAVE 2048
-#endif
-#ifndef ROUND
-#define ROUND 1024
-#endif
 template <class T, class Pass>
 class Schedule {
   public:
@@ -77,7 +71,7 @@ class Schedule {
     using Scratch = typename Pass::Scratch;
 
     // Per thread: the results of one wave, and the scratch of the groups that are in flight at once.
-    static constexpr Index kWaveBytes = WAVE << 10, kRoundBytes = ROUND << 10;
+    static constexpr Index kWaveBytes = 2 << 20, kRoundBytes = 1 << 20;
 
     // Removes the leading groups that fit in `bytes_per_thread`, and always at least one.
     template <class Bytes>

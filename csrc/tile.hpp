@@ -70,24 +70,27 @@ TURNOUT_INLINE void tile(const Left* const (&left)[Rows], const void* right, Ind
         TURNOUT_UNROLL
         for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec{};
     }
-    for (Index first = 0; first < steps; first += kStepsPerPrefetch) {
-        prefetcher.advance();
-        const Index last = std::min(first + kStepsPerPrefetch, steps);
-        _Pragma("GCC unroll 1")
-        for (Index s = first; s < last; ++s) {
-            Vec columns[Vectors];
-            TURNOUT_UNROLL
-            for (int v = 0; v < Vectors; ++v) {
-                columns[v] = load(static_cast<const float*>(right) + v * vector_stride + s * RightStep);
-            }
-            TURNOUT_UNROLL
-            for (int r = 0; r < Rows; ++r) {
-                const Vec row = broadcast<Words>(left[r] + s * LeftStep);
-                TURNOUT_UNROLL
-                for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add<Op>(row, columns[v], sums[r][v]);
-            }
+    const auto step = [&](Index s) TURNOUT_INLINE_LAMBDA {
+        Vec columns[Vectors];
+        TURNOUT_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+            columns[v] = load(static_cast<const float*>(right) + v * vector_stride + s * RightStep);
         }
+        TURNOUT_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+            const Vec row = broadcast<Words>(left[r] + s * LeftStep);
+            TURNOUT_UNROLL
+            for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add<Op>(row, columns[v], sums[r][v]);
+        }
+    };
+    Index s = 0;
+    for (; s + kStepsPerPrefetch <= steps; s += kStepsPerPrefetch) {
+        prefetcher.advance();
+        TURNOUT_UNROLL
+        for (Index i = 0; i < kStepsPerPrefetch; ++i) step(s + i);
     }
+#pragma GCC unroll 1
+    for (; s < steps; ++s) step(s);
     finish(sums);
 }
 

@@ -106,10 +106,11 @@ def row(cell: Cell) -> list[str]:
 
 
 def summary(cells: list[Cell]) -> str:
+    over_floor, speedups = geometric_mean(c.over_floor for c in cells), [c.speedup for c in cells]
     return (
-        f"Geometric mean of {len(cells)} cells: **{geometric_mean(c.over_floor for c in cells):.2f}× the floor**, "
-        f"and **{geometric_mean(c.speedup for c in cells):.2f}× as fast** as transformers' faster back end. "
-        f"The smallest speed-up is {min(c.speedup for c in cells):.2f}×.\n{machine.description()}."
+        f"Geometric mean of {len(cells)} cells: **{over_floor:.2f}× the floor**, "
+        f"and **{geometric_mean(speedups):.2f}× as fast** as transformers' faster back end. "
+        f"The smallest speed-up is {min(speedups):.2f}×.\n{machine.description()}."
     )
 
 

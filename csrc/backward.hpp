@@ -78,8 +78,9 @@ class Backward {
                 if (grads_.x) share_of_project_back(task, s.grad_pre, p_.weights_in(expert), task.results);
                 return;
             case kWeightsIn:
-                return share_of_gradient(task, s.grad_pre_panels, s.x_panels, grads_.w_in,
-                                         task.following ? project_back_start(p_.weights_out(task.following->expert)) : Region{});
+                return share_of_gradient(
+                    task, s.grad_pre_panels, s.x_panels, grads_.w_in,
+                    task.following ? project_back_start(p_.weights_out(task.following->expert)) : Region{});
             case kBiases:
                 sum_rows(task, s.grad_pre, grads_.b_in, [](Index) { return 1.f; });
                 sum_rows(task, s.grad_y, grads_.b_out, [&](Index pair) { return p_.gate(pair); });
@@ -87,7 +88,8 @@ class Backward {
     }
 
     void add_to(float* sum, Index, Index, const float* result) const {
-        for (Index c = 0, d_model = p_.d_model; c < d_model; c += kLanes) store(sum + c, load(sum + c) + load(result + c));
+        for (Index c = 0, d_model = p_.d_model; c < d_model; c += kLanes)
+            store(sum + c, load(sum + c) + load(result + c));
     }
 
   private:
@@ -117,7 +119,8 @@ class Backward {
         const auto x_row = [&](Index t) { return p_.token_row(p_.x, task.group.pairs.begin + t); };
         for (Index t = tokens.begin; t < tokens.end; t += kPerWord<Op>) {
             const Range word = tokens.block(t, kPerWord<Op>);
-            for (Index i = word.begin; i < word.end; ++i) copy_row(grad_y_row(i), p_.d_model, s.grad_y.row(i));
+            for (Index i = word.begin; i < word.end; ++i)
+                copy_row(grad_y_row(i), p_.d_model, s.grad_y.row(i));
             if (grads_.w_out) s.grad_y_panels.pack(word, grad_y_row);
             if (grads_.w_in) s.x_panels.pack(word, x_row);
         }
@@ -128,8 +131,10 @@ class Backward {
         const Range tokens = task.share.of(task.group.size(), kPerWord<Op>);
         for (Index t = tokens.begin; t < tokens.end; t += kPerWord<Op>) {
             const Range word = tokens.block(t, kPerWord<Op>);
-            for (Index i = word.begin; i < word.end; ++i) differentiate_token(task, i, s.hidden.row(tokens.begin + i - t));
-            if (grads_.w_out) s.hidden_panels.pack(word, [&](Index i) { return s.hidden.row(tokens.begin + i - t); });
+            for (Index i = word.begin; i < word.end; ++i)
+                differentiate_token(task, i, s.hidden.row(tokens.begin + i - t));
+            if (grads_.w_out)
+                s.hidden_panels.pack(word, [&](Index i) { return s.hidden.row(tokens.begin + i - t); });
             if (grads_.w_in) s.grad_pre_panels.pack(word, [&](Index i) { return s.grad_pre.row(i); });
         }
     }
@@ -160,31 +165,37 @@ class Backward {
         if (!grads_.gates) return;
         if (const T* bias = p_.bias_out(task.group.expert)) {
             for (Index c = 0; c < p_.d_model; c += kLanes) {
-                grad_gate = fma(load(task.scratch.grad_y.row(t) + c), load(bias + c, p_.d_model - c), grad_gate);
+                grad_gate =
+                    fma(load(task.scratch.grad_y.row(t) + c), load(bias + c, p_.d_model - c), grad_gate);
             }
         }
         grads_.gates[p_.pairs[pair].slot] = total(grad_gate);
     }
 
     // Shares of the tokens each pack all the weights, so they pay off only when they are long.
-    static void share_of_project_back(const Task<Scratch>& task, Matrix<Op> tokens, Matrix<const T> weights, Matrix<float> out) {
+    static void share_of_project_back(const Task<Scratch>& task, Matrix<Op> tokens, Matrix<const T> weights,
+                                      Matrix<float> out) {
         const Share share = task.share;
         if (tokens.rows > weights.columns * 2) {
             const Range rows = share.of(tokens.rows, kOuterTile.rows);
             project_back(tokens.slice_rows(rows), weights, out.slice_rows(rows), task.thread_memory);
         } else {
             const Range columns = share.of(weights.columns, std::max<Index>(kPanelWidth, kLineBytes / 4));
-            project_back(tokens, weights.slice_columns(columns), out.slice_columns(columns), task.thread_memory);
+            project_back(tokens, weights.slice_columns(columns), out.slice_columns(columns),
+                         task.thread_memory);
         }
     }
 
-    void share_of_gradient(const Task<Scratch>& task, const RowPanels<Op>& left, const ColumnPanels<Op>& right,
-                           void* gradient, Region then) const {
+    void share_of_gradient(const Task<Scratch>& task, const RowPanels<Op>& left,
+                           const ColumnPanels<Op>& right, void* gradient, Region then) const {
         if (!gradient) return;
         const Index size = left.columns * right.columns;
-        const Matrix<T> out{static_cast<T*>(gradient) + task.group.expert * size, left.columns, right.columns, right.columns};
-        const bool aligned = (reinterpret_cast<std::uintptr_t>(gradient) | out.stride * sizeof(T)) % kLineBytes == 0;
-        const bool streaming = aligned && kPanelWidth * sizeof(T) >= kLineBytes && p_.num_experts * size * Index(sizeof(T)) >= kStreamFromBytes;
+        const Matrix<T> out{static_cast<T*>(gradient) + task.group.expert * size, left.columns, right.columns,
+                            right.columns};
+        const bool aligned =
+            (reinterpret_cast<std::uintptr_t>(gradient) | out.stride * sizeof(T)) % kLineBytes == 0;
+        const bool streaming = aligned && kPanelWidth * sizeof(T) >= kLineBytes &&
+                               p_.num_experts * size * Index(sizeof(T)) >= kStreamFromBytes;
         weight_gradient(left, right, task.share.of(out.rows, kOuterTile.rows), out, streaming,
                         task.share.count == 1 ? then : Region{}, task.thread_memory);
     }
@@ -197,7 +208,8 @@ class Backward {
         for (Index c = columns.begin; c < columns.end; c += kLanes) {
             Vec sum{};
             for (Index t = 0; t < rows.rows; ++t) {
-                sum = fma(splat(weight_of(task.group.pairs.begin + t)), load(rows.row(t) + c, rows.columns - c), sum);
+                sum = fma(splat(weight_of(task.group.pairs.begin + t)),
+                          load(rows.row(t) + c, rows.columns - c), sum);
             }
             store(out + c, sum, rows.columns - c);
         }

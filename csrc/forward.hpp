@@ -24,7 +24,8 @@ class Forward {
     };
 
     static constexpr int kStages = 3;
-    static constexpr Index kThreadBytes = kProductScratch + 2 * kLargestGroup * padded_stride<float>(kHiddenBlock) * 4;
+    static constexpr Index kThreadBytes =
+        kProductScratch + 2 * kLargestGroup * padded_stride<float>(kHiddenBlock) * 4;
 
     static void compute(const Problem<T>& p, T* y) {
         Threads threads(p);
@@ -95,7 +96,8 @@ class Forward {
             }
             if (p_.gated) {
                 const auto up = weights.slice_rows({p_.d_hidden + block.begin, p_.d_hidden + block.end});
-                project(task.scratch.x, weights.slice_rows(block), first, project_start(tokens, up), task.thread_memory);
+                project(task.scratch.x, weights.slice_rows(block), first, project_start(tokens, up),
+                        task.thread_memory);
                 project(task.scratch.x, up, second, next, task.thread_memory);
             } else {
                 project(task.scratch.x, weights.slice_rows(block), first, next, task.thread_memory);
@@ -104,7 +106,8 @@ class Forward {
         }
     }
 
-    void activate_block(const Task<Scratch>& task, Range block, Matrix<float> first, Matrix<float> second) const {
+    void activate_block(const Task<Scratch>& task, Range block, Matrix<float> first,
+                        Matrix<float> second) const {
         const TokenQuads<Op> hidden = task.scratch.hidden;
         const T* bias = p_.bias_in(task.group.expert);
         const Index activation = p_.activation, d_hidden = p_.d_hidden;
@@ -129,7 +132,8 @@ class Forward {
     void project_down(const Task<Scratch>& task) const {
         const Range columns = task.share.of(p_.d_model, kColumnUnit);
         const Group* following = task.following;
-        const Region next = following ? project_start(following->size(), p_.weights_in(following->expert)) : Region{};
+        const Region next =
+            following ? project_start(following->size(), p_.weights_in(following->expert)) : Region{};
         project(task.scratch.hidden, p_.weights_out(task.group.expert).slice_rows(columns),
                 task.results.slice_columns(columns), next, task.thread_memory);
     }

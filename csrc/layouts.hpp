@@ -103,7 +103,8 @@ struct Panels {
     Index panel_stride() const { return padded_stride<float>(steps * Width); }
 
     float* at(Index step, Index column) const {
-        return words + std::size_t(column) / Width * panel_stride() + step * Width + std::size_t(column) % Width;
+        return words + std::size_t(column) / Width * panel_stride() + step * Width +
+               std::size_t(column) % Width;
     }
 
     // Packs `rows` of the matrix, which `row_at` returns one by one. They start on a whole word.
@@ -117,7 +118,8 @@ struct Panels {
             Index c = 0;
             for (; c + Width <= columns; c += Width, to += stride) {
                 TURNOUT_UNROLL
-                for (Index i = 0; i < Width; i += kLanes) store(to + i, words_at(upper, lower, c + i, kLanes));
+                for (Index i = 0; i < Width; i += kLanes)
+                    store(to + i, words_at(upper, lower, c + i, kLanes));
             }
             for (; c < columns; c += kLanes, to += kLanes) store(to, words_at(upper, lower, c, columns - c));
         }
@@ -129,7 +131,8 @@ struct Panels {
         if constexpr (kPerWord<Op> == 1) {
             return load(upper + column, count);
         } else {
-            if (lower && count >= kLanes) [[likely]] return interleave(upper + column, lower + column);
+            if (lower && count >= kLanes) [[likely]]
+                return interleave(upper + column, lower + column);
             const Vec high = lower ? load(lower + column, count) : Vec{};
             return (Vec)((Bits)load(upper + column, count) >> 16 | (Bits)high);
         }

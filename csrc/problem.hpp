@@ -28,7 +28,10 @@ struct Problem : TurnoutCall {
     std::vector<Index> offsets;  // expert e has pairs offsets[e] to offsets[e + 1]
 
     explicit Problem(const TurnoutCall& call)
-        : TurnoutCall(call), gated(is_gated(activation)), width(gated ? 2 * d_hidden : d_hidden), offsets(num_experts + 2) {
+        : TurnoutCall(call),
+          gated(is_gated(activation)),
+          width(gated ? 2 * d_hidden : d_hidden),
+          offsets(num_experts + 2) {
         // A counting sort. Counts go two places up, so that filling leaves the offsets behind.
         for (Index slot = 0; slot < tokens * top_k; ++slot) {
             if (experts[slot] < -1 || experts[slot] >= num_experts) throw Failure{TURNOUT_BAD_EXPERT};
@@ -64,7 +67,9 @@ struct Problem : TurnoutCall {
     }
 
     float gate(Index pair) const { return gates[pairs[pair].slot]; }
-    T* saved(Index pair) const { return preactivations ? static_cast<T*>(preactivations) + pair * width : nullptr; }
+    T* saved(Index pair) const {
+        return preactivations ? static_cast<T*>(preactivations) + pair * width : nullptr;
+    }
 
     Matrix<const T> weights_in(Index e) const { return weights(w_in, e, width, d_model); }
     Matrix<const T> weights_out(Index e) const { return weights(w_out, e, d_model, d_hidden); }

@@ -11,10 +11,10 @@ namespace turnout {
 
 constexpr Index kDotDepth = 512;    // words of a forward sum per block
 constexpr Index kOuterDepth = 128;  // words of a backward sum per block
-constexpr Index kGradDepth = 256;  // words of a weight gradient's sum per block
+constexpr Index kGradDepth = 256;   // words of a weight gradient's sum per block
 constexpr Index kBlockColumns = 256;
 constexpr Index kBlockRows = 192;
-constexpr Index kL2Share = 512 << 10;  // what one operand may take of the L2 cache
+constexpr Index kL2Share = 512 << 10;   // what one operand may take of the L2 cache
 constexpr Index kLookahead = 16 << 10;  // enough to cover the latency of memory
 
 // Per-thread memory that any one product may use.
@@ -38,18 +38,20 @@ Index project_block_rows(Index tokens, Index depth) {
 // What `project` reads first, for the product before it to prefetch.
 template <class T>
 Region project_start(Index tokens, Matrix<const T> weights) {
-    return weights.slice_rows(Range{0, weights.rows}.block(0, project_block_rows<T>(tokens, weights.columns)));
+    return weights.slice_rows(
+        Range{0, weights.rows}.block(0, project_block_rows<T>(tokens, weights.columns)));
 }
 
 // One strip of weight rows times all tokens, over `depth`. It sets `out`, or adds to it.
 template <class Op, class T>
-__attribute__((noinline)) void project_strip(const TokenQuads<Op>& tokens, Matrix<T> strip, Range depth, Matrix<float> out,
-                   Prefetcher& prefetcher) {
+__attribute__((noinline)) void project_strip(const TokenQuads<Op>& tokens, Matrix<T> strip, Range depth,
+                                             Matrix<float> out, Prefetcher& prefetcher) {
     constexpr int kRows = kDotTile.rows;
     // A short strip repeats its last row. Those sums land in the padding of `out`.
     using Left = std::conditional_t<kPerWord<Op> == 2, const float, const T>;
     Left* rows[kRows];
-    for (Index r = 0; r < kRows; ++r) rows[r] = reinterpret_cast<Left*>(strip.row(std::min(r, strip.rows - 1)));
+    for (Index r = 0; r < kRows; ++r)
+        rows[r] = reinterpret_cast<Left*>(strip.row(std::min(r, strip.rows - 1)));
     const Index steps = ceil_div(depth.size(), TokenQuads<Op>::kPerQuad);
 
     for (Index vector = 0, size; vector < tokens.vectors(); vector += size) {
@@ -63,7 +65,8 @@ __attribute__((noinline)) void project_strip(const TokenQuads<Op>& tokens, Matri
                         Vec totals[kRows / 4];
                         TURNOUT_UNROLL
                         for (int r = 0; r < kRows; r += 4) {
-                            totals[r / 4] = quad_totals(sums[r][v], sums[r + 1][v], sums[r + 2][v], sums[r + 3][v]);
+                            totals[r / 4] =
+                                quad_totals(sums[r][v], sums[r + 1][v], sums[r + 2][v], sums[r + 3][v]);
                         }
                         TURNOUT_UNROLL
                         for (int quad = 0; quad < kQuads; ++quad) {
@@ -91,14 +94,16 @@ void project(const TokenQuads<Operand<T>>& tokens, Matrix<const T> weights, Matr
     constexpr Index kPerQuad = TokenQuads<Op>::kPerQuad, kDepth = kDotDepth * kPerWord<Op>;
     const Range all_rows{0, weights.rows}, all_depth{0, weights.columns};
     const Index block_rows = project_block_rows<T>(tokens.tokens, weights.columns);
-    const Index steps_per_strip = ceil_div(tokens.vectors(), kDotTile.vectors) * ceil_div(weights.columns, kPerQuad);
+    const Index steps_per_strip =
+        ceil_div(tokens.vectors(), kDotTile.vectors) * ceil_div(weights.columns, kPerQuad);
     const Matrix<Op> copy = Carver{scratch}.matrix<Op>(kDotTile.rows, kDepth);
     // For few tokens each tile widens the weights in registers. For many, a copy in L1 costs less.
     const bool widen_once = !std::is_same_v<T, Op> && tokens.vectors() > kDotTile.vectors;
 
     for (Index first = 0; first < weights.rows; first += block_rows) {
         const Range block = all_rows.block(first, block_rows);
-        const Region next = block.end < weights.rows ? weights.slice_rows(all_rows.block(block.end, block_rows)) : then;
+        const Region next =
+            block.end < weights.rows ? weights.slice_rows(all_rows.block(block.end, block_rows)) : then;
         Prefetcher prefetcher(next, ceil_div(block.size(), kDotTile.rows) * steps_per_strip);
         for (Index k = 0; k < weights.columns; k += kDepth) {
             const Range depth = all_depth.block(k, kDepth);
@@ -127,8 +132,8 @@ Region project_back_start(Matrix<const T> weights) {
 
 // Sets `out` to tokens * panels, or adds that to it.
 template <class Op>
-__attribute__((noinline)) void multiply_panels(Matrix<Op> tokens, const ColumnPanels<Op>& panels, Matrix<float> out, bool add,
-                     Prefetcher& prefetcher) {
+__attribute__((noinline)) void multiply_panels(Matrix<Op> tokens, const ColumnPanels<Op>& panels,
+                                               Matrix<float> out, bool add, Prefetcher& prefetcher) {
     for (Index token = 0, size; token < tokens.rows; token += size) {
         size = next_tile_size(tokens.rows - token, kOuterTile.rows);
         with_constant<kOuterTile.rows>(size, [&]<int Rows>() TURNOUT_INLINE_LAMBDA {
@@ -173,13 +178,15 @@ void project_back(Matrix<Operand<T>> tokens, Matrix<const T> weights, Matrix<flo
 
             Region next;
             if (depth.end < weights.rows) {
-                next = project_back_start(weights.slice_rows({depth.end, weights.rows}).slice_columns(columns));
+                next =
+                    project_back_start(weights.slice_rows({depth.end, weights.rows}).slice_columns(columns));
             } else if (columns.end < weights.columns) {
                 next = project_back_start(weights.slice_columns({columns.end, weights.columns}));
             }
             const Index tiles = ceil_div(tokens.rows, kOuterTile.rows) * ceil_div(block.columns, kPanelWidth);
             Prefetcher prefetcher(next, tiles * panels.steps);
-            multiply_panels(tokens.slice_columns(depth), panels, out.slice_columns(columns), k > 0, prefetcher);
+            multiply_panels(tokens.slice_columns(depth), panels, out.slice_columns(columns), k > 0,
+                            prefetcher);
         }
     }
 }
@@ -192,7 +199,8 @@ void weight_gradient(const RowPanels<Operand<T>>& left, const ColumnPanels<Opera
     constexpr int kRows = kOuterTile.rows;
     const Range all_steps{0, left.steps}, all_columns{0, out.columns};
     const Matrix<float> partial = Carver{scratch}.matrix<float>(kBlockRows, kBlockColumns);
-    Prefetcher prefetcher(then, ceil_div(rows.size(), kRows) * ceil_div(out.columns, kPanelWidth) * left.steps);
+    Prefetcher prefetcher(then,
+                          ceil_div(rows.size(), kRows) * ceil_div(out.columns, kPanelWidth) * left.steps);
 
     const auto multiply_block = [&](Range block, Range columns, Range steps) {
         for (Index row = block.begin; row < block.end; row += kRows) {
@@ -226,7 +234,8 @@ void weight_gradient(const RowPanels<Operand<T>>& left, const ColumnPanels<Opera
                             for (Index r = row; r < std::min(row + kRows, block.end); ++r) {
                                 for (Index c = column; c < column + Vectors * kLanes; c += kLanes) {
                                     const Vec sum = load(partial.row(r - block.begin) + (c - columns.begin));
-                                    streaming ? stream(out.row(r) + c, sum) : store(out.row(r) + c, sum, out.columns - c);
+                                    streaming ? stream(out.row(r) + c, sum)
+                                              : store(out.row(r) + c, sum, out.columns - c);
                                 }
                             }
                         });
@@ -237,7 +246,8 @@ void weight_gradient(const RowPanels<Operand<T>>& left, const ColumnPanels<Opera
     for (Index c = 0; c < out.columns; c += kBlockColumns) {
         for (Index r = rows.begin; r < rows.end; r += kBlockRows) {
             for (Index s = 0; s < left.steps; s += kGradDepth) {
-                multiply_block(rows.block(r, kBlockRows), all_columns.block(c, kBlockColumns), all_steps.block(s, kGradDepth));
+                multiply_block(rows.block(r, kBlockRows), all_columns.block(c, kBlockColumns),
+                               all_steps.block(s, kGradDepth));
             }
         }
     }

@@ -31,7 +31,9 @@ struct Task {
 };
 
 // Reading a weight from memory takes about as long as multiplying it by eight tokens.
-constexpr Index product_work(Index tokens, Index rows, Index columns) { return (tokens + 8) * rows * columns / kLanes; }
+constexpr Index product_work(Index tokens, Index rows, Index columns) {
+    return (tokens + 8) * rows * columns / kLanes;
+}
 constexpr Index copy_work(Index tokens, Index columns) { return 4 * tokens * columns / kLanes; }
 
 template <class T, class Pass>
@@ -51,7 +53,8 @@ class Schedule {
         std::vector<char> started(sums.rows);
 
         while (!groups.empty()) {
-            const auto wave = take(groups, kWaveBytes, [&](const Group& group) { return group.size() * stride * 4; });
+            const auto wave =
+                take(groups, kWaveBytes, [&](const Group& group) { return group.size() * stride * 4; });
             first_pair_ = wave.front().pairs.begin;
             results_ = reserve_rows(workspace_.pair_results, wave.back().pairs.end - first_pair_);
             run_wave(wave);
@@ -75,7 +78,8 @@ class Schedule {
 
     // Removes the leading groups that fit in `bytes_per_thread`, and always at least one.
     template <class Bytes>
-    std::span<const Group> take(std::span<const Group>& groups, Index bytes_per_thread, Bytes bytes_of) const {
+    std::span<const Group> take(std::span<const Group>& groups, Index bytes_per_thread,
+                                Bytes bytes_of) const {
         std::size_t count = 1;
         Index room = bytes_per_thread * threads_.count() - bytes_of(groups[0]);
         while (count < groups.size() && (room -= bytes_of(groups[count])) >= 0) ++count;
@@ -99,9 +103,15 @@ class Schedule {
         return work;
     }
 
-    Task<Scratch> task(const Group& group, const Group* following, Share share, const Scratch& scratch, Index thread) const {
+    Task<Scratch> task(const Group& group, const Group* following, Share share, const Scratch& scratch,
+                       Index thread) const {
         const Range rows{group.pairs.begin - first_pair_, group.pairs.end - first_pair_};
-        return {group, following, share, scratch, results_.slice_rows(rows), thread_memory_ + thread * Pass::kThreadBytes};
+        return {group,
+                following,
+                share,
+                scratch,
+                results_.slice_rows(rows),
+                thread_memory_ + thread * Pass::kThreadBytes};
     }
 
     void run_wave(std::span<const Group> wave) {
@@ -111,9 +121,11 @@ class Schedule {
             largest = std::max(largest, group.size());
         }
         // With eight groups or more to a thread, little is lost while the last one finishes.
-        if (work >= 8 * threads_.count() * total_work(largest)) return run_whole(wave, work, scratch_bytes(largest));
+        if (work >= 8 * threads_.count() * total_work(largest))
+            return run_whole(wave, work, scratch_bytes(largest));
         while (!wave.empty()) {
-            run_in_shares(take(wave, kRoundBytes, [&](const Group& group) { return scratch_bytes(group.size()); }));
+            run_in_shares(
+                take(wave, kRoundBytes, [&](const Group& group) { return scratch_bytes(group.size()); }));
         }
     }
 
@@ -144,7 +156,8 @@ class Schedule {
             const Index size = threads_.task_size(work);
             shares.clear();
             for (std::size_t g = 0; g < groups.size(); ++g) {
-                const Index count = std::max<Index>(1, (pass_.work(stage, groups[g].size()) + size / 2) / size);
+                const Index count =
+                    std::max<Index>(1, (pass_.work(stage, groups[g].size()) + size / 2) / size);
                 for (Index index = 0; index < count; ++index) shares.push_back({g, {index, count}});
             }
             threads_.run(shares.size(), work, [&](Index i, Index thread) {
@@ -161,7 +174,9 @@ class Schedule {
             const auto before = [](const Pair& pair, Index token) { return pair.token < token; };
             const Pair* pairs = problem_.pairs.data();
             for (const Group& group : wave) {
-                Index p = std::lower_bound(pairs + group.pairs.begin, pairs + group.pairs.end, tokens.begin, before) - pairs;
+                Index p = std::lower_bound(pairs + group.pairs.begin, pairs + group.pairs.end, tokens.begin,
+                                           before) -
+                          pairs;
                 for (; p < group.pairs.end && pairs[p].token < tokens.end; ++p) {
                     float* sum = sums.row(pairs[p].token);
                     if (!started[pairs[p].token]) {

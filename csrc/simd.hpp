@@ -131,7 +131,8 @@ TURNOUT_INLINE Vec shuffle_quads(Vec a, Vec b) {
     };
     return [&]<int... Lane>(std::integer_sequence<int, Lane...>) TURNOUT_INLINE_LAMBDA {
         return __builtin_shufflevector(a, b, source(Lane)...);
-    }(std::make_integer_sequence<int, kLanes>{});
+    }
+    (std::make_integer_sequence<int, kLanes>{});
 }
 
 // Each quad of the result holds the totals of that quad in a, b, c and d.
@@ -163,9 +164,7 @@ TURNOUT_INLINE Bits zero_extend(Halves halves) {
 
 TURNOUT_INLINE Vec load(const float* from) { return read<Vec>(from); }
 
-TURNOUT_INLINE Vec load(const BFloat16* from) {
-    return (Vec)(zero_extend(read<Halves>(from)) << 16);
-}
+TURNOUT_INLINE Vec load(const BFloat16* from) { return (Vec)(zero_extend(read<Halves>(from)) << 16); }
 
 TURNOUT_INLINE Vec load(const Float16* from) {
 #if defined(__AVX512F__)
@@ -186,8 +185,7 @@ TURNOUT_INLINE Vec load(const Float16* from) {
 
 // Fills every quad with the same four narrow values, widened.
 template <int Words, class T>
-    requires(Words == 4 && sizeof(T) == 2)
-TURNOUT_INLINE Vec broadcast(const T* from) {
+requires(Words == 4 && sizeof(T) == 2) TURNOUT_INLINE Vec broadcast(const T* from) {
     const auto four = read<std::uint64_t>(from);
     if constexpr (std::is_same_v<T, BFloat16>) {
 #if defined(__AVX512F__)
@@ -241,7 +239,8 @@ TURNOUT_INLINE void store(T* to, Vec v) {
 // The ragged end of a row: touches only `count` elements, and loads zeros for the rest.
 template <class T>
 TURNOUT_INLINE Vec load(const T* from, Index count) {
-    if (count >= kLanes) [[likely]] return load(from);
+    if (count >= kLanes) [[likely]]
+        return load(from);
     T padded[kLanes] = {};
     std::memcpy(padded, from, count * sizeof(T));
     return load(padded);
@@ -249,7 +248,8 @@ TURNOUT_INLINE Vec load(const T* from, Index count) {
 
 template <class T>
 TURNOUT_INLINE void store(T* to, Vec v, Index count) {
-    if (count >= kLanes) [[likely]] return store(to, v);
+    if (count >= kLanes) [[likely]]
+        return store(to, v);
     const auto narrowed = narrow<T>(v);
     std::memcpy(to, &narrowed, count * sizeof(T));
 }

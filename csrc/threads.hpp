@@ -21,7 +21,8 @@ struct Share {
     // This share of [0, total), cut only at multiples of `unit`. It may be empty.
     Range of(Index total, Index unit = 1) const {
         const Index units = ceil_div(total, unit);
-        return {std::min(units * index / count * unit, total), std::min(units * (index + 1) / count * unit, total)};
+        return {std::min(units * index / count * unit, total),
+                std::min(units * (index + 1) / count * unit, total)};
     }
 };
 
@@ -35,7 +36,9 @@ class Threads {
     Index count() const { return queues_.size(); }
 
     // The size of task that spreads `work` over the threads, with some to spare for stragglers.
-    Index task_size(Index work) const { return std::max(kSmallestTask, count() == 1 ? work : work / (4 * count())); }
+    Index task_size(Index work) const {
+        return std::max(kSmallestTask, count() == 1 ? work : work / (4 * count()));
+    }
 
     // Calls body(task, thread) for every task. A thread starts on its own run of consecutive tasks,
     // which keeps its data in its cache from one call to the next, and then helps the others.
@@ -59,7 +62,9 @@ class Threads {
                 }
             }
         };
-        const auto enter = [](Index thread, Index, void* context) { (*static_cast<decltype(drain)*>(context))(thread); };
+        const auto enter = [](Index thread, Index, void* context) {
+            (*static_cast<decltype(drain)*>(context))(thread);
+        };
         if (parallel_for_(0, threads, 1, enter, &drain) != 0) throw Failure{TURNOUT_NO_THREADS};
     }
 

@@ -61,7 +61,8 @@ class Prefetcher {
 //
 // With Words = 1 each step is an outer product, and every lane is a finished sum. With Words = 4
 // each quad is a dot product, whose four lanes `finish` has yet to add.
-template <class Op, int Words, Index LeftStep, Index RightStep, int Rows, int Vectors, class Left, class Finish>
+template <class Op, int Words, Index LeftStep, Index RightStep, int Rows, int Vectors, class Left,
+          class Finish>
 TURNOUT_INLINE void tile(const Left* const (&left)[Rows], const void* right, Index vector_stride, Index steps,
                          Prefetcher& prefetcher, Finish finish) {
     Vec sums[Rows][Vectors];

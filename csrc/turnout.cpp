@@ -11,9 +11,9 @@ namespace turnout {
 namespace {
 
 bool is_valid(const TurnoutCall& call) {
-    return call.tokens >= 0 && call.top_k >= 0 && call.num_experts > 0 && call.d_model > 0 && call.d_hidden > 0 &&
-           call.activation >= TURNOUT_SWIGLU && call.activation <= TURNOUT_RELU2 && call.threads > 0 &&
-           call.parallel_for;
+    return call.tokens >= 0 && call.top_k >= 0 && call.num_experts > 0 && call.d_model > 0 &&
+           call.d_hidden > 0 && call.activation >= TURNOUT_SWIGLU && call.activation <= TURNOUT_RELU2 &&
+           call.threads > 0 && call.parallel_for;
 }
 
 template <class Pass>
@@ -44,7 +44,8 @@ int run(const TurnoutCall& call, Pass pass) {
 using namespace turnout;
 
 int turnout_forward(const TurnoutCall* call, void* y) {
-    return run(*call, [&]<class T>(const Problem<T>& problem) { Forward<T>::compute(problem, static_cast<T*>(y)); });
+    return run(*call,
+               [&]<class T>(const Problem<T>& problem) { Forward<T>::compute(problem, static_cast<T*>(y)); });
 }
 
 int turnout_backward(const TurnoutCall* call, const void* grad_y, const TurnoutGradients* gradients) {

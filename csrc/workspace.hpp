@@ -64,7 +64,8 @@ struct Workspace {
     }
 
     void trim() {
-        for (Buffer* buffer : {&token_sums, &pair_results, &per_group, &per_thread}) buffer->release_if_large();
+        for (Buffer* buffer : {&token_sums, &pair_results, &per_group, &per_thread})
+            buffer->release_if_large();
     }
 };
 

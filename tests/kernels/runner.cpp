@@ -33,7 +33,8 @@ struct Array {
     }
 };
 
-int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*), void* context) {
+int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
+                     void* context) {
     std::vector<std::thread> threads;
     for (int64_t i = begin; i < end; ++i) threads.emplace_back(body, i, i + 1, context);
     for (std::thread& thread : threads) thread.join();
@@ -62,8 +63,8 @@ void solve_next_problem() {
 
     const Array out[] = {Array(x.bytes),     Array(x.bytes),    Array(gates.bytes), Array(w_in.bytes),
                          Array(w_out.bytes), Array(b_in.bytes), Array(b_out.bytes)};
-    const TurnoutGradients gradients{out[1].data, static_cast<float*>(out[2].data), out[3].data,
-                                     out[4].data, out[5].data, out[6].data};
+    const TurnoutGradients gradients{
+        out[1].data, static_cast<float*>(out[2].data), out[3].data, out[4].data, out[5].data, out[6].data};
     int status = turnout_forward(&call, out[0].data);
     if (status == TURNOUT_OK) status = turnout_backward(&call, grad_y.data, &gradients);
     std::fputc(status, stdout);

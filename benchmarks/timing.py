@@ -23,3 +23,10 @@ def interleaved(contestants: Mapping[str, Callable[[], object]], rounds: int) ->
 
 def medians(contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in interleaved(contestants, rounds).items()}
+
+
+def paired_ratio(first: Callable[[], object], second: Callable[[], object], budget: float) -> float:
+    """The median of first/second over neighbouring calls, which resolves a few percent under noise."""
+    pair = {"first": first, "second": second}
+    rounds = max(9, round(budget / sum(medians(pair, 1).values())))
+    return statistics.median(a / b for a, b in zip(*interleaved(pair, rounds).values(), strict=True))

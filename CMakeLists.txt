@@ -17,7 +17,7 @@ function(add_variant name)
   target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
   # GCC 12 warns about its own AVX-512 headers.
   target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-  install(TARGETS ${name} DESTINATION turnout/kernels)
+  install(TARGETS ${name} DESTINATION turnout)
 endfunction()
 
 add_variant(portable)

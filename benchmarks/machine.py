@@ -7,7 +7,7 @@ from functools import cache, partial
 import torch
 import torch.nn.functional as F
 
-from turnout.kernels.library import load_library
+from turnout._library import load_library
 
 
 def description() -> str:

@@ -45,7 +45,7 @@ class Backward {
     static constexpr Index kThreadBytes = kProductScratch;
 
     static void compute(const Problem<T>& p, const T* grad_y, const TurnoutGradients& grads) {
-        Threads threads(p);
+        Threads threads(p.threads, p.parallel_for);
         const Backward pass(p, grad_y, grads);
         if (grads.gates) std::fill_n(grads.gates, p.tokens * p.top_k, 0.f);
         pass.clear_idle_experts(threads);

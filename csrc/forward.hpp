@@ -28,7 +28,7 @@ class Forward {
         kProductScratch + 2 * kLargestGroup * padded_stride<float>(kHiddenBlock) * 4;
 
     static void compute(const Problem<T>& p, T* y) {
-        Threads threads(p);
+        Threads threads(p.threads, p.parallel_for);
         const Forward pass(p);
         Schedule(p, pass, threads).run(p.groups(kLargestGroup, kDotTile.vectors * kQuads), y);
         if (p.preactivations) std::fill(p.saved(p.pairs.size()), p.saved(p.tokens * p.top_k), T{});

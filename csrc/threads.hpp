@@ -31,7 +31,7 @@ constexpr Index kSmallestTask = 8192;
 
 class Threads {
   public:
-    explicit Threads(const TurnoutCall& call) : parallel_for_(call.parallel_for), queues_(call.threads) {}
+    Threads(Index count, TurnoutParallelFor parallel_for) : parallel_for_(parallel_for), queues_(count) {}
 
     Index count() const { return queues_.size(); }
 

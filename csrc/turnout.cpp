@@ -6,6 +6,7 @@
 
 #include "backward.hpp"
 #include "forward.hpp"
+#include "routing.hpp"
 
 namespace turnout {
 namespace {
@@ -16,24 +17,35 @@ bool is_valid(const TurnoutCall& call) {
            call.threads > 0 && call.parallel_for;
 }
 
+bool is_valid(const TurnoutRouting& r) {
+    return r.tokens >= 0 && r.top_k > 0 && r.top_k <= r.num_experts && r.threads > 0 && r.parallel_for;
+}
+
+template <class Arguments, class Body>
+int status_of(const Arguments& arguments, Body body) {
+    if (!is_valid(arguments)) return TURNOUT_BAD_ARGUMENT;
+    try {
+        body();
+        return TURNOUT_OK;
+    } catch (const Failure& failure) {
+        return failure.status;
+    } catch (const std::bad_alloc&) {
+        return TURNOUT_NO_MEMORY;
+    } catch (const std::length_error&) {
+        return TURNOUT_NO_MEMORY;
+    }
+}
+
 template <class Pass>
 int run(const TurnoutCall& call, Pass pass) {
-    if (!is_valid(call)) return TURNOUT_BAD_ARGUMENT;
-    int status = TURNOUT_OK;
-    try {
+    const int status = status_of(call, [&] {
         switch (call.dtype) {
-            case TURNOUT_FLOAT32: pass(Problem<float>(call)); break;
-            case TURNOUT_BFLOAT16: pass(Problem<BFloat16>(call)); break;
-            case TURNOUT_FLOAT16: pass(Problem<Float16>(call)); break;
-            default: status = TURNOUT_BAD_ARGUMENT;
+            case TURNOUT_FLOAT32: return pass(Problem<float>(call));
+            case TURNOUT_BFLOAT16: return pass(Problem<BFloat16>(call));
+            case TURNOUT_FLOAT16: return pass(Problem<Float16>(call));
+            default: throw Failure{TURNOUT_BAD_ARGUMENT};
         }
-    } catch (const Failure& failure) {
-        status = failure.status;
-    } catch (const std::bad_alloc&) {
-        status = TURNOUT_NO_MEMORY;
-    } catch (const std::length_error&) {
-        status = TURNOUT_NO_MEMORY;
-    }
+    });
     Workspace::of_this_thread().trim();
     return status;
 }
@@ -53,6 +65,14 @@ int turnout_backward(const TurnoutCall* call, const void* grad_y, const TurnoutG
     return run(*call, [&]<class T>(const Problem<T>& problem) {
         Backward<T>::compute(problem, static_cast<const T*>(grad_y), *gradients);
     });
+}
+
+int turnout_choose(const TurnoutRouting* routing) {
+    return status_of(*routing, [&] { choose_experts(*routing); });
+}
+
+int turnout_tally(const TurnoutRouting* routing, double* sums) {
+    return status_of(*routing, [&] { tally(*routing, sums); });
 }
 
 int turnout_interface_version(void) { return TURNOUT_INTERFACE_VERSION; }

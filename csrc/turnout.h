@@ -1,5 +1,5 @@
 /* The C interface of the CPU kernel. It needs no torch headers, so one build serves every torch
- * release. Every field is eight bytes wide: native_calls.py packs them in this order. */
+ * release. Every field is eight bytes wide: Python packs them in this order. */
 #pragma once
 
 #include <stdint.h>
@@ -53,6 +53,24 @@ typedef struct {
 TURNOUT_API int turnout_forward(const TurnoutCall* call, void* y);
 TURNOUT_API int turnout_backward(const TurnoutCall* call, const void* grad_y,
                                  const TurnoutGradients* gradients);
+
+/* One pass of a router. Arrays are contiguous. */
+typedef struct {
+    int64_t tokens, top_k, num_experts;
+    int64_t threads;
+    TurnoutParallelFor parallel_for;
+    const float *logits, *probs; /* [tokens, num_experts] */
+    int64_t* experts;            /* [tokens, top_k], -1 for an empty slot */
+    const uint8_t* mask;         /* [tokens], 0 for padding; or null */
+    const uint8_t* dropped;      /* [tokens, top_k]; or null */
+} TurnoutRouting;
+
+/* Writes `experts`, best first, from `logits` alone. */
+TURNOUT_API int turnout_choose(const TurnoutRouting* routing);
+
+/* Writes the number of real tokens and their sum of logsumexp(logits)^2, and then `num_experts`
+ * each of counts, kept counts and probability sums. */
+TURNOUT_API int turnout_tally(const TurnoutRouting* routing, double* sums);
 
 TURNOUT_API int turnout_interface_version(void);
 

@@ -5,8 +5,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.runs import PROSE, TINY
+from turnout import _library as library
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+VARIANTS = library.runnable_variants()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -33,3 +35,47 @@ def workspace(tmp_path, monkeypatch):
     (tmp_path / "tiny.toml").write_text(TINY)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def reload_library():
+    def forget():
+        library.load_library.cache_clear()
+        library._missing_kernel.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request, monkeypatch, reload_library):
+    monkeypatch.setenv(library.VARIANT_VARIABLE, request.param)
+    assert library.load_library().variant == request.param
+    return request.param
+
+
+@pytest.fixture(params=["reference", "torch", *VARIANTS])
+def backend(request, monkeypatch, reload_library):
+    """Every back end, and the native one in every variant that this processor runs."""
+    if request.param not in VARIANTS:
+        return request.param
+    monkeypatch.setenv(library.VARIANT_VARIABLE, request.param)
+    return "native"
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=["torch", *VARIANTS])
+def routing_code(request, monkeypatch, reload_library):
+    """Choosing and counting in PyTorch, and in every variant of the compiled library."""
+    if request.param == "torch":
+        monkeypatch.setattr(library, "_path", lambda variant: None)
+    else:
+        monkeypatch.setenv(library.VARIANT_VARIABLE, request.param)
+    assert bool(library.missing_kernel()) == (request.param == "torch")

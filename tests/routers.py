@@ -1,9 +1,10 @@
 """Layers whose routing a test can dictate."""
 
 import torch
+from hypothesis import strategies as st
 from torch import nn
 
-from turnout import MoE
+from turnout import MoE, Routing
 
 
 def steered(num_experts=2, top_k=1):
@@ -48,3 +49,29 @@ def assert_same_gradients(actual, expected):
     assert actual.keys() == expected.keys()
     for name, wanted in expected.items():
         assert (actual[name] - wanted).norm() <= 2e-5 * wanted.norm(), name
+
+
+@st.composite
+def routings(draw, padding=True):
+    """Routings with tied logits, and on request with dropped choices and with padding that holds NaN."""
+    tokens, num_experts = draw(st.integers(0, 700)), draw(st.integers(1, 70))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    logits = torch.randn(tokens, num_experts, generator=generator) * draw(st.sampled_from([1, 1000]))
+    logits = logits.round(decimals=1) + 3
+    experts = logits.argsort(descending=True, stable=True)[:, : draw(st.integers(1, num_experts))]
+    mask = dropped = None
+    if padding and draw(st.booleans()):
+        mask = torch.rand(tokens, generator=generator) < 0.7
+        logits[~mask], experts[~mask] = torch.nan, -1
+        dropped = torch.rand(experts.shape, generator=generator) < 0.2
+    return Routing(logits, logits.softmax(-1), experts, torch.ones(experts.shape), mask, dropped)
+
+
+def exact_tally(routing):
+    real = slice(None) if routing.mask is None else routing.mask
+    logits, probs = routing.logits[real].double(), routing.probs[real].double()
+    counts = [
+        e[e >= 0].bincount(minlength=routing.num_experts) for e in (routing.experts, routing.kept_experts)
+    ]
+    totals = torch.tensor([len(logits), logits.logsumexp(-1).square().sum()], dtype=torch.float64)
+    return torch.cat([totals, *counts, probs.sum(0)])

@@ -1,10 +1,11 @@
 // The kernel as a program, for where Python cannot go: under the sanitizers, and under an emulator.
 //
-// Standard input holds problems: the sizes, then each array led by its length in bytes. For each,
-// standard output gets the status, then y and the gradients. Every array is its own allocation of
-// exactly its size, so that AddressSanitizer sees any step past its end.
+// Standard input holds problems: 0 for experts or 1 for routing, the sizes, then each array led by
+// its length in bytes. For each, standard output gets the status, then the results. Every array is
+// its own allocation of exactly its size, so that AddressSanitizer sees any step past its end.
 #include <cstdio>
 #include <cstdlib>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -41,7 +42,30 @@ int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, 
     return 0;
 }
 
-void solve_next_problem() {
+void answer(int status, std::span<const Array> results) {
+    std::fputc(status, stdout);
+    for (const Array& array : results) {
+        if (status == TURNOUT_OK && array.bytes > 0) std::fwrite(array.data, array.bytes, 1, stdout);
+    }
+    std::fflush(stdout);
+}
+
+void solve_routing() {
+    TurnoutRouting routing{};
+    for (int64_t* field : {&routing.tokens, &routing.top_k, &routing.num_experts, &routing.threads}) {
+        *field = Array::read_number(stdin);
+    }
+    const Array logits(stdin), probs(stdin);
+    const Array out[] = {Array(routing.tokens * routing.top_k * 8), Array((2 + 3 * routing.num_experts) * 8)};
+    routing.parallel_for = parallel_for;
+    routing.logits = static_cast<float*>(logits.data);
+    routing.probs = static_cast<float*>(probs.data);
+    routing.experts = static_cast<int64_t*>(out[0].data);
+    const int status = turnout_choose(&routing);
+    answer(status ? status : turnout_tally(&routing, static_cast<double*>(out[1].data)), out);
+}
+
+void solve_experts() {
     TurnoutCall call{};
     for (int64_t* field : {&call.tokens, &call.top_k, &call.num_experts, &call.d_model, &call.d_hidden,
                            &call.dtype, &call.activation, &call.threads}) {
@@ -67,15 +91,11 @@ void solve_next_problem() {
         out[1].data, static_cast<float*>(out[2].data), out[3].data, out[4].data, out[5].data, out[6].data};
     int status = turnout_forward(&call, out[0].data);
     if (status == TURNOUT_OK) status = turnout_backward(&call, grad_y.data, &gradients);
-    std::fputc(status, stdout);
-    for (const Array& array : out) {
-        if (status == TURNOUT_OK && array.bytes > 0) std::fwrite(array.data, array.bytes, 1, stdout);
-    }
-    std::fflush(stdout);
+    answer(status, out);
 }
 
 }  // namespace
 
 int main() {
-    while (true) solve_next_problem();
+    while (true) Array::read_number(stdin) ? solve_routing() : solve_experts();
 }

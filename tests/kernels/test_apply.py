@@ -7,8 +7,9 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.kernels.problems import Problem, assert_agree, differentiate, exact, relative_error, solve
+from turnout import _library as library
 from turnout import apply_experts, choose_backend
-from turnout.kernels import backends, library
+from turnout.kernels import backends
 from turnout.kernels.grouped import grouped_linear
 from turnout.kernels.native import experts_backward, experts_forward
 

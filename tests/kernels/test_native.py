@@ -9,8 +9,8 @@ import torch
 
 from tests.kernels.problems import LARGE_PROBLEMS, Problem, solve
 from turnout import apply_experts
+from turnout._library import _path
 from turnout.kernels.buffers import BufferPool
-from turnout.kernels.library import _path
 
 
 def assert_same_bits(actual, expected):

@@ -10,14 +10,16 @@ import torch
 from hypothesis import given, settings
 
 from tests.kernels.problems import DIFFERENTIABLE, LARGE_PROBLEMS, Problem, assert_agree, exact, problems
+from tests.routers import exact_tally, routings
+from turnout._library import runnable_variants
 from turnout.kernels.activations import ACTIVATIONS
-from turnout.kernels.library import runnable_variants
 from turnout.kernels.native_calls import DTYPE_CODES
 
 pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "csrc"
+THREADS = 3
 SANITIZED = "g++ -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
@@ -45,11 +47,10 @@ def runner(request, tmp_path_factory):
     assert process.returncode == 0  # leaks are reported at exit
 
 
-def send(runner, problem, inputs, threads=3):
+def exchange(runner, numbers, tensors):
     """Return the kernel's status."""
-    codes = DTYPE_CODES[problem.dtype], ACTIVATIONS[problem.activation].native_code
-    runner.stdin.write(struct.pack("8q", *inputs["experts"].shape, *inputs["w_out"].shape, *codes, threads))
-    for tensor in (*inputs.values(), problem.grad_y()):
+    runner.stdin.write(struct.pack(f"{len(numbers)}q", *numbers))
+    for tensor in tensors:
         data = b"" if tensor is None or not tensor.numel() else tensor.view(torch.uint8).numpy().tobytes()
         runner.stdin.write(struct.pack("q", len(data)) + data)
     runner.stdin.flush()
@@ -58,14 +59,24 @@ def send(runner, problem, inputs, threads=3):
     return status[0]
 
 
+def receive(runner, like):
+    result = torch.empty(like.shape, dtype=like.dtype)
+    if result.numel():
+        assert runner.stdout.readinto(result.view(torch.uint8).numpy()) == result.nbytes
+    return result
+
+
+def send(runner, problem, inputs):
+    codes = DTYPE_CODES[problem.dtype], ACTIVATIONS[problem.activation].native_code
+    numbers = (0, *inputs["experts"].shape, *inputs["w_out"].shape, *codes, THREADS)
+    return exchange(runner, numbers, (*inputs.values(), problem.grad_y()))
+
+
 def check(runner, problem):
     inputs = problem.inputs()
     assert send(runner, problem, inputs) == 0
     likes = {"y": inputs["x"]} | {name: inputs[name] for name in DIFFERENTIABLE}
-    results = {name: torch.empty_like(like) for name, like in likes.items() if like is not None}
-    for result in results.values():
-        if result.numel():
-            assert runner.stdout.readinto(result.view(torch.uint8).numpy()) == result.nbytes
+    results = {name: receive(runner, like) for name, like in likes.items() if like is not None}
     assert_agree(results, exact(problem), problem.dtype)
 
 
@@ -86,3 +97,12 @@ def test_a_bad_expert_number_is_refused_before_it_is_used(runner, number):
     inputs = Problem().inputs()
     inputs["experts"][-1, -1] = number
     assert send(runner, Problem(), inputs) == 1
+
+
+@given(routing=routings(padding=False))
+def test_choosing_and_counting(runner, routing):
+    numbers = (1, *routing.experts.shape, routing.num_experts, THREADS)
+    assert exchange(runner, numbers, (routing.logits, routing.probs)) == 0
+    assert torch.equal(receive(runner, routing.experts), routing.experts)
+    sums = exact_tally(routing)
+    torch.testing.assert_close(receive(runner, sums), sums, rtol=1e-6, atol=1e-9)

@@ -15,14 +15,14 @@ SCORES = st.sampled_from([0.0, -0.0, 1.0, -1.0, 2.0**-149, math.inf, -math.inf])
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @given(data=st.data(), size=st.integers(1, 40))
-def test_the_best_come_first_and_ties_go_to_the_lower_expert(dtype, data, size):
+def test_the_best_come_first_and_ties_go_to_the_lower_expert(routing_code, dtype, data, size):
     rows = data.draw(st.lists(st.lists(SCORES, min_size=size, max_size=size), min_size=1, max_size=3))
     top_k = data.draw(st.integers(1, size))
     expected = [sorted(range(size), key=lambda expert, row=row: -row[expert])[:top_k] for row in rows]
     assert best_experts(torch.tensor(rows, dtype=dtype), top_k).tolist() == expected
 
 
-def test_nan_scores_still_name_distinct_experts():
+def test_nan_scores_still_name_distinct_experts(routing_code):
     scores = torch.randn(3, 37)
     scores[0], scores[1, ::2], scores[2, 5] = math.nan, -math.nan, math.nan
     for row in best_experts(scores, 20).tolist():

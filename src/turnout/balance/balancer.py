@@ -1,7 +1,8 @@
 """`Balancer`: the balancing loss of a whole model, and the record of each optimiser step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import get_args
 from weakref import WeakKeyDictionary
 
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 from turnout.balance.losses import score_sum, sequence_score_sum
 from turnout.observe.layers import find_layers
 from turnout.observe.masks import sequence_numbers
-from turnout.observe.tally import Tally, layer_record
+from turnout.observe.tally import counts_of, layer_record, tally, tokens_of
 from turnout.observe.watching import Pass, Seen
 from turnout.record.record import Record, Scope
+from turnout.routing.routing import Routing
+from turnout.routing.sums import sum_probs, sum_z
 
 
 class Balancer:
@@ -57,8 +60,8 @@ class Balancer:
         self._begin_step()
 
     def _begin_step(self) -> None:
-        self._sums: list[Tensor] = []  # for each layer: its local score sum, then its packed tally
-        self._global_counts: list[Tensor] = []  # for each layer: its counts, then its tokens
+        self._sums: list[Tensor] = []  # each layer's tally on this rank, then all layers' score sums
+        self._global_sums: list[Tensor] = []  # each layer's tally on all ranks, at global scope
         self._undelivered: set[object] = set()
 
     def loss(self, seen: Seen) -> Float[Tensor, ""]:
@@ -97,10 +100,11 @@ class Balancer:
             )
         if not sums:
             raise RuntimeError("nothing was submitted: call balancer.loss(seen) before balancer.step()")
-        layers = []
-        for layer, values in zip(self._layers, self._sum_over_ranks(sums), strict=True):
-            local_score_sum, *packed = values.tolist()
-            layers.append(layer_record(layer, packed, None if self.scope == "global" else local_score_sum))
+        *tallies, score_sums = (values.tolist() for values in self._sum_over_ranks(sums))
+        layers = [
+            layer_record(layer, values, None if self.scope == "global" else local_score_sum)
+            for layer, values, local_score_sum in zip(self._layers, tallies, score_sums, strict=True)
+        ]
         return Record(
             scope=self.scope, coefficient=self.coefficient, z_coefficient=self.z_coefficient, layers=layers
         )
@@ -136,55 +140,38 @@ class Balancer:
     def _submit(self, passes: list[list[Pass]], sequence_ids: Tensor | None) -> Tensor:
         routings = [[routing for routing, _ in layer_passes] for layer_passes in passes]
         example = next(layer_routings[0].probs for layer_routings in routings if layer_routings)
-        tallies = [
-            Tally.total(layer_routings, layer.num_experts, example.device)
+        own = [
+            tally(layer_routings, layer.num_experts, example.device)
             for layer, layer_routings in zip(self._layers, routings, strict=True)
         ]
-        tokens = [tally.tokens for tally in tallies]
-        ranks = 1
+        latest, counted, ranks = own, own, 1
         if self.scope == "global":
             # Dividing by the mean rank's tokens makes averaged gradients those of one process.
-            ranks = self._ranks()
-            score_sums, tokens = self._global_score_sums(tallies)
-        elif self.scope == "micro_batch":
-            score_sums = [
-                score_sum(tally.counts, tally.tokens, layer.top_k, tally.prob_sums)
-                for layer, tally in zip(self._layers, tallies, strict=True)
-            ]
-        else:
-            score_sums = [
-                sum(
-                    (
-                        sequence_score_sum(routing, sequence_numbers(routing, sequence_ids))
-                        for routing in layer_routings
-                    ),
-                    torch.zeros_like(tally.z_sum),
-                )
-                for layer_routings, tally in zip(routings, tallies, strict=True)
-            ]
+            latest, ranks = self._sum_over_ranks(own), self._ranks()
+            counted = self._global_sums = _accumulate(self._global_sums, latest)
 
-        sums = [
-            torch.cat([score.detach()[None], tally.packed()])
-            for score, tally in zip(score_sums, tallies, strict=True)
-        ]
-        self._sums = _accumulate(self._sums, sums)
+        def layer_sums(term: Callable[[Routing, Tensor], Tensor]) -> Tensor:
+            """Sum a term over each layer's passes. It also gets the tally whose counts apply."""
+            sums = []
+            for layer_routings, counts in zip(routings, counted, strict=True):
+                terms = [term(routing, counts) for routing in layer_routings]
+                sums.append(sum(terms[1:], terms[0]) if terms else counts.new_zeros(()))
+            return _stack(sums)
 
-        totals = self.coefficient * _stack(score_sums)
+        score_sums = layer_sums(partial(self._score_sum, sequence_ids))
+        self._sums = _accumulate(self._sums, [*own, score_sums.detach()])
+        totals = self.coefficient * score_sums
         if self.z_coefficient:
-            totals = totals + self.z_coefficient * _stack([tally.z_sum for tally in tallies])
-        layer_tokens = _stack(tokens)
-        busy_layers = layer_tokens.count_nonzero().clamp(min=1)
-        return ((totals / layer_tokens.clamp(min=1)).sum() * ranks / busy_layers).to(example.dtype)
+            totals = totals + self.z_coefficient * layer_sums(lambda r, _: sum_z(r.logits, r.mask))
+        tokens = _stack([tokens_of(sums) for sums in latest])
+        busy_layers = tokens.count_nonzero().clamp(min=1)
+        return (totals @ (ranks / (busy_layers * tokens.clamp(min=1)))).to(example.dtype)
 
-    def _global_score_sums(self, tallies: list[Tally]) -> tuple[list[Tensor], list[Tensor]]:
-        """Each layer's score sum under the step's counts so far, and its latest tokens on all ranks."""
-        latest = self._sum_over_ranks([torch.cat([tally.counts, tally.tokens[None]]) for tally in tallies])
-        self._global_counts = _accumulate(self._global_counts, latest)
-        score_sums = [
-            score_sum(so_far[:-1], so_far[-1], layer.top_k, tally.prob_sums)
-            for layer, tally, so_far in zip(self._layers, tallies, self._global_counts, strict=True)
-        ]
-        return score_sums, [values[-1] for values in latest]
+    def _score_sum(self, sequence_ids: Tensor | None, routing: Routing, counted: Tensor) -> Tensor:
+        if self.scope == "sequence":
+            return sequence_score_sum(routing, sequence_numbers(routing, sequence_ids))
+        prob_sums = sum_probs(routing.probs, routing.mask)
+        return score_sum(counts_of(counted), tokens_of(counted), routing.top_k, prob_sums)
 
     def _ranks(self) -> int:
         return dist.get_world_size(self._group) if dist.is_available() and dist.is_initialized() else 1

@@ -31,8 +31,8 @@ def _facts() -> dict[str, Any]:
 
     import torch
 
-    from turnout.kernels.backends import choose_backend, missing_kernel
-    from turnout.kernels.library import load_library, runnable_variants
+    from turnout._library import load_library, missing_kernel, runnable_variants
+    from turnout.kernels.backends import choose_backend
     from turnout.train.devices import available_devices
 
     if obstacle := missing_kernel():

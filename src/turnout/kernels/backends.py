@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from turnout._library import has_amx, is_transformed, missing_kernel
 from turnout.kernels.grouped import grouped_experts
-from turnout.kernels.library import NativeUnavailableError, has_amx, load_library
 from turnout.kernels.native import native_experts
 from turnout.kernels.native_calls import DTYPE_CODES
 from turnout.kernels.reference import reference_experts
@@ -41,7 +40,7 @@ def choose_backend(
     w_out: Float[Tensor, "num_experts d_model d_hidden"],
 ) -> Choice:
     """The back end that `apply_experts(..., backend="auto")` runs for these inputs, and why."""
-    if _is_transformed():
+    if is_transformed():
         return Choice("reference", "only it works under torch.func and forward-mode differentiation")
     if obstacle := _native_obstacle(x):
         return Choice("torch", obstacle)
@@ -68,13 +67,9 @@ def backend_for(name: str, x: Tensor, experts: Tensor, w_out: Tensor) -> Callabl
     check_backend_name(name)
     if name == "native" and (obstacle := _native_obstacle(x)):
         raise RuntimeError(f"the native back end cannot run: {obstacle}")
-    if name != "reference" and _is_transformed():
+    if name != "reference" and is_transformed():
         raise RuntimeError(f"the {name} back end cannot run under torch.func or forward-mode differentiation")
     return BACKENDS[name]
-
-
-def _is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _native_obstacle(x: Tensor) -> str | None:
@@ -85,13 +80,7 @@ def _native_obstacle(x: Tensor) -> str | None:
     return missing_kernel()
 
 
-# The compiler must call these three as they are, and not trace into ctypes or the caches.
-@torch.compiler.assume_constant_result
-def missing_kernel() -> str | None:
-    """Why the compiled kernel cannot be used on this machine, or None if it can."""
-    return _missing_kernel()
-
-
+# The compiler must call these two as they are, and not trace into ctypes or the caches.
 @torch.compiler.assume_constant_result
 def _has_amx() -> bool:
     return has_amx()
@@ -99,17 +88,8 @@ def _has_amx() -> bool:
 
 @torch.compiler.assume_constant_result
 def _warn_if_kernel_is_missing() -> None:
-    if reason := _missing_kernel():
+    if reason := missing_kernel():
         _warn_once(reason)
-
-
-@cache
-def _missing_kernel() -> str | None:
-    try:
-        load_library()
-    except NativeUnavailableError as error:
-        return str(error)
-    return None
 
 
 @cache

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from turnout._library import can_bypass_torch
 from turnout.kernels import native_calls
 from turnout.kernels.buffers import POOL
 from turnout.kernels.checks import check_inputs
 from turnout.kernels.grouped import grouped_experts
-
-_PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
 
 
 def native_experts(
@@ -26,20 +25,10 @@ def native_experts(
 ) -> Tensor:
     inputs = (x, experts, gates, w_in, w_out, b_in, b_out)
     save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    if save or _is_traced(inputs):
+    if save or not can_bypass_torch(inputs):
         return experts_forward(*inputs, activation, save)[0]
     # The dispatcher would take a good part of the time of decoding one token.
     return native_calls.forward(*inputs, activation)
-
-
-def _is_traced(inputs: Sequence[Tensor | None]) -> bool:
-    """Whether anything may be looking on that has to see an operation."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
-        return True
-    for tensor in inputs:  # noqa: SIM110 (a generator takes twice as long)
-        if type(tensor) not in _PLAIN_TYPES:
-            return True
-    return False
 
 
 @torch.library.custom_op("turnout::experts_forward", mutates_args=(), device_types="cpu")

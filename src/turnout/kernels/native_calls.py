@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from turnout._library import BAD_EXPERT, check_status, load_library
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.buffers import POOL
-from turnout.kernels.library import load_library
 from turnout.routing.routing import check_expert_range
 
 # These mirror csrc/turnout.h. Packing a structure is several times quicker than filling in a
@@ -16,7 +16,6 @@ from turnout.routing.routing import check_expert_range
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CALL = struct.Struct("8q 4P Pqq Pqq 3P")
 _GRADIENTS = struct.Struct("6P")
-_BAD_EXPERT, _NO_MEMORY = 1, 3
 
 
 def forward(
@@ -115,8 +114,6 @@ def _with_dense_rows(weights: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 
 def _fail(status: int, experts: Tensor, num_experts: int) -> None:
-    if status == _BAD_EXPERT:
+    if status == BAD_EXPERT:
         check_expert_range(experts, num_experts)
-    if status == _NO_MEMORY:
-        raise MemoryError("the CPU kernel could not allocate its scratch memory")
-    raise RuntimeError(f"the CPU kernel failed with status {status}")
+    check_status(status)

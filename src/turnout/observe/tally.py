@@ -1,7 +1,10 @@
-"""`Tally`: a layer's sums while they are still on the device."""
+"""A layer's sums while they are still on the device, as one vector that can be added up and sent.
+
+It holds the tokens and the z sum, then the counts, kept counts and probability sums of every expert.
+It has no graph. float64 holds counts exactly up to 2⁵³.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
@@ -9,55 +12,44 @@ from torch import Tensor
 
 from turnout.observe.layers import WatchedLayer
 from turnout.record.layer import LayerRecord
+from turnout.routing import native
 from turnout.routing.routing import Routing
-from turnout.routing.sums import count_choices, sum_probs, sum_z
+from turnout.routing.sums import count_choices, sum_dtype, sum_probs, sum_z
 
 
-@dataclass(frozen=True)
-class Tally:
-    """The probability sums and `z_sum` keep their graph. Counts are int64."""
+def tally(routings: Sequence[Routing], num_experts: int, device: torch.device) -> Float[Tensor, " sums"]:
+    """Without routings it is zeros on `device`, so that an idle layer still takes part in collectives."""
+    if not routings:
+        return torch.zeros(2 + 3 * num_experts, dtype=sum_dtype(device), device=device)
+    first, *others = (
+        native.tally(routing) if native.applies_to(routing.logits, routing.probs) else _torch_tally(routing)
+        for routing in routings
+    )
+    return sum(others, first)
 
-    tokens: Tensor
-    counts: Tensor
-    kept: Tensor
-    prob_sums: Tensor
-    z_sum: Tensor
 
-    @classmethod
-    def of(cls, routing: Routing) -> "Tally":
-        experts, mask = routing.experts, routing.mask
-        counts = count_choices(experts, routing.num_experts)
-        return cls(
-            tokens=counts.new_full((), experts.shape[:-1].numel()) if mask is None else mask.sum(),
-            counts=counts,
-            kept=counts if routing.dropped is None else count_choices(routing.kept_experts, len(counts)),
-            prob_sums=sum_probs(routing.probs, mask),
-            z_sum=sum_z(routing.logits, mask),
-        )
+@torch.no_grad()
+def _torch_tally(routing: Routing) -> Tensor:
+    experts, mask = routing.experts, routing.mask
+    counts = count_choices(experts, routing.num_experts)
+    tokens = counts.new_full((), experts.shape[:-1].numel()) if mask is None else mask.sum()
+    kept = counts if routing.dropped is None else count_choices(routing.kept_experts, len(counts))
+    z_sum, prob_sums = sum_z(routing.logits, mask), sum_probs(routing.probs, mask)
+    return torch.cat([tokens[None], z_sum[None], counts, kept, prob_sums])
 
-    @classmethod
-    def total(cls, routings: Sequence[Routing], num_experts: int, device: torch.device) -> "Tally":
-        """Without routings it is zeros on `device`, so that an idle layer still takes part in collectives."""
-        if not routings:
-            nothing = torch.empty(0, num_experts, device=device)
-            routings = [Routing(nothing, nothing, nothing.long(), nothing)]
-        first, *others = map(cls.of, routings)
-        return sum(others, first)
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+def tokens_of(sums: Tensor) -> Tensor:
+    return sums[0]
 
-    def packed(self) -> Float[Tensor, " values"]:
-        """One vector for adding up and sending. float64 holds counts exactly up to 2⁵³."""
-        with torch.no_grad():
-            return torch.cat([self.tokens[None], self.z_sum[None], self.counts, self.kept, self.prob_sums])
+
+def counts_of(sums: Tensor) -> Tensor:
+    return sums[2 : 2 + (len(sums) - 2) // 3]
 
 
 def layer_record(
-    layer: WatchedLayer, packed: Sequence[float], local_score_sum: float | None = None
+    layer: WatchedLayer, sums: Sequence[float], local_score_sum: float | None = None
 ) -> LayerRecord:
-    """The record of what `Tally.packed` gave."""
-    tokens, z_sum, *per_expert = packed
+    tokens, z_sum, *per_expert = sums
     size = layer.num_experts
     return LayerRecord(
         name=layer.name,

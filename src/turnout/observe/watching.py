@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from turnout.observe.layers import WatchedLayer, find_layers, unwrapped
 from turnout.observe.masks import check_attention_mask, without_padding
-from turnout.observe.tally import Tally, layer_record
+from turnout.observe.tally import layer_record, tally
 from turnout.record.record import Record
 from turnout.routing.routing import Routing
 
@@ -48,9 +48,8 @@ class Seen:
         """The sums over every pass in this process."""
         layers = []
         for layer, routings in zip(self._layers, self.routings.values(), strict=True):
-            with torch.no_grad():
-                tally = Tally.total(routings, layer.num_experts, torch.device("cpu"))
-            layers.append(layer_record(layer, tally.packed().tolist()))
+            sums = tally(routings, layer.num_experts, torch.device("cpu"))
+            layers.append(layer_record(layer, sums.tolist()))
         return Record(layers=layers)
 
     def _entries(self) -> list[list[Any]]:

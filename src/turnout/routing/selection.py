@@ -4,9 +4,13 @@ import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
+from turnout.routing import native
+
 
 def best_experts(scores: Float[Tensor, "*tokens num_experts"], top_k: int) -> Int64[Tensor, "*tokens top_k"]:
     """Each token's highest scores, best first. Ties go to the lower expert, which `topk` does not promise."""
+    if native.applies_to(scores):
+        return native.best_experts(scores, top_k)
     scores = scores.detach()
     if top_k == 1:
         return scores.argmax(-1, keepdim=True)

@@ -1,5 +1,6 @@
 """What is particular to the compiled kernel: its bits, its threads and its memory."""
 
+import ctypes
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,7 +10,8 @@ import torch
 
 from tests.kernels.problems import LARGE_PROBLEMS, Problem, solve
 from turnout import apply_experts
-from turnout._library import _path
+from turnout._library import _path, load_library
+from turnout.kernels import native_calls
 from turnout.kernels.buffers import BufferPool
 
 
@@ -45,6 +47,26 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(variant, dtype):
     for token in (0, 151, 299):
         alone = {name: inputs[name][token : token + 1] for name in ("x", "experts", "gates")}
         assert torch.equal(apply_experts(**inputs | alone, backend="native")[0], together[token])
+
+
+def test_one_token_on_two_experts_is_spread_over_many_threads(monkeypatch, set_threads):
+    inputs = Problem(tokens=1, top_k=2, num_experts=2, d_model=512, d_hidden=1792).inputs()
+    inputs["experts"] = torch.tensor([[0, 1]])
+    expected, threads_asked_for = apply_experts(**inputs, backend="native"), []
+    number, pointer = ctypes.c_int64, ctypes.c_void_p
+    body_type = ctypes.CFUNCTYPE(None, number, number, pointer)
+
+    @ctypes.CFUNCTYPE(ctypes.c_int32, number, number, number, body_type, pointer)
+    def parallel_for(begin, end, grain, body, context):
+        threads_asked_for.append(end - begin)
+        body(begin, end, context)
+        return 0
+
+    spy = replace(load_library(), parallel_for=ctypes.cast(parallel_for, pointer).value)
+    monkeypatch.setattr(native_calls, "load_library", lambda: spy)
+    set_threads(32)
+    assert torch.equal(apply_experts(**inputs, backend="native"), expected)
+    assert threads_asked_for == [32, 32]  # one for each projection
 
 
 def test_calls_from_several_threads():

@@ -21,6 +21,8 @@ class TrainingConfig(Settings):
     learning_rate: float = Field(default=4e-3, gt=0, le=1e30)
     warmup_steps: NonNegativeInt = 50
     decay_share: float = Field(default=0.6, ge=0, le=1)
+    beta1: float = Field(default=0.8, ge=0, lt=1)  # AdamW's; a short run gains from a short memory
+    beta2: float = Field(default=0.95, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: PositiveFloat = 1.0
     seed: int = Field(default=0, ge=0, lt=2**63)

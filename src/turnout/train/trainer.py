@@ -40,7 +40,7 @@ class Trainer:
             },
             {"params": [(name, p) for name, p in parameters if p.dim() <= 1], "weight_decay": 0.0},
         ]
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+        self.optimizer = torch.optim.AdamW(groups, betas=(training.beta1, training.beta2), fused=True)
 
     @property
     def tokens_per_step(self) -> int:

@@ -1,6 +1,9 @@
 import re
 import runpy
+import tomllib
 from pathlib import Path
+
+from turnout.train.config import RunConfig
 
 ROOT = Path(__file__).parents[1]
 
@@ -8,6 +11,11 @@ ROOT = Path(__file__).parents[1]
 def output_of(name, capsys):
     runpy.run_path(str(ROOT / "examples" / name))
     return capsys.readouterr().out
+
+
+def code_in(page, language):
+    (code,) = re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    return code
 
 
 def test_own_model_learns(capsys):
@@ -22,8 +30,11 @@ def test_hidden_collapse(capsys):
 
 
 def test_the_readme_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     names = {}
-    exec(code, names)
+    exec(code_in("README.md", "python"), names)
     assert names["moe"].router.weight.grad.any()
     assert sum(names["layer"].counts) == names["layer"].tokens * names["layer"].top_k > 0
+
+
+def test_the_manual_lists_the_defaults():
+    assert tomllib.loads(code_in("docs/training.md", "toml")) == RunConfig().model_dump()

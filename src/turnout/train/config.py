@@ -15,23 +15,23 @@ Overrides = Mapping[str, Mapping[str, Any]]  # by section, then by key
 
 
 class TrainingConfig(Settings):
-    steps: PositiveInt = 1400
-    batch_size: PositiveInt = 16  # sequences in a micro-batch
+    steps: PositiveInt = 600
+    batch_size: PositiveInt = 32  # sequences in a micro-batch
     accumulate: PositiveInt = 1  # micro-batches in a step
-    learning_rate: float = Field(default=4e-3, gt=0, le=1e30)
+    learning_rate: float = Field(default=3e-3, gt=0, le=1e30)
     warmup_steps: NonNegativeInt = 50
     decay_share: float = Field(default=0.6, ge=0, le=1)
-    beta1: float = Field(default=0.8, ge=0, lt=1)  # AdamW's; a short run gains from a short memory
+    beta1: float = Field(default=0.6, ge=0, lt=1)  # AdamW's; a short run gains from a short memory
     beta2: float = Field(default=0.95, ge=0, lt=1)
-    weight_decay: NonNegativeFloat = 0.1
+    weight_decay: NonNegativeFloat = 0.05
     clip_norm: PositiveFloat = 1.0
     seed: int = Field(default=0, ge=0, lt=2**63)
     tokenizer: str = "bytes"
     device: str = "auto"
     dtype: Literal["float32", "bfloat16"] = "float32"
     activation_checkpointing: bool = False
-    save_every: PositiveInt = 500
-    eval_every: PositiveInt = 200
+    save_every: PositiveInt = 200
+    eval_every: PositiveInt = 100
     eval_tokens: PositiveInt = 1 << 14
     final_eval_tokens: PositiveInt = 1 << 20
 

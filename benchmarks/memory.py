@@ -1,16 +1,17 @@
-"""Measure the experts' memory beside transformers', and how memory and time grow. Linux only."""
+"""Measure the experts' memory beside transformers', and how memory and time grow. Needs Linux and glibc."""
 
 import argparse
+import ctypes
 import multiprocessing
 import re
-from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 
 import turnout
 from benchmarks import machine, tables
-from benchmarks.timing import paired_ratio
+from benchmarks.timing import seconds
 from benchmarks.workload import (
     STANDARD_SHAPES,
     Contestant,
@@ -58,6 +59,7 @@ def peak(name: str, shape: Shape, tokens: int, training: bool, threads: int) -> 
     tiny = Shape(16, 16, shape.num_experts, shape.top_k)
     workload(tiny, 64, training).run(contestant_named(name, tiny))  # so that imports do not count
     job, contestant = workload(shape, tokens, training), contestant_named(name, shape)
+    ctypes.CDLL(None).malloc_trim(0)  # or the call could hide in memory that was freed earlier
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = _high_water_mark()
     job.run(contestant)
@@ -69,8 +71,14 @@ def _high_water_mark() -> int:
 
 
 def time_growth(shape: Shape, training: bool) -> float:
+    """One large call against ten small ones, which take as long and so meet as much noise."""
     large, small = (workload(shape, tokens, training) for tokens in (10 * TOKENS, TOKENS))
-    return paired_ratio(*(partial(job.run, turnout.apply_experts) for job in (large, small)), budget=10)
+
+    def per_call(job: Workload, calls: int) -> float:
+        job.run(turnout.apply_experts)  # a loop that repeats one size finds its buffers ready
+        return sum(seconds(lambda: job.run(turnout.apply_experts)) for _ in range(calls)) / calls
+
+    return median(per_call(large, 1) / per_call(small, 10) for _ in range(5))
 
 
 def figures(shape: Shape) -> dict[str, str]:

@@ -89,7 +89,7 @@ class Backward {
 
     void add_to(float* sum, Index, Index, const float* result) const {
         for (Index c = 0, d_model = p_.d_model; c < d_model; c += kLanes)
-            store(sum + c, load(sum + c) + load(result + c));
+            store(sum + c, load(sum + c, d_model - c) + load(result + c), d_model - c);
     }
 
   private:

@@ -53,7 +53,7 @@ class Forward {
         for (Index c = 0, d_model = p_.d_model; c < d_model; c += kLanes) {
             Vec value = load(result + c, d_model - c);
             if (bias) value += load(bias + c, d_model - c);
-            store(sum + c, fma(gate, value, load(sum + c)));
+            store(sum + c, fma(gate, value, load(sum + c, d_model - c)), d_model - c);
         }
     }
 

@@ -49,7 +49,7 @@ class Schedule {
     // Runs all groups. Each token's sum goes to `out`, unless that is null.
     void run(std::span<const Group> groups, T* out) {
         const Index d_model = problem_.d_model, stride = padded_stride<float>(d_model);
-        const Matrix<float> sums = reserve_rows(workspace_.token_sums, out ? problem_.tokens : 0);
+        const Matrix<float> sums = token_sums(out);
         std::vector<char> started(sums.rows);
 
         while (!groups.empty()) {
@@ -63,6 +63,7 @@ class Schedule {
         threads_.share_out(copy_work(sums.rows, d_model), [&](Share share) {
             const Range tokens = share.of(sums.rows);
             for (Index t = tokens.begin; t < tokens.end; ++t) {
+                if (kSumsInPlace && started[t]) continue;
                 for (Index c = 0; c < d_model; c += kLanes) {
                     store(out + t * d_model + c, started[t] ? load(sums.row(t) + c) : Vec{}, d_model - c);
                 }
@@ -75,6 +76,15 @@ class Schedule {
 
     // Per thread: the results of one wave, and the scratch of the groups that are in flight at once.
     static constexpr Index kWaveBytes = 2 << 20, kRoundBytes = 1 << 20;
+
+    // Narrower outputs are summed in float32 first, and rounded once.
+    static constexpr bool kSumsInPlace = std::is_same_v<T, float>;
+
+    Matrix<float> token_sums(T* out) const {
+        const Index rows = out ? problem_.tokens : 0;
+        if constexpr (kSumsInPlace) return {out, rows, problem_.d_model, problem_.d_model};
+        return reserve_rows(workspace_.token_sums, rows);
+    }
 
     // Removes the leading groups that fit in `bytes_per_thread`, and always at least one.
     template <class Bytes>
@@ -181,7 +191,7 @@ class Schedule {
                     float* sum = sums.row(pairs[p].token);
                     if (!started[pairs[p].token]) {
                         started[pairs[p].token] = true;
-                        std::fill_n(sum, round_up(sums.columns, kLanes), 0.f);
+                        std::fill_n(sum, sums.columns, 0.f);
                     }
                     pass_.add_to(sum, p, group.expert, results_.row(p - first_pair_));
                 }

@@ -38,8 +38,13 @@ class Buffer {
         return memory_.get();
     }
 
-    void release_if_large() {
-        if (capacity_ > kLargestKept) release();
+    // The system may take a large buffer's pages back. If it has not, the next call finds them mapped.
+    void offer_back_if_large() {
+        if (capacity_ <= kLargestKept) return;
+#ifdef MADV_FREE
+        if (madvise(memory_.get(), capacity_, MADV_FREE) == 0) return;
+#endif
+        release();
     }
 
   private:
@@ -65,7 +70,7 @@ struct Workspace {
 
     void trim() {
         for (Buffer* buffer : {&token_sums, &pair_results, &per_group, &per_thread})
-            buffer->release_if_large();
+            buffer->offer_back_if_large();
     }
 };
 

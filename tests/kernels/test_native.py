@@ -88,6 +88,19 @@ def test_backward_keeps_only_the_inputs_and_the_preactivations():
     assert [tensor.shape for tensor in saved if tensor.data_ptr() not in given] == [(100 * 3, 2 * 16)]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_batch_large_enough_for_recycled_memory_gives_the_bits_of_its_parts(dtype):
+    torch.manual_seed(0)
+    tokens, d_model = 17_000, 1001  # y is above 32 MiB, and its float32 sums above 64 MiB
+    x, gates = torch.randn(tokens, d_model).to(dtype), torch.rand(tokens, 2)
+    weights = torch.randn(3, 8, d_model).to(dtype), torch.randn(3, d_model, 4).to(dtype)
+    for _ in range(2):  # the second call finds the first one's values in its buffers
+        experts = torch.randint(-1, 3, (tokens, 2))
+        parts = zip(x.split(1000), experts.split(1000), gates.split(1000), strict=True)
+        expected = torch.cat([apply_experts(*part, *weights) for part in parts])
+        assert torch.equal(apply_experts(x, experts, gates, *weights), expected)
+
+
 def test_the_pool_reuses_memory_only_when_its_last_view_is_gone():
     pool, shape = BufferPool(), (1024, 1024)
     first = pool.empty(shape, torch.float32).fill_(1)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_LARGEST_RECYCLED = 32 << 20  # glibc maps larger blocks afresh every time
 
 
 class BufferPool:
@@ -45,6 +46,12 @@ class BufferPool:
         weakref.finalize(view, self._give_back, block).atexit = False
         storage = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload]
+
+    def empty_like(self, x: Tensor) -> Tensor:
+        """For short-lived tensors, which the allocator itself recycles up to a size."""
+        if x.nbytes < _LARGEST_RECYCLED:
+            return torch.empty_like(x, memory_format=torch.contiguous_format)
+        return self.empty(x.shape, x.dtype)
 
     def _take(self, size: int) -> mmap.mmap:
         with self._lock:

@@ -31,7 +31,7 @@ def forward(
 ) -> Tensor:
     """Return y, and fill `preactivations` if it is given."""
     call, _alive = _pack(x, experts, gates, w_in, w_out, b_in, b_out, activation, preactivations)
-    y = torch.empty_like(x, memory_format=torch.contiguous_format)
+    y = POOL.empty_like(x)
     if status := load_library().functions.turnout_forward(call, y.data_ptr()):
         _fail(status, experts, len(w_in))
     return y

@@ -143,6 +143,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--write", action="store_true", help=f"put the table and the plot in {tables.PAGE}")
     options = parser.parse_args()
+    if options.write and (
+        options.shape or options.other_shapes or options.dtype or options.routing != "even"
+    ):
+        parser.error("--write is for the standard cells")
 
     torch.manual_seed(0)
     cells = []

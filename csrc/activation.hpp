@@ -60,6 +60,7 @@ constexpr bool is_gated(Index activation) {
 
 // For a gated activation this is the function of the gate branch.
 TURNOUT_INLINE Activated activate(Index activation, Vec x) {
+    static_assert(TURNOUT_ACTIVATION_COUNT == 5, "give a new activation its case");
     switch (activation) {
         case TURNOUT_SWIGLU: return silu(x);
         case TURNOUT_RELU: return relu(x);

@@ -13,7 +13,7 @@ namespace {
 
 bool is_valid(const TurnoutCall& call) {
     return call.tokens >= 0 && call.top_k >= 0 && call.num_experts > 0 && call.d_model > 0 &&
-           call.d_hidden > 0 && call.activation >= TURNOUT_SWIGLU && call.activation <= TURNOUT_RELU2 &&
+           call.d_hidden > 0 && call.activation >= 0 && call.activation < TURNOUT_ACTIVATION_COUNT &&
            call.threads > 0 && call.parallel_for;
 }
 

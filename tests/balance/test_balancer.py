@@ -158,6 +158,7 @@ def test_a_loss_that_is_never_delivered_raises_unless_the_step_was_skipped():
         balancer.step()
     loss_of(balancer, layer, SURE_OF_A)
     assert balancer.step(update=False).layers[0].tokens == 4
+    assert balancer.step(update=False).layers[0].tokens == 0
 
 
 def test_a_loss_that_can_move_nothing_raises():

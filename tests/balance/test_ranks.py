@@ -32,6 +32,24 @@ def one_step(tokens, ranks):
     return gradients(model), record
 
 
+def only_the_first_rank_submits(rank):
+    model = Stack()
+    balancer = Balancer(model)
+
+    def submit():
+        with watch(model) as seen:
+            model(torch.randn(5, 8))
+        return balancer.loss(seen)
+
+    if rank == 0:
+        submit().backward()
+    assert balancer.step().layers[0].tokens == 5
+    if rank == 0:
+        submit()
+    with pytest.raises(RuntimeError, match="got no gradient"):  # on every rank
+        balancer.step()
+
+
 @pytest.mark.parametrize("ranks", SHARES)
 def test_the_layout_changes_neither_gradient_nor_record(ranks, tmp_path):
     command = [sys.executable, "-m", "tests.balance.test_ranks", str(tmp_path), str(ranks)]
@@ -57,4 +75,5 @@ if __name__ == "__main__":
         rank_gradients, rank_record = one_step(shares[rank], ranks)
         torch.save(rank_gradients, f"{folder}/{name}{rank}.pt")
         rank_record.save(f"{folder}/{name}{rank}.json")
+    only_the_first_rank_submits(rank)
     dist.destroy_process_group()

@@ -105,3 +105,21 @@ def test_a_copy_made_while_watched_is_independent():
 def test_bad_input_is_named(attempt, message):
     with pytest.raises((ValueError, TypeError), match=message):
         attempt()
+
+
+def test_decoding_under_autocast_casts_only_the_chosen_experts():
+    layer, x = MoE(32, 32, 64, 2, bias=True), torch.randn(3, 32)
+    mask = torch.tensor([True, False, True])
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = layer(x, mask)
+        with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+            y = layer(x, mask)
+    assert torch.equal(y, expected)
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert 0 < allocated < layer.experts.w_in.nbytes / 3
+
+
+def test_a_vectorised_jacobian_equals_the_looped_one():
+    layer, x = MoE(8, 6, 4, 2), torch.randn(3, 8)
+    vectorised, looped = (torch.autograd.functional.jacobian(layer, x, vectorize=v) for v in (True, False))
+    assert (vectorised - looped).norm() < 1e-5 * looped.norm()

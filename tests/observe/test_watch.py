@@ -7,8 +7,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from tests.routers import Stack, steered, two_way
-from turnout import Balancer, watch
+from tests.routers import Stack, assert_same_gradients, gradients, steered, two_way
+from turnout import Balancer, MoE, watch
 
 
 class Host(nn.Module):
@@ -94,6 +94,57 @@ def test_a_given_mask_wins_and_other_forms_are_refused():
         seen.record()
 
 
+@pytest.mark.parametrize(
+    "part",
+    [lambda x: x[:1], lambda x: x[:, :1], lambda x: x[MASK.bool()]],
+    ids=["rows", "columns", "unpadded"],
+)
+def test_a_mask_is_never_cut_to_fit_tokens_that_it_does_not_describe(part):
+    class Splitter(Host):
+        def forward(self, x, attention_mask=None):
+            return self.ffn(part(x).reshape(-1, 2))
+
+    host = Splitter()
+    for mask, name in ((None, "attention_mask"), (MASK.bool(), "mask")):
+        with watch(host, mask) as seen:
+            host(ROWS, MASK)
+        with pytest.raises(ValueError, match=rf"the {name} is \[2, 3\], but a layer routed"):
+            seen.record()
+
+
+@pytest.mark.parametrize("attention_mask", [1 - MASK, torch.zeros(2, 1, 3, 3)])
+def test_a_layer_with_its_own_mask_ignores_the_attention_mask(attention_mask):
+    class Translator(Host):
+        def forward(self, x, attention_mask):
+            return self.ffn(x, MASK.bool())
+
+    host = Translator()
+    with watch(host) as seen:
+        host(ROWS, attention_mask)
+    assert counts(seen) == [[3, 1]]
+
+
+def test_an_attention_mask_is_found_among_keyword_arguments():
+    class Wrapper(Host):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    host = Wrapper()
+    with watch(host) as seen:
+        host(ROWS, attention_mask=MASK)
+    assert counts(seen) == [[3, 1]]
+
+
+@pytest.mark.parametrize("given_to", ["layer", "model", "watch"])
+def test_the_caller_may_reuse_its_mask_buffer(given_to):
+    host, mask = Host(), MASK.bool()
+    with watch(host, mask if given_to == "watch" else None) as seen:
+        host.ffn(ROWS, mask) if given_to == "layer" else host(ROWS, mask)
+    mask.fill_(True)
+    (record,) = seen.record().layers
+    assert (record.tokens, record.counts) == (4, [3, 1])
+
+
 def test_seeing_nothing_is_an_error():
     with pytest.raises(ValueError, match=r"Linear holds no turnout\.MoE"), watch(nn.Linear(2, 2)):
         pass
@@ -136,9 +187,19 @@ def test_a_compiled_host_keeps_its_mask_and_does_not_recompile(fresh_compiler, i
     assert counter.frame_count <= 3
 
 
-def test_a_compiled_layer_that_a_checkpoint_repeats_is_counted_once(fresh_compiler):
-    layer = steered()
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+def test_a_compiled_layer_in_a_checkpoint_gets_true_gradients_or_an_error(fresh_compiler):
+    layer, x = MoE(8, 6, 4, 2), torch.randn(9, 8, requires_grad=True)
+    # As in Inductor, this partitioner makes the watched graph save other tensors than the unwatched one.
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager_decomp_partition")
+    layer(x).square().sum().backward()
+    expected = gradients(layer)
+    layer.zero_grad()
     with watch(layer) as seen:
-        checkpoint(compiled, two_way(0.9, 0.9, 0.1), use_reentrant=False).sum().backward()
-    assert counts(seen) == [[2, 1]]
+        checkpoint(compiled, x, use_reentrant=False).square().sum().backward()
+    assert_same_gradients(gradients(layer), expected)
+    assert seen.record().layers[0].tokens == 9
+
+    with watch(layer):
+        loss = checkpoint(compiled, x, use_reentrant=False).square().sum()
+    with pytest.raises(RuntimeError, match=r"call backward\(\) inside"):
+        loss.backward()

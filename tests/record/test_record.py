@@ -68,6 +68,7 @@ def test_domains_survive_saving_and_pooling(tmp_path):
         "a": [2, 0],
         "b": [0, 4],
     }
+    assert (record + record_of(layer, two_way(0.9))).domains == {}
 
 
 LAYER = {
@@ -96,6 +97,10 @@ def test_a_file_with_only_the_documented_keys_opens(tmp_path):
         ({"layers": [LAYER | {"counts": [4, 1]}]}, "4 tokens cannot make 5 choices"),
         ({"layers": [LAYER | {"kept": [3, 1]}]}, "kept more choices"),
         ({"layers": [LAYER | {"mean_probs": [-1, 2]}]}, "negative"),
+        ({"layers": [LAYER | {"mean_probs": [7, 9]}]}, "above 1"),
+        ({"layers": [LAYER | {"top_k": 2, "counts": [8, 0]}]}, "cannot choose one expert 8 times"),
+        ({"layers": [], "coefficient": -1}, "coefficient"),
+        ({"layers": [LAYER]}, "no format number"),
     ],
 )
 def test_a_bad_file_is_named(tmp_path, contents, message):

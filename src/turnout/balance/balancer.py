@@ -54,7 +54,7 @@ class Balancer:
             raise ValueError(f"unknown scope {scope!r}: choose from {', '.join(get_args(Scope))}")
         self.coefficient, self.z_coefficient, self.scope = coefficient, z_coefficient, scope
         self._group = process_group
-        self._layers = find_layers(model)
+        self._model, self._layers = model, find_layers(model)
         # For each watch: how many passes of each layer were taken from it, and their loss.
         self._answered: WeakKeyDictionary[Seen, tuple[list[int], Tensor]] = WeakKeyDictionary()
         self._begin_step()
@@ -91,16 +91,20 @@ class Balancer:
         Raises if a loss was never back-propagated. Pass `update=False` for a step that the optimiser
         skipped, where that is no fault.
         """
-        sums, undelivered = self._sums, self._undelivered
+        sums = self._sums or self._zero_sums()
+        # These travel with the sums, so that all ranks raise together and none is left waiting.
+        status = sums[0].new_tensor([bool(self._sums), update and bool(self._undelivered)])
         self._begin_step()
-        if update and undelivered:
+        *tallies, score_sums, (submitted, undelivered) = (
+            values.tolist() for values in self._sum_over_ranks([*sums, status])
+        )
+        if undelivered:
             raise RuntimeError(
                 "a balancing loss got no gradient: add balancer.loss(seen) to the loss before backward(), "
                 "or call step(update=False) if this step was skipped"
             )
-        if not sums:
+        if update and not submitted:
             raise RuntimeError("nothing was submitted: call balancer.loss(seen) before balancer.step()")
-        *tallies, score_sums = (values.tolist() for values in self._sum_over_ranks(sums))
         layers = [
             layer_record(layer, values, None if self.scope == "global" else local_score_sum)
             for layer, values, local_score_sum in zip(self._layers, tallies, score_sums, strict=True)
@@ -108,6 +112,11 @@ class Balancer:
         return Record(
             scope=self.scope, coefficient=self.coefficient, z_coefficient=self.z_coefficient, layers=layers
         )
+
+    def _zero_sums(self) -> list[Tensor]:
+        device = next(self._model.parameters()).device
+        tallies = [tally([], layer.num_experts, device) for layer in self._layers]
+        return [*tallies, tallies[0].new_zeros(len(tallies))]
 
     def _own_passes(self, seen: Seen) -> list[list[Pass]]:
         if not isinstance(seen, Seen):

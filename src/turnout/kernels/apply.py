@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
+from turnout.kernels.autocast import autocast_dtype, narrow, narrow_bank
 from turnout.kernels.backends import backend_for
 from turnout.kernels.checks import check_inputs
 
@@ -33,22 +34,10 @@ def apply_experts(
         activation: "swiglu" or "geglu" (gated), or "gelu", "relu" or "relu2" (squared ReLU).
         backend: "reference", "torch", "native", or "auto" for what `choose_backend` names.
     """
-    if torch._C._is_any_autocast_enabled() and _is_autocast(device_type := x.device.type):
-        dtype = torch.get_autocast_dtype(device_type)
-        x, w_in, w_out = (_narrow(tensor, dtype) for tensor in (x, w_in, w_out))
-        b_in, b_out = (None if bias is None else _narrow(bias, dtype) for bias in (b_in, b_out))
-        with torch.autocast(device_type, enabled=False):
-            return apply_experts(
-                x, experts, gates, w_in, w_out, b_in, b_out, activation=activation, backend=backend
-            )
+    if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(x)):
+        experts, bank = narrow_bank(experts, (w_in, w_out, b_in, b_out), dtype)
+        operands = (narrow(x, dtype), experts, gates, *bank)
+        with torch.autocast(x.device.type, enabled=False):
+            return apply_experts(*operands, activation=activation, backend=backend)  # type: ignore[arg-type]
     check_inputs(x, experts, gates, w_in, w_out, b_in, b_out, activation)
     return backend_for(backend, x, experts, w_out)(x, experts, gates, w_in, w_out, b_in, b_out, activation)
-
-
-def _is_autocast(device_type: str) -> bool:
-    return torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-
-
-def _narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    # As in torch's own operations, autocast leaves float64 alone.
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor

@@ -11,6 +11,7 @@ from turnout.kernels import native_calls
 from turnout.kernels.buffers import POOL
 from turnout.kernels.checks import check_inputs
 from turnout.kernels.grouped import grouped_experts
+from turnout.kernels.reference import reference_experts
 
 
 def native_experts(
@@ -102,13 +103,15 @@ def _backward(ctx: Any, grad_y: Tensor | None, _: None) -> tuple[Tensor | None, 
     if grad_y is None:
         return (None,) * len(needs)
     preactivations, *inputs = ctx.saved_tensors
-    if torch.is_grad_enabled():
-        # The kernel has no second derivative, so `create_graph=True` goes through PyTorch. Aliases
-        # keep these derivatives partial where one input, such as the gates, derives from another.
-        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    create_graph, batched = torch.is_grad_enabled(), torch._C._functorch.is_legacy_batchedtensor(grad_y)
+    if create_graph or batched:
+        # The kernel has no second derivative and no rule for `is_grads_batched`, so PyTorch steps in.
+        # Aliases keep these derivatives partial where one input, such as the gates, derives from another.
+        with torch.enable_grad():
+            inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+            y = (reference_experts if batched else grouped_experts)(*inputs, ctx.activation)  # type: ignore[call-arg]
         targets = [tensor for tensor, need in zip(inputs, needs, strict=False) if need]
-        y = grouped_experts(*inputs, activation=ctx.activation)  # type: ignore[misc]
-        grads = iter(torch.autograd.grad(y, targets, grad_y, create_graph=True))
+        grads = iter(torch.autograd.grad(y, targets, grad_y, create_graph=create_graph))
     else:
         wanted = [needs[0], *needs[2:7]]
         grads = iter(experts_backward(grad_y, preactivations, *inputs, ctx.activation, wanted))

@@ -42,7 +42,7 @@ class MoE(nn.Module):
     ) -> None:
         super().__init__()
         _check_sizes(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts, top_k=top_k)
-        self.d_model, self.d_hidden, self.num_experts, self.top_k = d_model, d_hidden, num_experts, top_k
+        self.d_model, self.d_hidden, self.num_experts = d_model, d_hidden, num_experts
         self.router = TopKRouter(
             d_model, num_experts, top_k, renormalize=renormalize, device=device, dtype=dtype
         )
@@ -58,6 +58,10 @@ class MoE(nn.Module):
         )
         self._tap = Tap()
 
+    @property
+    def top_k(self) -> int:
+        return self.router.top_k
+
     def forward(
         self, x: Float[Tensor, "*tokens d_model"], mask: Bool[Tensor, "*tokens"] | None = None
     ) -> Float[Tensor, "*tokens d_model"]:
@@ -68,7 +72,7 @@ class MoE(nn.Module):
         routing = self.router(x, mask)
         self._tap.publish(routing)
         experts, gates = routing.kept_experts.reshape(-1, self.top_k), routing.gates.reshape(-1, self.top_k)
-        return self.experts(x.reshape(-1, self.d_model), experts, gates).view(x.shape)
+        return self.experts(x.reshape(-1, self.d_model), experts, gates).view_as(x)
 
 
 def _check_sizes(**sizes: object) -> None:

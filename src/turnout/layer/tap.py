@@ -11,6 +11,8 @@ from torch import Tensor
 
 from turnout.routing.routing import Routing
 
+_FIRST, _WILL_BE_REPEATED, REPEAT = range(3)  # kinds of pass
+
 
 class Tap:
     def __init__(self) -> None:
@@ -28,16 +30,37 @@ class Tap:
     def close(self) -> None:
         self._readers -= 1
         if self._readers == 0:
+            self._guard_recomputation()
             self.is_open, self.head = False, ()
+
+    def _guard_recomputation(self) -> None:
+        """A checkpoint that repeats compiled code while the tap is closed would run the other graph.
+
+        That one saves other tensors, often of the same shapes, so the gradients would be wrong in silence.
+        """
+
+        def check(_: object) -> None:
+            if not self.is_open:
+                raise RuntimeError(
+                    "a compiled MoE layer was watched inside a checkpoint that is not compiled: call "
+                    "backward() inside the `with watch(...)` block, or compile around the checkpoint"
+                )
+
+        for entry in self.entries_since(()):
+            if isinstance(entry, tuple) and entry[2] == _WILL_BE_REPEATED:
+                routing = entry[0]
+                for node in {routing.logits.grad_fn, routing.probs.grad_fn, routing.gates.grad_fn} - {None}:
+                    node.register_prehook(check)
 
     def publish(self, routing: Routing) -> None:
         if not self.is_open:
             return
         # Compiled code cannot branch on whether a checkpoint is running it again, so it asks
         # at run time and the reader drops the repeats.
-        repeat = _is_repeat(routing.experts) if torch.compiler.is_compiling() else _in_backward()
-        if repeat is not True:
-            self.push((routing, torch.is_grad_enabled(), repeat))
+        if torch.compiler.is_compiling():
+            self.push((routing, torch.is_grad_enabled(), _kind_of_pass(routing.experts)))
+        elif not _in_backward():
+            self.push((routing, torch.is_grad_enabled(), _FIRST))
 
     def push(self, entry: object) -> None:
         self.head = (entry, self.head)
@@ -55,12 +78,18 @@ def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-@torch.library.custom_op("turnout::is_repeat", mutates_args=())
-def _is_repeat(anchor: Tensor) -> Tensor:
+def _in_checkpoint() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+@torch.library.custom_op("turnout::kind_of_pass", mutates_args=())
+def _kind_of_pass(anchor: Tensor) -> Tensor:
     """The unused argument keeps the compiler from taking the answer for a constant."""
-    return torch.tensor(_in_backward(), device="cpu")
+    kind = REPEAT if _in_backward() else _WILL_BE_REPEATED if _in_checkpoint() else _FIRST
+    return torch.tensor(kind, device="cpu")
 
 
-@_is_repeat.register_fake
+@_kind_of_pass.register_fake
 def _(anchor: Tensor) -> Tensor:
-    return torch.empty((), dtype=torch.bool, device="cpu")
+    return torch.empty((), dtype=torch.int64, device="cpu")

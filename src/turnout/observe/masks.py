@@ -1,5 +1,6 @@
 """Laying what the caller knows about a batch over the tokens that a router saw."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -11,20 +12,31 @@ from turnout.routing.routing import NO_EXPERT, Routing
 def per_token(values: Tensor, routing: Routing, what: str) -> Tensor:
     """`values` in the routing's leading shape, which is flat in many host models."""
     shape = routing.experts.shape[:-1]
-    if values.dim() == 2 and 0 < shape.numel() < values.numel() and shape.numel() % len(values) == 0:
-        values = values[:, -(shape.numel() // len(values)) :]  # while decoding, earlier tokens are cached
     if values.numel() != shape.numel() or (min(values.dim(), len(shape)) > 1 and values.shape != shape):
         raise ValueError(f"{what} is {list(values.shape)}, but a layer routed tokens of shape {list(shape)}")
     return values.reshape(shape).to(routing.experts.device)
 
 
-def without_padding(routing: Routing, mask: Tensor) -> Routing:
-    real = per_token(mask, routing, "the mask").bool()
+def without_padding(routing: Routing, mask: Tensor, what: str) -> Routing:
+    real = per_token(mask, routing, what).bool()
     if routing.mask is not None:
         real = real & routing.mask
     padding = ~real[..., None]
     experts, gates = routing.experts.masked_fill(padding, NO_EXPERT), routing.gates.masked_fill(padding, 0)
     return replace(routing, experts=experts, gates=gates, mask=real)
+
+
+def columns_of_call(mask: object, inputs: Sequence[object]) -> object:
+    """A copy of a 2-D attention mask, without the columns of tokens that earlier calls have cached.
+
+    The call's first other [batch, length, ...] input says how many tokens are new.
+    """
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        return mask
+    for value in inputs:
+        if isinstance(value, Tensor) and value is not mask and value.dim() > 1 and len(value) == len(mask):
+            return mask[:, max(mask.shape[1] - value.shape[1], 0) :].clone()
+    return mask.clone()
 
 
 def check_attention_mask(mask: object) -> Tensor:

@@ -11,8 +11,9 @@ import torch._dynamo
 from jaxtyping import Bool, Integer
 from torch import Tensor, nn
 
+from turnout.layer.tap import REPEAT
 from turnout.observe.layers import WatchedLayer, find_layers, unwrapped
-from turnout.observe.masks import check_attention_mask, without_padding
+from turnout.observe.masks import check_attention_mask, columns_of_call, without_padding
 from turnout.observe.tally import layer_record, tally
 from turnout.record.record import Record
 from turnout.routing.routing import Routing
@@ -34,7 +35,9 @@ class Seen:
     """What one `watch` collected. It can be read inside the block and after it."""
 
     def __init__(self, layers: list[WatchedLayer], mask: Tensor | None, sequence_ids: Tensor | None) -> None:
-        self._layers, self._mask, self._sequence_ids = layers, mask, sequence_ids
+        self._layers = layers
+        # Copies, because they are read later and callers reuse their buffers.
+        self._mask, self._sequence_ids = (None if t is None else t.clone() for t in (mask, sequence_ids))
         self._heads_at_start = [layer.tap.head for layer in layers]
         self._final_entries: list[list[Any]] | None = None
 
@@ -69,17 +72,19 @@ class Seen:
         return passes
 
     def _masked(self, entries: list[Any]) -> Iterator[Pass]:
-        mask = self._mask
+        attention_mask = None
         for entry in entries:
             if isinstance(entry, _ModelCall):
-                if self._mask is None:
-                    mask = (
-                        None if entry.attention_mask is None else check_attention_mask(entry.attention_mask)
-                    )
+                attention_mask = entry.attention_mask
                 continue
-            routing, grad_was_enabled, repeat = entry
-            if not repeat:
-                yield Pass(routing if mask is None else without_padding(routing, mask), grad_was_enabled)
+            routing, grad_was_enabled, kind = entry
+            if kind == REPEAT:
+                continue
+            if self._mask is not None:
+                routing = without_padding(routing, self._mask, "the mask")
+            elif attention_mask is not None and routing.mask is None:  # a layer's own mask knows better
+                routing = without_padding(routing, check_attention_mask(attention_mask), "the attention_mask")
+            yield Pass(routing, grad_was_enabled)
 
 
 @contextmanager
@@ -96,7 +101,7 @@ def watch(
 
     Args:
         mask: True for real tokens, for a model that does not pass a mask to its layers. By default
-            it is each call's `attention_mask`, if the model's `forward` has that argument.
+            it is each call's `attention_mask`, if the model is called with that argument.
         sequence_ids: which tokens of a packed row belong together, for a per-sequence loss.
     """
     if mask is not None and mask.is_floating_point():
@@ -110,19 +115,20 @@ def watch(
             layer.tap.open()
             stack.callback(layer.tap.close)
         stack.callback(seen._finish)
-        if mask is None:
-            _follow_attention_mask(unwrapped(model), layers, stack)
+        # Also with a mask, because code that is compiled now would never see a later hook.
+        _follow_attention_mask(unwrapped(model), layers, stack)
         yield seen
 
 
 def _follow_attention_mask(model: nn.Module, layers: list[WatchedLayer], stack: ExitStack) -> None:
-    names = list(inspect.signature(model.forward).parameters)
-    if "attention_mask" not in names:
+    parameters = inspect.signature(model.forward).parameters
+    if not any(p.name == "attention_mask" or p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return
-    position = names.index("attention_mask")
+    positional = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
     def announce(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        call = _ModelCall(args[position] if position < len(args) else kwargs.get("attention_mask"))
+        mask = {**dict(zip(positional, args, strict=False)), **kwargs}.get("attention_mask")
+        call = _ModelCall(columns_of_call(mask, [*args, *kwargs.values()]))
         for layer in layers:
             layer.tap.push(call)
 

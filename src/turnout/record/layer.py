@@ -1,6 +1,5 @@
 """`LayerRecord`: one layer's sums, and the figures that follow from them."""
 
-import math
 from operator import add
 from typing import Any, Self
 
@@ -8,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, compute
 
 # Derived figures are saved for readers of the file, and computed again on loading.
 RECORD_CONFIG = ConfigDict(frozen=True, extra="ignore", ser_json_inf_nan="strings")
+_ROUNDED_ONE = 1.001
 
 
 class LayerRecord(BaseModel):
@@ -119,6 +119,9 @@ class LayerRecord(BaseModel):
             )
         if any(kept > count for kept, count in zip(self.kept, self.counts, strict=True)):
             raise ValueError("an expert kept more choices than it was given")
-        if any(total < 0 or math.isinf(total) for total in self.prob_sums):
-            raise ValueError("a probability is negative or infinite")
+        if max(self.counts) > self.tokens:
+            raise ValueError(f"{self.tokens} tokens cannot choose one expert {max(self.counts)} times")
+        # NaN passes: a record must be able to describe a model that has diverged.
+        if any(total < 0 or total > self.tokens * _ROUNDED_ONE for total in self.prob_sums):
+            raise ValueError("a mean probability is negative or above 1")
         return self

@@ -5,9 +5,9 @@ from functools import reduce
 from operator import add
 from os import PathLike
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, computed_field, model_validator
+from pydantic import BaseModel, Field, computed_field, model_validator
 
 from turnout._files import write_text
 from turnout._validation import FormatNumber, reading
@@ -15,6 +15,7 @@ from turnout._version import __version__
 from turnout.record.layer import RECORD_CONFIG, LayerRecord
 
 Scope = Literal["sequence", "micro_batch", "global"]
+_Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Record(BaseModel):
@@ -32,8 +33,8 @@ class Record(BaseModel):
     format: FormatNumber = 1
     version: str = __version__
     scope: Scope = "global"
-    coefficient: float = 0.0
-    z_coefficient: float = 0.0
+    coefficient: _Weight = 0.0
+    z_coefficient: _Weight = 0.0
     layers: list[LayerRecord]
     domains: dict[str, "Record"] = {}
 
@@ -81,6 +82,8 @@ class Record(BaseModel):
         domains = dict(self.domains)
         for name, record in other.domains.items():
             domains[name] = domains[name] + record if name in domains else record
+        if not (self.domains and other.domains):
+            domains = {}  # they would cover only some of the tokens
         loss_settings = {"scope", "coefficient", "z_coefficient"}
         settings = self.model_dump(include=loss_settings)
         if settings != other.model_dump(include=loss_settings):
@@ -96,7 +99,10 @@ class Record(BaseModel):
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Record":
         with reading(path):
-            return cls.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
+            record = cls.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
+        if "format" not in record.model_fields_set:
+            raise ValueError(f"{path}: not a record, because it has no format number")
+        return record
 
 
 def pool(records: Iterable[Record]) -> Record:

@@ -47,6 +47,7 @@ class TopKRouter(nn.Module):
     ) -> Routing:
         padding = None if mask is None else ~mask[..., None]
         if padding is not None:
+            mask = ~padding[..., 0]  # a copy, because it is read later and callers reuse their buffers
             x = x.masked_fill(padding, 0)  # it may hold NaN, which would reach the weight's gradient
         logits = _wide_linear(x, self.weight)
         probs = logits.softmax(-1)

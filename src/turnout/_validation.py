@@ -28,7 +28,7 @@ def reading(source: object) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError as error:
-        raise ValueError(f"{source} is not UTF-8 text: save it as UTF-8") from error
+        raise ValueError(f"{source} is not UTF-8 text: if it is text at all, save it as UTF-8") from error
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))

@@ -82,6 +82,33 @@ def test_a_finished_run_can_be_extended_but_not_changed(workspace, capsys):
     assert "the text differs" in capsys.readouterr().err
 
 
+def test_a_resumed_run_keeps_its_new_settings_and_no_record_from_discarded_steps(workspace, monkeypatch):
+    with monkeypatch.context() as patch:
+        before_step(patch, 7, lambda _: 1 / 0)
+        train("run")
+        assert Record.load(workspace / "run/record.json").step == 5
+        path = workspace / "run/metrics.jsonl"
+        path.write_text(path.read_text().replace("{", '{"note": "mine", ') + "\0\0\n")
+        before_step(patch, 5, lambda _: 1 / 0)
+        train("run", "--resume", "--steps", 9)
+    assert not (workspace / "run/record.json").exists()
+    assert turnout("train", "--out", "run", "--resume") == 0
+    assert [row.get("note") for row in metrics(workspace / "run")] == ["mine"] * 4 + [None] * 5
+
+
+def test_flags_can_make_a_config_file_fit(workspace):
+    config = workspace / "tiny.toml"
+    config.write_text(config.read_text().replace("depth = 2", "depth = 2\ndense_layers = 3"))
+    assert (train("run"), train("run", "--depth", 4, "--steps", 1)) == (1, 0)
+
+
+def test_files_of_another_program_are_never_overwritten(workspace, capsys):
+    (workspace / "config.json").write_text("mine")
+    assert train(".", "--overwrite") == 1
+    assert "is not a run, but holds config.json" in capsys.readouterr().err
+    assert (workspace / "config.json").read_text() == "mine"
+
+
 def test_checkpointing_changes_no_bit_and_the_seed_does(workspace):
     train("plain")
     train("checkpointed", "--activation-checkpointing")

@@ -14,8 +14,8 @@ from turnout.train.tokenizers import ByteTokenizer
 END = ByteTokenizer.end_of_document
 
 
-def read(*paths, skip=None):
-    corpus = Corpus.build(find_domains(paths, skip=skip), ByteTokenizer())
+def read(*paths):
+    corpus = Corpus.build(find_domains(paths), ByteTokenizer())
     return {name: tokens.tolist() for name, tokens in corpus.domains.items()}
 
 
@@ -37,11 +37,35 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     assert read(tmp_path / "a.txt") == {"a.txt": [END, *"é\nb\n".encode()]}
 
 
-def test_a_folder_is_one_domain_without_hidden_files_or_the_run(tmp_path):
-    for name in ("b.txt", "a/z.md", ".git/config", "run/metrics.jsonl"):
+def test_a_folder_is_one_domain_without_hidden_files_or_what_runs_wrote(tmp_path):
+    written = ("checkpoint.safetensors", "metrics.jsonl", "run/checkpoint.safetensors", "run/notes.txt")
+    for name in ("b.txt", "a/z.md", ".git/config", *written):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name[0])
-    assert read(tmp_path, skip=tmp_path / "run") == {tmp_path.name: [END, *b"a", END, *b"b"]}
+    assert read(tmp_path) == {tmp_path.name: [END, *b"a", END, *b"b"]}
+
+
+def test_links_are_followed_once_and_a_broken_one_is_named(tmp_path):
+    for folder in ("text", "elsewhere"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "elsewhere/a.txt").write_text("a")
+    (tmp_path / "text/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "text/loop").symlink_to(tmp_path / "text")
+    assert read(tmp_path / "text") == {"text": [END, *b"a"]}
+    assert list(read(tmp_path / "text/more")) == ["more"]
+    (tmp_path / "text/broken").symlink_to(tmp_path / "gone")
+    with pytest.raises(FileNotFoundError, match="broken"):
+        read(tmp_path / "text")
+
+
+def test_text_that_gives_no_tokens_is_no_text(tmp_path):
+    class WordsOnly(ByteTokenizer):
+        def encode(self, text):
+            return super().encode(text.strip())
+
+    (tmp_path / "blank.txt").write_text("\n\n")
+    with pytest.raises(ValueError, match=r"blank\.txt holds no text"):
+        Corpus.build(find_domains([tmp_path / "blank.txt"]), WordsOnly())
 
 
 def test_files_of_one_name_stay_apart(tmp_path):
@@ -49,7 +73,7 @@ def test_files_of_one_name_stay_apart(tmp_path):
     for path in paths:
         path.parent.mkdir()
         path.write_text("x")
-    assert list(read(*paths)) == list(map(str, paths))
+    assert list(read(*paths)) == ["a/text.txt", "b/text.txt"]
 
 
 def test_memory_does_not_grow_with_the_text(tmp_path):
@@ -76,6 +100,18 @@ def test_an_epoch_predicts_each_token_at_most_once_and_nearly_all(size, context,
     batch = windows.batch(per_epoch, per_epoch)
     assert (batch.diff() == 1).all()
     assert len(batch[:, 1:].unique()) == per_epoch * context
+
+
+def test_each_epoch_has_an_order_of_its_own():
+    first, second = TrainingWindows([np.arange(1001)], context=1, seed=0).batch(0, 2000)[:, 0].view(2, -1)
+    correlations = np.corrcoef([np.arange(1000), first, second])
+    assert np.abs(correlations - np.eye(3)).max() < 0.15
+
+
+@given(steps=st.integers(1, 200), warmup_steps=st.integers(0, 100), decay_share=st.floats(0, 1))
+def test_every_run_reaches_its_learning_rate(steps, warmup_steps, decay_share):
+    config = TrainingConfig(steps=steps, warmup_steps=warmup_steps, decay_share=decay_share)
+    assert max(map(config.learning_rate_at, range(1, steps + 1))) == config.learning_rate
 
 
 def test_the_schedule_rises_holds_and_falls():

@@ -33,7 +33,7 @@ def evaluate(
 
     checkpoint = Checkpoint.open(model)
     decoder, tokenizer = checkpoint.load_model(resolve_device(device), getattr(torch, dtype))
-    domains = Corpus.build(find_domains(texts, skip=model), tokenizer).domains
+    domains = Corpus.build(find_domains(texts), tokenizer).domains
     available = sum(len(tokens) - 1 for tokens in domains.values())
     with progress_bar() as progress:
         task = progress.add_task("tokens,", total=min(available, max_tokens or available))
@@ -49,9 +49,15 @@ def evaluate(
     if as_json:
         by_domain = {name: loss.as_json() for name, loss in result.domains.items()}
         record = result.record.model_dump(mode="json")
-        print(json.dumps(result.loss.as_json() | {"domains": by_domain, "record": record}))
+        print(
+            json.dumps(
+                result.loss.as_json()
+                | {"step": checkpoint.state.step, "domains": by_domain, "record": record}
+            )
+        )
         return
     console = plain_console()
+    console.print(f"The checkpoint of step {checkpoint.state.step:,}:\n")
     console.print(loss_table(result))
     if result.record.layers:
         console.print()

@@ -44,7 +44,7 @@ def train(
     ] = None,
     activation_checkpointing: Annotated[
         bool | None,
-        Option("--activation-checkpointing", help="Run blocks again in backward, to save memory."),
+        Option(help="Run blocks again in backward, to save memory."),
     ] = None,
 ) -> None:
     """Train a sparse language model, and see where its tokens go."""

@@ -10,6 +10,10 @@ from turnout.kernels.activations import activation_named
 _WIDTH_PER_LAYER = 32
 
 
+def _half_if_even(number: int) -> int:
+    return number if number % 2 else number // 2
+
+
 class DecoderConfig(Settings):
     """`depth` is the one dial: every width that is left out follows from it."""
 
@@ -17,7 +21,7 @@ class DecoderConfig(Settings):
     d_model: PositiveInt = Field(default_factory=lambda given: _WIDTH_PER_LAYER * given["depth"])
     d_head: PositiveInt = 32
     heads: PositiveInt = Field(default_factory=lambda given: max(1, given["d_model"] // given["d_head"]))
-    kv_heads: PositiveInt = Field(default_factory=lambda given: given["heads"] // (2 - given["heads"] % 2))
+    kv_heads: PositiveInt = Field(default_factory=lambda given: _half_if_even(given["heads"]))
     context: PositiveInt = 64
     rope_base: PositiveFloat = 10_000.0
 

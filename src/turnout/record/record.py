@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, computed_field, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, computed_field, model_validator
 
 from turnout._files import write_text
 from turnout._validation import FormatNumber, reading
@@ -23,6 +23,7 @@ class Record(BaseModel):
 
     Attributes:
         version: the version of Turnout that made it.
+        step: the training step after which it was measured, if that is known.
         scope: the tokens that are pooled into each S of `weighted_loss`.
         coefficient, z_coefficient: the weights of the two losses, and 0 where none was applied.
         domains: the same tokens again, split by the text they came from. It may be empty.
@@ -32,6 +33,7 @@ class Record(BaseModel):
 
     format: FormatNumber = 1
     version: str = __version__
+    step: NonNegativeInt | None = None
     scope: Scope = "global"
     coefficient: _Weight = 0.0
     z_coefficient: _Weight = 0.0
@@ -88,7 +90,8 @@ class Record(BaseModel):
         settings = self.model_dump(include=loss_settings)
         if settings != other.model_dump(include=loss_settings):
             settings, layers = {}, [layer.model_copy(update={"local_score_sum": None}) for layer in layers]
-        return Record(layers=layers, domains=domains, **settings)
+        step = self.step if self.step == other.step else None
+        return Record(step=step, layers=layers, domains=domains, **settings)
 
     def __radd__(self, zero: object) -> "Record":
         return self if zero == 0 else NotImplemented  # so that `sum(records)` works

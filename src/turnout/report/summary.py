@@ -42,7 +42,8 @@ class Summary:
         console = plain_console()
         if self.record and self.record.layers:
             kind = "validation tokens" if self.history else "tokens"
-            console.print(f"\nWhere {self.record.layers[0].tokens:,} {kind} went:\n")
+            when = "" if self.record.step is None else f" after step {self.record.step:,}"
+            console.print(f"\nWhere {self.record.layers[0].tokens:,} {kind} went{when}:\n")
             console.print(load_table(self.record))
             console.print()
         if self.history:

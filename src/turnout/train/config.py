@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from turnout._validation import Settings, reading
 from turnout.model.config import DecoderConfig
@@ -37,8 +37,9 @@ class TrainingConfig(Settings):
 
     def learning_rate_at(self, step: int) -> float:
         """Steps count from 1. The rate rises, holds, and falls over the last `decay_share` of them."""
-        rise = step / max(self.warmup_steps, 1)
-        fall = (self.steps - step + 1) / max(self.decay_share * self.steps, 1)
+        warmup = max(min(self.warmup_steps, self.steps // 2), 1)  # so that a short run reaches the peak too
+        rise = step / warmup
+        fall = (self.steps - step + 1) / max(min(self.decay_share * self.steps, self.steps - warmup + 1), 1)
         return self.learning_rate * min(rise, 1, fall)
 
 
@@ -75,7 +76,12 @@ def read_toml(path: Path) -> Overrides:
             given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except tomllib.TOMLDecodeError as error:
             raise ValueError(f"{path} is not valid TOML: {error}") from error
-        RunConfig.model_validate(given)
+        try:
+            RunConfig.model_validate(given)
+        except ValidationError as error:
+            # Whether the values fit together shows only when the flags have been added.
+            if any(fault["type"] != "value_error" for fault in error.errors()):
+                raise
     return given
 
 

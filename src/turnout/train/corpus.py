@@ -55,10 +55,11 @@ class Corpus:
 
 def _encoded(domain: Domain, tokenizer: Tokenizer) -> Iterator[Tokens]:
     for document in domain.documents():
-        for number, piece in enumerate(document):
+        pieces = (tokens for tokens in map(tokenizer.encode, document) if len(tokens))
+        for number, tokens in enumerate(pieces):
             if number == 0:
                 yield np.array([tokenizer.end_of_document])
-            yield tokenizer.encode(piece)
+            yield tokens
 
 
 class TrainingWindows:

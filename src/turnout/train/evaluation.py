@@ -1,12 +1,13 @@
 """A model's loss on some text, and where it sent that text's tokens."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -59,31 +60,37 @@ def evaluate(
 ) -> Evaluation:
     """Predict each token but a domain's first, once, in windows of the model's context that do not overlap.
 
-    With `max_tokens`, about that many are taken, in windows spread evenly over every domain.
+    With `max_tokens`, about that many are taken, in windows spread evenly over all the text. So each
+    domain weighs what it does in the whole, and one that is too small to get a window is left out.
     """
-    available = sum(len(tokens) - 1 for tokens in domains.values())
-    share = 1.0 if max_tokens is None else min(1.0, max_tokens / available)
+    context = model.config.context
     losses: dict[str, Loss] = {}
     records: dict[str, Record] = {}
-    for name, tokens in domains.items():
-        losses[name] = Loss()
-        for windows in _batches(tokens, model.config.context, batch_size, share):
+    for name, starts in zip(domains, _window_starts(domains.values(), context, max_tokens), strict=True):
+        for first in range(0, len(starts), batch_size):
+            windows = _windows(domains[name], starts[first : first + batch_size], context)
             loss, record = _measure(model, windows.to(model.head.weight.device))
-            losses[name] += loss
+            losses[name] = losses.get(name, Loss()) + loss
             records[name] = records[name] + record if name in records else record
             on_progress(loss.tokens)
     return Evaluation(losses, by_domain(records))
 
 
-def _batches(tokens: Tokens, context: int, batch_size: int, share: float) -> Iterator[Tensor]:
-    windows = math.ceil((len(tokens) - 1) / context)
-    taken = math.ceil(windows * share)
-    for first in range(0, taken, batch_size):
-        starts = (
-            index * windows // taken * context for index in range(first, min(first + batch_size, taken))
-        )
-        rows = [torch.from_numpy(tokens[start : start + context + 1].astype(np.int64)) for start in starts]
-        yield pad_sequence(rows, batch_first=True, padding_value=_PADDING)
+def _window_starts(
+    domains: Iterable[Tokens], context: int, max_tokens: int | None
+) -> list[NDArray[np.int64]]:
+    sizes = np.array([len(tokens) - 1 for tokens in domains])
+    bounds = np.cumsum([0, *-(-sizes // context)])  # each domain's first window, among those of all
+    total = bounds[-1]
+    taken = total if max_tokens is None else min(total, math.ceil(total * (max_tokens / sizes.sum())))
+    chosen = ((np.arange(taken) + 0.5) * (total / taken)).astype(np.int64)
+    parts = np.split(chosen, np.searchsorted(chosen, bounds[1:-1]))
+    return [(part - first) * context for part, first in zip(parts, bounds[:-1], strict=True)]
+
+
+def _windows(tokens: Tokens, starts: Iterable[int], context: int) -> Tensor:
+    rows = [torch.from_numpy(tokens[start : start + context + 1].astype(np.int64)) for start in starts]
+    return pad_sequence(rows, batch_first=True, padding_value=_PADDING)
 
 
 def _measure(model: Decoder, windows: Tensor) -> tuple[Loss, Record]:

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from turnout._files import replacing
+from turnout.record.record import Record
 from turnout.train.metrics import StepMetrics, read_metrics
 
 
@@ -38,7 +38,7 @@ class RunFolder:
         return self.path / "report.html"
 
     @property
-    def _files(self) -> tuple[Path, ...]:
+    def files(self) -> tuple[Path, ...]:
         return self.checkpoint, self.config, self.metrics, self.record, self.report
 
     def nearest_existing(self) -> Path:
@@ -48,15 +48,21 @@ class RunFolder:
             raise NotADirectoryError(f"{nearest} is a file, and the run needs a folder there")
         return nearest
 
-    def check_unused(self) -> None:
-        if found := next((file for file in self._files if file.exists()), None):
+    def check_free(self, *, overwrite: bool) -> None:
+        """Only a run is ever replaced. Without its checkpoint, files of these names are someone else's."""
+        if self.checkpoint.exists():
+            if not overwrite:
+                raise FileExistsError(
+                    f"{self.path} already holds a run: pass --resume to continue it, "
+                    "--overwrite to replace it, or another --out"
+                )
+        elif found := next((file for file in self.files if file.exists()), None):
             raise FileExistsError(
-                f"{self.path} already holds {found.name}: pass --resume to continue that run, "
-                "--overwrite to replace it, or another --out"
+                f"{self.path} is not a run, but holds {found.name}: move it, or pass another --out"
             )
 
     def clear(self) -> None:
-        for file in self._files:
+        for file in reversed(self.files):  # the checkpoint goes last, as it marks the others as a run's
             file.unlink(missing_ok=True)
 
     @contextmanager
@@ -67,7 +73,7 @@ class RunFolder:
         except Timeout:
             raise BlockingIOError(f"another run is writing to {self.path}") from None
         with lock:
-            for file in self._files:
+            for file in self.files:
                 for draft in self.path.glob(f".{file.name}.*.partial"):  # left by a killed run
                     draft.unlink()
             yield
@@ -79,8 +85,21 @@ class RunFolder:
                 file.flush()
                 os.fsync(file.fileno())
 
-    def rewind_metrics(self, step: int) -> None:
-        """Drop the lines after `step`, which a resumed run will write again."""
-        rows = read_metrics(self.metrics) if self.metrics.exists() else ()
-        with replacing(self.metrics) as draft, draft.open("w", encoding="utf-8") as file:
-            file.writelines(row.line() for row in takewhile(lambda row: row.step <= step, rows))
+    def rewind(self, step: int) -> None:
+        """Drop what was written after `step`, which a resumed run will write again."""
+        if self.record.exists() and (Record.load(self.record).step or 0) > step:
+            self.record.unlink()
+        with self.metrics.open("a+b") as file:
+            file.seek(0)
+            whole_lines = (line for line in file if line.strip() and line.endswith(b"\n"))
+            kept = islice(whole_lines, self._rows_up_to(step))
+            file.truncate(max((file.tell() for _ in kept), default=0))
+
+    def _rows_up_to(self, step: int) -> int:
+        """Lines after that step's are not read: a power cut may have left anything there."""
+        rows = 0
+        for row in read_metrics(self.metrics) if step else ():
+            rows += row.step <= step
+            if row.step >= step:
+                break
+        return rows

@@ -18,7 +18,7 @@ from turnout.train.corpus import Corpus
 from turnout.train.devices import check_fits, resolve_device
 from turnout.train.folder import RunFolder
 from turnout.train.metrics import StepMetrics
-from turnout.train.text import find_domains
+from turnout.train.text import absolute, find_domains
 from turnout.train.tokenizers import Tokenizer, load_tokenizer
 from turnout.train.trainer import Trainer
 
@@ -42,7 +42,7 @@ class Run:
     def train(self, should_stop: Callable[[], bool] = lambda: False) -> Iterator[StepMetrics]:
         """Take the remaining steps. When `should_stop` says so, save after the present one and return."""
         write_text(self.folder.config, self.state.config.model_dump_json(indent=2) + "\n")
-        self.folder.rewind_metrics(self.state.step)
+        self.folder.rewind(self.state.step)
         clock_at_zero = time.perf_counter() - self.state.seconds
         training = self.state.config.training
         for step in range(self.state.step + 1, training.steps + 1):
@@ -55,7 +55,7 @@ class Run:
             except FloatingPointError as error:
                 raise FloatingPointError(
                     f"{error} at step {step}, so the run has stopped. {self.folder.checkpoint} holds step "
-                    f"{self.saved_step}: resume from it with a lower --learning-rate"
+                    f"{self.saved_step}: a lower --learning-rate may help when you resume from it"
                 ) from error
             self.state = self.state.model_copy(update={"step": step, "seconds": row.seconds})
             self.folder.append_metrics(row, durable=saving)
@@ -78,7 +78,7 @@ class Run:
         if step == training.steps or step % training.eval_every == 0:
             tokens = training.final_eval_tokens if step == training.steps else training.eval_tokens
             validation = self.trainer.validate(tokens)
-            validation.record.save(self.folder.record)
+            validation.record.model_copy(update={"step": step}).save(self.folder.record)
             val_loss = validation.loss.mean
         return StepMetrics(
             step=step,
@@ -101,8 +101,7 @@ def new_run(
 ) -> Iterator[Run]:
     """Nothing is written or removed until the settings and the text have proved usable."""
     config = new_config(overrides)
-    if not overwrite:
-        folder.check_unused()
+    folder.check_free(overwrite=overwrite)
     device = resolve_device(config.training.device)
     tokenizer = load_tokenizer(config.training.tokenizer)
     _check_memory(config, tokenizer.vocabulary, device)
@@ -112,15 +111,14 @@ def new_run(
         model = Decoder(config.model, tokenizer.vocabulary).to(device)
     state = RunState(
         config=config,
-        text_uris=[path.resolve().as_uri() for path in texts],
+        text_uris=_uris(texts),
         text_fingerprint=corpus.fingerprint,
         tokenizer=tokenizer.saved,
     )
     run = Run(folder, state, Trainer(model, config, corpus))
     with folder.locked():
-        if overwrite:
-            folder.clear()
-        folder.check_unused()
+        folder.check_free(overwrite=overwrite)  # another run may have come in the meantime
+        folder.clear()
         run.save()
         yield run
 
@@ -133,21 +131,35 @@ def resumed_run(folder: RunFolder, texts: Sequence[Path], overrides: Overrides) 
         checkpoint = Checkpoint.open(folder.path)
         state = checkpoint.state
         config = resumed_config(state.config, overrides)
-        if config.training.steps < state.step + (config.training.steps != state.config.training.steps):
+        steps = config.training.steps
+        if steps != state.config.training.steps and steps <= state.step:
             raise ValueError(f"the run has taken {state.step} steps already: --steps must be more than that")
         model, tokenizer = checkpoint.load_model(resolve_device(config.training.device), torch.float32)
-        texts = texts or [Path(os.fsdecode(unquote_to_bytes(urlsplit(uri).path))) for uri in state.text_uris]
+        texts = texts or _saved_texts(state)
         corpus = _read_corpus(texts, tokenizer, folder)
         if corpus.fingerprint != state.text_fingerprint:
             raise ValueError("cannot resume: the text differs from the one that this run began with")
         trainer = Trainer(model, config, corpus)
         checkpoint.restore_optimizer(trainer.optimizer, model)
-        changes = {"config": config, "text_uris": [path.resolve().as_uri() for path in texts]}
-        yield Run(folder, state.model_copy(update=changes), trainer)
+        run = Run(folder, state.model_copy(update={"config": config, "text_uris": _uris(texts)}), trainer)
+        if run.state != state:
+            run.save()  # or a crash before the next save would undo the changes
+        yield run
+
+
+def _uris(texts: Sequence[Path]) -> list[str]:
+    return [absolute(path).as_uri() for path in texts]
+
+
+def _saved_texts(state: RunState) -> list[Path]:
+    texts = [Path(os.fsdecode(unquote_to_bytes(urlsplit(uri).path))) for uri in state.text_uris]
+    if missing := next((path for path in texts if not path.exists()), None):
+        raise FileNotFoundError(f"the run's text {missing} does not exist: if it has moved, name it again")
+    return texts
 
 
 def _read_corpus(texts: Sequence[Path], tokenizer: Tokenizer, folder: RunFolder) -> Corpus:
-    return Corpus.build(find_domains(texts, skip=folder.path), tokenizer, folder.nearest_existing())
+    return Corpus.build(find_domains(texts), tokenizer, folder.nearest_existing())
 
 
 def _check_memory(config: RunConfig, vocabulary: int, device: torch.device) -> None:

@@ -1,6 +1,8 @@
 """Users' text as named domains of documents, read a piece at a time."""
 
+import os
 import sysconfig
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +11,12 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from turnout._validation import reading
+from turnout.train.folder import RunFolder
 
 _PIECE_CHARACTERS = 1 << 20
 _LONGEST_JSON_LINE = 1 << 28
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-_BUILTIN_CODE_CHARACTERS = 800_000  # about as long as the prose
+_BUILTIN_CODE_CHARACTERS = 400_000  # about as long as the prose
 
 Document = Iterable[str]  # its consecutive pieces
 
@@ -24,37 +27,54 @@ class Domain:
     documents: Callable[[], Iterator[Document]]
 
 
-def find_domains(paths: Sequence[Path], *, skip: Path | None = None) -> list[Domain]:
-    """One domain for each file or folder, or the built-in ones for none. Folders leave out `skip`."""
+def find_domains(paths: Sequence[Path]) -> list[Domain]:
+    """One domain for each file or folder, or the built-in ones for none."""
     if not paths:
         return [Domain("python-docs", _python_prose), Domain("python-code", _python_source)]
-    resolved = [path.resolve() for path in paths]
-    if len(set(resolved)) < len(paths):
-        raise ValueError(f"{next(path for path in resolved if resolved.count(path) > 1)} is given twice")
-    names = [path.name for path in resolved]
+    resolved = Counter(path.resolve() for path in paths)
+    if len(resolved) < len(paths):
+        raise ValueError(f"{resolved.most_common(1)[0][0]} is given twice")
+    for path in paths:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist")
+    return [
+        Domain(name, partial(_documents, list(_files(path, set()))))
+        for name, path in zip(_names(paths), paths, strict=True)
+    ]
+
+
+def absolute(path: Path) -> Path:
+    """Unlike `resolve`, it keeps the name of a link."""
+    return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """They do not depend on the working folder, so a resumed run has the same ones."""
+    paths = list(map(absolute, paths))
+    names = [path.name for path in paths]
     if len(set(names)) < len(names):
-        names = list(map(str, paths))
+        common = os.path.commonpath([path.parent for path in paths])
+        names = [path.relative_to(common).as_posix() for path in paths]
     # File names need not be valid Unicode, but what is saved and shown must be.
-    names = [name.encode(errors="replace").decode() for name in names]
-    return [
-        Domain(name, partial(_documents, _files(path, skip))) for name, path in zip(names, paths, strict=True)
-    ]
+    return [name.encode(errors="replace").decode() for name in names]
 
 
-def _files(path: Path, skip: Path | None) -> list[Path]:
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist")
+def _files(path: Path, visited: set[Path]) -> Iterator[Path]:
+    """Follows links, and reads each folder once. What training has written is not text."""
     if not path.is_dir():
-        return [path]
-    return [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.is_file()
-        and not any(part.startswith(".") or part == "__pycache__" for part in file.relative_to(path).parts)
-        and not (
-            skip and skip.resolve() in file.resolve().parents and skip.resolve() not in path.resolve().parents
-        )
-    ]
+        yield path
+        return
+    if path.resolve() in visited:
+        return
+    visited.add(path.resolve())
+    run = RunFolder(path)
+    left_out = {path / "__pycache__", *(run.files if run.checkpoint.exists() else ())}
+    for child in sorted(path.iterdir()):
+        if child.name.startswith(".") or child in left_out or RunFolder(child).checkpoint.exists():
+            continue
+        # A pipe would block. A broken link is kept, so that reading it says what is missing.
+        if child.is_file() or child.is_dir() or not child.exists():
+            yield from _files(child, visited)
 
 
 def _documents(files: Sequence[Path]) -> Iterator[Document]:
@@ -97,7 +117,12 @@ def _json_documents(path: Path) -> Iterator[Document]:
 def _python_prose() -> Iterator[Document]:
     from pydoc_data.topics import topics
 
-    return ([text] for text in topics.values())
+    seen: set[str] = set()  # topics repeat each other, which would put validation text into training
+    for text in topics.values():
+        fresh = [paragraph for paragraph in text.split("\n\n") if paragraph not in seen]
+        seen.update(fresh)
+        if fresh:
+            yield ["\n\n".join(fresh)]
 
 
 def _python_source() -> Iterator[Document]:

@@ -63,6 +63,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     """ "bytes", a Hugging Face name or folder, or a tokenizer.json."""
     if name == "bytes":
         return ByteTokenizer()
+    if name.endswith(".json") and not Path(name).is_file():
+        raise FileNotFoundError(f"the tokenizer {name} does not exist")
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
@@ -72,8 +74,7 @@ def load_tokenizer(name: str) -> Tokenizer:
         )
         definition = loaded.backend_tokenizer.to_str()
     except Exception as error:  # the tokenizers library raises bare Exceptions
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"cannot load the tokenizer {name!r}: {reason}") from error
+        raise ValueError(f"cannot load the tokenizer {name!r}: {error}") from error
     # A tokenizer that has no token for the end of a document gets a new one.
     end = loaded.eos_token_id if loaded.eos_token_id is not None else max(loaded.get_vocab().values()) + 1
     return HuggingFaceTokenizer(SavedTokenizer(definition=definition, end_of_document=end))

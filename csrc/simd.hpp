@@ -106,7 +106,13 @@ TURNOUT_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #if defined(__AVX512BF16__)
     if constexpr (kPerWord<Op> == 2) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #endif
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // Left to choose, GCC moves the sums between the 16 registers and spills one in the inner loop.
+    asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
     return fma(a, b, sum);
+#endif
 }
 
 // Fills a vector with copies of one word, or of four.

@@ -39,6 +39,10 @@ class Cell(NamedTuple):
         return max(self.compute_floor, self.memory_floor)
 
     @property
+    def has_peers(self) -> bool:
+        return len(self.seconds) > 1
+
+    @property
     def best_peer(self) -> float:
         return min(seconds for name, seconds in self.seconds.items() if name in PEERS)
 
@@ -51,7 +55,7 @@ class Cell(NamedTuple):
         return self.best_peer / self.seconds["turnout"]
 
 
-def measure(shape: Shape, dtype_name: str, routing: str, rounds: int) -> Iterator[Cell]:
+def measure(shape: Shape, dtype_name: str, routing: str, rounds: int, alone: bool) -> Iterator[Cell]:
     dtype = getattr(torch, dtype_name)
     expert_bytes = shape.weights_per_expert * dtype.itemsize
     copies = [
@@ -61,7 +65,7 @@ def measure(shape: Shape, dtype_name: str, routing: str, rounds: int) -> Iterato
     for job, tokens in JOBS.items():
         training = job.startswith("train")
         workload = Workload.build(shape, copies, tokens, training, routing)
-        peers = PEERS[:1] if training else PEERS
+        peers = () if alone else PEERS[:1] if training else PEERS
         contestants = {"turnout": turnout.apply_experts} | {p: transformers_experts(shape, p) for p in peers}
         workload.check(contestants)
         runs = {name: partial(workload.run, contestant) for name, contestant in contestants.items()}
@@ -101,17 +105,19 @@ def row(cell: Cell) -> list[str]:
         tables.milliseconds(cell.floor),
         "compute" if cell.compute_floor > cell.memory_floor else "memory",
         f"{cell.over_floor:.2f}",
-        f"{cell.speedup:.2f}",
+        f"{cell.speedup:.2f}" if cell.has_peers else "",
     ]
 
 
 def summary(cells: list[Cell]) -> str:
-    over_floor, speedups = geometric_mean(c.over_floor for c in cells), [c.speedup for c in cells]
-    return (
-        f"Geometric mean of {len(cells)} cells: **{over_floor:.2f}× the floor**, "
-        f"and **{geometric_mean(speedups):.2f}× as fast** as transformers' faster back end. "
-        f"The smallest speed-up is {min(speedups):.2f}×.\n{machine.description()}."
-    )
+    over_floor = geometric_mean(cell.over_floor for cell in cells)
+    text = f"Geometric mean of {len(cells)} cells: **{over_floor:.2f}× the floor**"
+    if speedups := [cell.speedup for cell in cells if cell.has_peers]:
+        text += (
+            f", and **{geometric_mean(speedups):.2f}× as fast** as transformers' faster back end. "
+            f"The smallest speed-up is {min(speedups):.2f}×"
+        )
+    return f"{text}.\n{machine.description()}."
 
 
 def plot(cells: list[Cell], path: Path) -> None:
@@ -140,11 +146,12 @@ def main() -> None:
     parser.add_argument("--other-shapes", action="store_true", help="odd sizes and those of real models")
     parser.add_argument("--dtype", action="append", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--routing", choices=["even", "skewed", "collapsed"], default="even")
+    parser.add_argument("--alone", action="store_true", help="without transformers, where it takes hours")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--write", action="store_true", help=f"put the table and the plot in {tables.PAGE}")
     options = parser.parse_args()
     if options.write and (
-        options.shape or options.other_shapes or options.dtype or options.routing != "even"
+        options.shape or options.other_shapes or options.dtype or options.alone or options.routing != "even"
     ):
         parser.error("--write is for the standard cells")
 
@@ -153,7 +160,7 @@ def main() -> None:
     table = tables.Table(HEADER)
     for shape in options.shape or (OTHER_SHAPES if options.other_shapes else STANDARD_SHAPES):
         for dtype in options.dtype or ("float32", "bfloat16"):
-            for cell in measure(shape, dtype, options.routing, options.rounds):
+            for cell in measure(shape, dtype, options.routing, options.rounds, options.alone):
                 cells.append(cell)
                 table.add(row(cell))
     print(f"\n{summary(cells)}")

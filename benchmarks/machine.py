@@ -37,7 +37,7 @@ def bandwidth_probes() -> Probes:
 
 @cache
 def product_probes(dtype: torch.dtype) -> Probes:
-    """torch's two libraries: on AMD processors oneDNN is about twice as fast as MKL.
+    """torch's two libraries: on AMD processors with AVX-512 oneDNN is about twice as fast as MKL.
 
     Narrow values can always be widened, so the float32 products count for them too.
     """

@@ -107,8 +107,8 @@ TURNOUT_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
     if constexpr (kPerWord<Op> == 2) return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #endif
 #if defined(__AVX2__) && !defined(__AVX512F__)
-    // Left to choose, GCC moves the sums between the 16 registers and spills one in the inner loop.
-    asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    // With one register to spare at most, GCC and Clang spill sums if they may rename or reorder these.
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;
 #else
     return fma(a, b, sum);

@@ -96,6 +96,14 @@ def test_a_resumed_run_keeps_its_new_settings_and_no_record_from_discarded_steps
     assert [row.get("note") for row in metrics(workspace / "run")] == ["mine"] * 4 + [None] * 5
 
 
+def test_resuming_keeps_a_last_line_whose_line_end_an_editor_removed(workspace):
+    assert train("run", "--steps", 3) == 0
+    path = workspace / "run/metrics.jsonl"
+    path.write_text(path.read_text().rstrip())
+    assert train("run", "--resume", "--steps", 5) == 0
+    assert [row["step"] for row in metrics(workspace / "run")] == [1, 2, 3, 4, 5]
+
+
 def test_flags_can_make_a_config_file_fit(workspace):
     config = workspace / "tiny.toml"
     config.write_text(config.read_text().replace("depth = 2", "depth = 2\ndense_layers = 3"))

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -91,9 +90,12 @@ class RunFolder:
             self.record.unlink()
         with self.metrics.open("a+b") as file:
             file.seek(0)
-            whole_lines = (line for line in file if line.strip() and line.endswith(b"\n"))
-            kept = islice(whole_lines, self._rows_up_to(step))
-            file.truncate(max((file.tell() for _ in kept), default=0))
+            lines, last = filter(bytes.strip, file), b"\n"
+            for _ in range(self._rows_up_to(step)):
+                last = next(lines, last)
+            file.truncate(file.tell())
+            if not last.endswith(b"\n"):
+                file.write(b"\n")
 
     def _rows_up_to(self, step: int) -> int:
         """Lines after that step's are not read: a power cut may have left anything there."""

@@ -146,7 +146,7 @@ def main() -> None:
     parser.add_argument("--other-shapes", action="store_true", help="odd sizes and those of real models")
     parser.add_argument("--dtype", action="append", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--routing", choices=["even", "skewed", "collapsed"], default="even")
-    parser.add_argument("--alone", action="store_true", help="without transformers, where it takes hours")
+    parser.add_argument("--alone", action="store_true", help="leave transformers out")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--write", action="store_true", help=f"put the table and the plot in {tables.PAGE}")
     options = parser.parse_args()

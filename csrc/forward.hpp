@@ -60,22 +60,12 @@ class Forward {
   private:
     explicit Forward(const Problem<T>& problem) : p_(problem) {}
 
-    // Tokens that only fill up a vector are zeroed: leftover bits could be subnormal, which is slow.
-    static void clear_padding(const TokenQuads<Op> quads, Range features) {
-        for (Index t = quads.tokens; t < quads.padded_tokens(); ++t) {
-            for (Index c = features.begin; c < features.end; c += kLanes) quads.put(t, c, Vec{});
-        }
-    }
-
     void gather(const Task<Scratch>& task) const {
         const TokenQuads<Op> x = task.scratch.x;
         const Range tokens = task.share.of(x.tokens, kQuads);
-        const Index d_model = p_.d_model;
-        for (Index t = tokens.begin; t < tokens.end; ++t) {
-            const T* row = p_.token_row(p_.x, task.group.pairs.begin + t);
-            for (Index c = 0; c < d_model; c += kLanes) x.put(t, c, load(row + c, d_model - c));
-        }
-        if (task.share.index == task.share.count - 1) clear_padding(x, {0, d_model});
+        for (Index t = tokens.begin; t < tokens.end; ++t)
+            x.put_row(t, p_.token_row(p_.x, task.group.pairs.begin + t), p_.d_model);
+        if (task.share.index == task.share.count - 1) x.clear_padding({0, p_.d_model});
     }
 
     void project_up(const Task<Scratch>& task) const {
@@ -126,7 +116,7 @@ class Forward {
                 hidden.put(t, unit, value);
             }
         }
-        clear_padding(hidden, block);
+        hidden.clear_padding(block);
     }
 
     void project_down(const Task<Scratch>& task) const {

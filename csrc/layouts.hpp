@@ -86,6 +86,20 @@ struct TokenQuads {
             write(to + quad * kPerVector, read<Quad>(reinterpret_cast<const char*>(&narrowed) + 16 * quad));
         }
     }
+
+    template <class T>
+    TURNOUT_INLINE void put_row(Index token, const T* row, Index features) const {
+        const TokenQuads self = *this;  // a copy stays in registers across the stores
+        for (Index c = 0; c < features; c += kLanes) self.put(token, c, load(row + c, features - c));
+    }
+
+    // Tokens that only fill up a vector are zeroed: leftover bits could be subnormal, which is slow.
+    void clear_padding(Range features) const {
+        const TokenQuads self = *this;
+        for (Index t = self.tokens; t < self.padded_tokens(); ++t) {
+            for (Index c = features.begin; c < features.end; c += kLanes) self.put(t, c, Vec{});
+        }
+    }
 };
 
 // A matrix whose rows are summed over, as the backward products read it: cut into panels Width

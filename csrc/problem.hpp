@@ -15,6 +15,15 @@ struct Group {
     Index size() const { return pairs.size(); }
 };
 
+// Cuts an expert's pairs evenly into groups of at most `largest`, at multiples of `unit`.
+inline void append_groups(std::vector<Group>& groups, Index expert, Range pairs, Index largest, Index unit) {
+    if (pairs.size() == 0) return;
+    for (Share share{0, ceil_div(pairs.size(), largest)}; share.index < share.count; ++share.index) {
+        const Range part = share.of(pairs.size(), unit);
+        groups.push_back({expert, {pairs.begin + part.begin, pairs.begin + part.end}});
+    }
+}
+
 // A (token, expert) choice. `slot` is its position in `experts` and `gates`.
 struct Pair {
     Index token, slot;
@@ -46,18 +55,12 @@ struct Problem : TurnoutCall {
         }
     }
 
-    // The busy experts in ascending order, each cut evenly into groups of at most `largest` pairs.
+    // The busy experts in ascending order, as groups.
     std::vector<Group> groups(Index largest, Index unit) const {
         std::vector<Group> result;
         result.reserve(std::min<Index>(num_experts, pairs.size()));
-        for (Index e = 0; e < num_experts; ++e) {
-            const Index count = offsets[e + 1] - offsets[e];
-            if (count == 0) continue;
-            for (Share share{0, ceil_div(count, largest)}; share.index < share.count; ++share.index) {
-                const Range part = share.of(count, unit);
-                result.push_back({e, {offsets[e] + part.begin, offsets[e] + part.end}});
-            }
-        }
+        for (Index e = 0; e < num_experts; ++e)
+            append_groups(result, e, {offsets[e], offsets[e + 1]}, largest, unit);
         return result;
     }
 

@@ -6,6 +6,7 @@
 
 #include "backward.hpp"
 #include "forward.hpp"
+#include "linear.hpp"
 #include "routing.hpp"
 
 namespace turnout {
@@ -15,6 +16,11 @@ bool is_valid(const TurnoutCall& call) {
     return call.tokens >= 0 && call.top_k >= 0 && call.num_experts > 0 && call.d_model > 0 &&
            call.d_hidden > 0 && call.activation >= 0 && call.activation < TURNOUT_ACTIVATION_COUNT &&
            call.threads > 0 && call.parallel_for;
+}
+
+bool is_valid(const TurnoutLinear& call) {
+    return call.rows >= 0 && (call.ends ? call.groups > 0 : call.groups == 1) && call.inputs > 0 &&
+           call.outputs > 0 && call.threads > 0 && call.parallel_for;
 }
 
 bool is_valid(const TurnoutRouting& r) {
@@ -36,13 +42,13 @@ int status_of(const Arguments& arguments, Body body) {
     }
 }
 
-template <class Pass>
-int run(const TurnoutCall& call, Pass pass) {
+template <template <class> class Typed, class Call, class Pass>
+int run(const Call& call, Pass pass) {
     const int status = status_of(call, [&] {
         switch (call.dtype) {
-            case TURNOUT_FLOAT32: return pass(Problem<float>(call));
-            case TURNOUT_BFLOAT16: return pass(Problem<BFloat16>(call));
-            case TURNOUT_FLOAT16: return pass(Problem<Float16>(call));
+            case TURNOUT_FLOAT32: return pass(Typed<float>(call));
+            case TURNOUT_BFLOAT16: return pass(Typed<BFloat16>(call));
+            case TURNOUT_FLOAT16: return pass(Typed<Float16>(call));
             default: throw Failure{TURNOUT_BAD_ARGUMENT};
         }
     });
@@ -56,14 +62,24 @@ int run(const TurnoutCall& call, Pass pass) {
 using namespace turnout;
 
 int turnout_forward(const TurnoutCall* call, void* y) {
-    return run(*call,
-               [&]<class T>(const Problem<T>& problem) { Forward<T>::compute(problem, static_cast<T*>(y)); });
+    return run<Problem>(
+        *call, [&]<class T>(const Problem<T>& problem) { Forward<T>::compute(problem, static_cast<T*>(y)); });
 }
 
 int turnout_backward(const TurnoutCall* call, const void* grad_y, const TurnoutGradients* gradients) {
     if (!call->preactivations && call->tokens * call->top_k > 0) return TURNOUT_BAD_ARGUMENT;
-    return run(*call, [&]<class T>(const Problem<T>& problem) {
+    return run<Problem>(*call, [&]<class T>(const Problem<T>& problem) {
         Backward<T>::compute(problem, static_cast<const T*>(grad_y), *gradients);
+    });
+}
+
+int turnout_linear(const TurnoutLinear* call, void* y) {
+    return run<Linear>(*call, [&]<class T>(const Linear<T>& linear) { linear.multiply(static_cast<T*>(y)); });
+}
+
+int turnout_linear_gradient(const TurnoutLinear* call, const void* grad_y, void* grad_weights) {
+    return run<Linear>(*call, [&]<class T>(const Linear<T>& linear) {
+        linear.gradient(static_cast<const T*>(grad_y), static_cast<T*>(grad_weights));
     });
 }
 

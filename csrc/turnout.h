@@ -10,7 +10,7 @@ extern "C" {
 
 #define TURNOUT_API __attribute__((visibility("default")))
 
-enum { TURNOUT_INTERFACE_VERSION = 1 };
+enum { TURNOUT_INTERFACE_VERSION = 2 };
 enum { TURNOUT_FLOAT32, TURNOUT_BFLOAT16, TURNOUT_FLOAT16 };
 enum { TURNOUT_SWIGLU, TURNOUT_GEGLU, TURNOUT_GELU, TURNOUT_RELU, TURNOUT_RELU2, TURNOUT_ACTIVATION_COUNT };
 enum { TURNOUT_OK, TURNOUT_BAD_EXPERT, TURNOUT_BAD_ARGUMENT, TURNOUT_NO_MEMORY, TURNOUT_NO_THREADS };
@@ -53,6 +53,23 @@ typedef struct {
 TURNOUT_API int turnout_forward(const TurnoutCall* call, void* y);
 TURNOUT_API int turnout_backward(const TurnoutCall* call, const void* grad_y,
                                  const TurnoutGradients* gradients);
+
+/* y = x * transpose(weights) + bias, with one matrix for each group of consecutive rows. */
+typedef struct {
+    int64_t rows, groups, inputs, outputs;
+    int64_t dtype, transposed;
+    int64_t threads;
+    TurnoutParallelFor parallel_for;
+    const void* x;          /* [rows, inputs] */
+    const int32_t* ends;    /* [groups]: where each ends. Later rows give zeros. Null for one group of all. */
+    TurnoutWeights weights; /* [groups, outputs, inputs], or [groups, inputs, outputs] if transposed */
+    const void* bias;       /* [groups, outputs], or null */
+} TurnoutLinear;
+
+TURNOUT_API int turnout_linear(const TurnoutLinear* call, void* y);
+
+/* Writes [groups, outputs, inputs]. It reads neither the weights nor the bias. */
+TURNOUT_API int turnout_linear_gradient(const TurnoutLinear* call, const void* grad_y, void* grad_weights);
 
 /* One pass of a router. Arrays are contiguous. */
 typedef struct {

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 VARIANTS = ("avx512_bf16", "avx512", "avx2", "neon", "portable")  # fastest first
 VARIANT_VARIABLE = "TURNOUT_CPU_VARIANT"
 BAD_EXPERT, _NO_MEMORY = 1, 3  # statuses, from csrc/turnout.h
-_INTERFACE_VERSION = 1
+_INTERFACE_VERSION = 2
 _PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
 
 
@@ -111,6 +111,8 @@ def _open(variant: str) -> ctypes.CDLL:
         raise NativeUnavailableError(f"{path} was built from another version of Turnout; reinstall")
     functions.turnout_forward.argtypes = [ctypes.c_char_p, ctypes.c_void_p]
     functions.turnout_backward.argtypes = [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p]
+    functions.turnout_linear.argtypes = [ctypes.c_char_p, ctypes.c_void_p]
+    functions.turnout_linear_gradient.argtypes = [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p]
     functions.turnout_choose.argtypes = [ctypes.c_char_p]
     functions.turnout_tally.argtypes = [ctypes.c_char_p, ctypes.c_void_p]
     return functions

@@ -10,7 +10,7 @@ from tests.kernels.problems import Problem, assert_agree, differentiate, exact, 
 from turnout import _library as library
 from turnout import apply_experts, choose_backend
 from turnout.kernels import backends
-from turnout.kernels.grouped import grouped_linear
+from turnout.kernels.products import grouped_linear
 from turnout.kernels.native import experts_backward, experts_forward
 
 
@@ -101,7 +101,8 @@ def test_opcheck(dtype):
         (experts_forward, (*leaves, "swiglu", True)),
         (experts_forward, (*plain, "swiglu", False)),
         (experts_backward, (problem.grad_y(), preactivations, *plain, "swiglu", [True] * 6)),
-        (grouped_linear, (leaves[0], leaves[3], leaves[5], ends)),
+        (grouped_linear, (leaves[0], leaves[3], leaves[5], ends, False)),
+        (grouped_linear, (leaves[0], leaves[3], leaves[5], ends, True)),
     ]:
         assert set(torch.library.opcheck(operation, arguments).values()) == {"SUCCESS"}
 

@@ -146,7 +146,7 @@ def test_the_caller_may_reuse_its_mask_buffer(given_to):
 
 
 def test_seeing_nothing_is_an_error():
-    with pytest.raises(ValueError, match=r"Linear holds no turnout\.MoE"), watch(nn.Linear(2, 2)):
+    with pytest.raises(ValueError, match=r"Linear holds no MoE"), watch(nn.Linear(2, 2)):
         pass
     with watch(Stack()) as seen:
         pass

@@ -123,10 +123,10 @@ class Balancer:
             raise TypeError(
                 f"expected the `seen` of `with turnout.watch(model) as seen`, got {type(seen).__name__}"
             )
-        by_tap = {layer.tap: passes for layer, passes in zip(seen._layers, seen._passes(), strict=True)}
-        if any(layer.tap not in by_tap for layer in self._layers):
+        by_module = {layer.module: passes for layer, passes in zip(seen._layers, seen._passes(), strict=True)}
+        if any(layer.module not in by_module for layer in self._layers):
             raise ValueError("this watch did not cover the balancer's layers: watch the same model")
-        passes = [by_tap[layer.tap] for layer in self._layers]
+        passes = [by_module[layer.module] for layer in self._layers]
         if not any(passes):
             raise RuntimeError("watch saw none of the balancer's layers run")
         return passes

@@ -1,12 +1,15 @@
 """`apply_experts`: dispatch, experts and combine as one differentiable operation."""
 
+from collections.abc import Callable
+
 import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
 from turnout.kernels.autocast import autocast_dtype, narrow, narrow_bank
-from turnout.kernels.backends import backend_for
+from turnout.kernels.backends import backend_for, choose_backend
 from turnout.kernels.checks import check_inputs
+from turnout.kernels.grouped import unfused_experts
 
 
 def apply_experts(
@@ -41,3 +44,22 @@ def apply_experts(
             return apply_experts(*operands, activation=activation, backend=backend)  # type: ignore[arg-type]
     check_inputs(x, experts, gates, w_in, w_out, b_in, b_out, activation)
     return backend_for(backend, x, experts, w_out)(x, experts, gates, w_in, w_out, b_in, b_out, activation)
+
+
+def apply_unfused(
+    x: Tensor,
+    experts: Tensor,
+    gates: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    b_in: Tensor | None,
+    b_out: Tensor | None,
+    activate: Callable[[Tensor], Tensor],
+    finish: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """`apply_experts` with the caller's own functions around the products. Weights may be transposed views."""
+    bank: list[Tensor | None] = [w_in, w_out, b_in, b_out]
+    if dtype := autocast_dtype(x):
+        x, bank = narrow(x, dtype), [None if tensor is None else narrow(tensor, dtype) for tensor in bank]
+    native = choose_backend(x, experts, w_out).backend == "native"
+    return unfused_experts(x, experts, gates, *bank, activate, native=native, finish=finish)  # type: ignore[arg-type, call-arg]

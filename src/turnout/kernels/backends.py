@@ -44,12 +44,21 @@ def choose_backend(
         return Choice("reference", "only it works under torch.func and forward-mode differentiation")
     if obstacle := _native_obstacle(x):
         return Choice("torch", obstacle)
-    if x.dtype == torch.bfloat16 and _has_amx():
-        num_experts, d_model, d_hidden = w_out.shape
-        tokens = experts.numel() // num_experts
-        if tokens >= _AMX_TOKENS and tokens * d_model * d_hidden >= _AMX_MULTIPLY_ADDS:
-            return Choice("torch", "the groups are large, and torch's bfloat16 products use AMX here")
+    num_experts, d_model, d_hidden = w_out.shape
+    if _amx_is_faster(x, experts.numel() // num_experts, d_model * d_hidden):
+        return Choice("torch", "the groups are large, and torch's bfloat16 products use AMX here")
     return _NATIVE
+
+
+def native_suits(x: Tensor, tokens: int, weights: int) -> bool:
+    """Whether the compiled kernel should multiply this many tokens by a matrix of this many weights."""
+    return not _native_obstacle(x) and not _amx_is_faster(x, tokens, weights)
+
+
+def _amx_is_faster(x: Tensor, tokens: int, weights: int) -> bool:
+    if x.dtype != torch.bfloat16 or not _has_amx():
+        return False
+    return tokens >= _AMX_TOKENS and tokens * weights >= _AMX_MULTIPLY_ADDS
 
 
 def check_backend_name(name: str) -> None:

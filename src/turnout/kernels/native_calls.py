@@ -1,4 +1,4 @@
-"""Calls into the compiled kernel. The inputs have passed `check_inputs`."""
+"""Calls into the compiled kernel. Their callers have checked shapes, dtypes and devices."""
 
 import struct
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from turnout.routing.routing import check_expert_range
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CALL = struct.Struct("8q 4P Pqq Pqq 3P")
 _GRADIENTS = struct.Struct("6P")
+_LINEAR = struct.Struct("7q 3P Pqq P")
 
 
 def forward(
@@ -63,6 +64,49 @@ def backward(
     if grads[1] is not None:
         grads[1] = grads[1].to(gates.dtype)
     return [grad for grad in grads if grad is not None]
+
+
+def linear(x: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor | None) -> Tensor:
+    """[..., in] times [groups, out, in], or times [out, in] with no `ends`. Either axis may be dense."""
+    *groups, outputs, inputs = weights.shape
+    strides = weights.stride()
+    transposed = strides[-1] != 1 and strides[-2] == 1
+    if strides[-1] != 1 and not transposed:
+        weights = weights.contiguous()
+        strides = weights.stride()
+    x, bias = x.contiguous(), None if bias is None else bias.contiguous()
+    y = x.new_empty((*x.shape[:-1], outputs))
+    library = load_library()
+    call = _LINEAR.pack(
+        x.numel() // inputs,
+        groups[0] if groups else 1,
+        inputs,
+        outputs,
+        DTYPE_CODES[x.dtype],
+        transposed,
+        torch.get_num_threads(),
+        library.parallel_for,
+        x.data_ptr(),
+        0 if ends is None else ends.data_ptr(),
+        weights.data_ptr(),
+        strides[0],
+        strides[-1 if transposed else -2],
+        0 if bias is None else bias.data_ptr(),
+    )
+    check_status(library.functions.turnout_linear(call, y.data_ptr()))
+    return y
+
+
+def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """[rows, m] and [rows, n] to [groups, m, n]."""
+    left, right = left.contiguous(), right.contiguous()
+    out = POOL.empty((len(ends), left.shape[1], right.shape[1]), left.dtype)
+    library = load_library()
+    sizes = (len(right), len(ends), right.shape[1], left.shape[1], DTYPE_CODES[left.dtype], False)
+    pointers = (library.parallel_for, right.data_ptr(), ends.data_ptr())
+    call = _LINEAR.pack(*sizes, torch.get_num_threads(), *pointers, 0, 0, 0, 0)
+    check_status(library.functions.turnout_linear_gradient(call, left.data_ptr(), out.data_ptr()))
+    return out
 
 
 def _pack(

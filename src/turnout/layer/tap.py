@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from turnout.routing.routing import Routing
+from torch.utils._pytree import tree_leaves
 
 _FIRST, _WILL_BE_REPEATED, REPEAT = range(3)  # kinds of pass
 
@@ -48,11 +47,11 @@ class Tap:
 
         for entry in self.entries_since(()):
             if isinstance(entry, tuple) and entry[2] == _WILL_BE_REPEATED:
-                routing = entry[0]
-                for node in {routing.logits.grad_fn, routing.probs.grad_fn, routing.gates.grad_fn} - {None}:
+                for node in {t.grad_fn for t in tree_leaves(vars(entry[0])) if isinstance(t, Tensor)} - {None}:
                     node.register_prehook(check)
 
-    def publish(self, routing: Routing) -> None:
+    def publish(self, routing: Any) -> None:
+        """It takes a `Routing`, or an adapter's dataclass of the tensors from which one is read."""
         if not self.is_open:
             return
         # Compiled code cannot branch on whether a checkpoint is running it again, so it asks

@@ -1,34 +1,64 @@
-"""Finding a model's MoE layers."""
+"""Finding a model's MoE layers: Turnout's own, and through an adapter those of another library."""
 
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any, Protocol
 
 from torch import nn
 
 from turnout.layer.moe import MoE
 from turnout.layer.tap import Tap
+from turnout.routing.routing import Routing
+
+# By library: the module whose `find_layers(model)` knows its layers. It loads once that library has.
+_ADAPTERS = {"transformers": "turnout.hf.layers"}
+_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.", "base_model.model.")
+
+
+class Hooks(Protocol):
+    def attach(self, stack: ExitStack) -> None:
+        """Hook into the model until `stack` unwinds."""
 
 
 @dataclass(frozen=True, eq=False)
 class WatchedLayer:
+    """An adapter's `hooks` publish whatever they like on the tap, and `read` makes a `Routing` of it.
+
+    With `hooks_bring_mask` they also push a `ModelCall` before each pass.
+    """
+
     name: str
     rule: str
     num_experts: int
     top_k: int
+    module: nn.Module
+    router: nn.Module
     tap: Tap
+    read: Callable[[Any], Routing] | None = None
+    hooks: tuple[Hooks, ...] = ()
+    hooks_bring_mask: bool = False
 
 
 def find_layers(model: nn.Module) -> list[WatchedLayer]:
-    """In the model's order, under the names they have without `torch.compile` or DDP around them."""
+    """In the model's order, under the names they have without `torch.compile`, DDP or PEFT around them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    layers = [
-        WatchedLayer(_plain_name(name), module.router.rule, module.num_experts, module.top_k, module._tap)
-        for name, module in unwrapped(model).named_modules()
-        if isinstance(module, MoE)
-    ]
-    if not layers:
-        raise ValueError(f"{type(model).__name__} holds no turnout.MoE layer")
-    return layers
+    model = unwrapped(model)
+    modules = dict(model.named_modules())
+    found = {
+        name: WatchedLayer(name, moe.router.rule, moe.num_experts, moe.top_k, moe, moe.router, moe._tap)
+        for name, moe in modules.items()
+        if isinstance(moe, MoE)
+    }
+    for library, adapter in _ADAPTERS.items():
+        if library in sys.modules and any(_comes_from(library, kind) for kind in set(map(type, modules.values()))):
+            found |= {layer.name: layer for layer in import_module(adapter).find_layers(model)}
+    if not found:
+        raise ValueError(f"{type(model).__name__} holds no MoE layer, of Turnout's or of transformers'")
+    return [replace(found[name], name=_plain_name(name)) for name in modules if name in found]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -37,6 +67,12 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
 
 
+def _comes_from(library: str, kind: type) -> bool:
+    return any(base.__module__.startswith(f"{library}.") for base in kind.__mro__)
+
+
 def _plain_name(name: str) -> str:
-    wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
-    return ".".join(part for part in name.split(".") if part not in wrappers) or "moe"
+    path = f".{name}."
+    for wrapper in _WRAPPERS:
+        path = path.replace(f".{wrapper}", ".")
+    return path.strip(".") or "moe"

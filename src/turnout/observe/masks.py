@@ -1,12 +1,19 @@
 """Laying what the caller knows about a batch over the tokens that a router saw."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from turnout.routing.routing import NO_EXPERT, Routing
+
+
+@dataclass
+class ModelCall:
+    """Pushed onto a layer's tap, so that the passes after it know their mask."""
+
+    attention_mask: object
 
 
 def per_token(values: Tensor, routing: Routing, what: str) -> Tensor:

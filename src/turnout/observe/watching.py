@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from turnout.layer.tap import REPEAT
 from turnout.observe.layers import WatchedLayer, find_layers, unwrapped
-from turnout.observe.masks import check_attention_mask, columns_of_call, without_padding
+from turnout.observe.masks import ModelCall, check_attention_mask, columns_of_call, without_padding
 from turnout.observe.tally import layer_record, tally
 from turnout.record.record import Record
 from turnout.routing.routing import Routing
@@ -22,13 +21,6 @@ from turnout.routing.routing import Routing
 class Pass(NamedTuple):
     routing: Routing
     grad_was_enabled: bool
-
-
-@dataclass
-class _ModelCall:
-    """Pushed onto every layer's tap, so that the passes after it know their mask."""
-
-    attention_mask: object
 
 
 class Seen:
@@ -66,20 +58,25 @@ class Seen:
 
     def _passes(self) -> list[list[Pass]]:
         # Masks are applied here and not as layers run, where a checkpoint would count the operations.
-        passes = [list(self._masked(entries)) for entries in self._entries()]
+        passes = [list(self._masked(*pair)) for pair in zip(self._layers, self._entries(), strict=True)]
         if not any(passes):
-            raise RuntimeError("watch saw no MoE layer run: call the watched model inside the `with` block")
+            raise RuntimeError(
+                "watch saw no MoE layer run: call the watched model inside the `with` block. "
+                "A compiled transformers model must be watched when it is first called"
+            )
         return passes
 
-    def _masked(self, entries: list[Any]) -> Iterator[Pass]:
+    def _masked(self, layer: WatchedLayer, entries: list[Any]) -> Iterator[Pass]:
         attention_mask = None
         for entry in entries:
-            if isinstance(entry, _ModelCall):
+            if isinstance(entry, ModelCall):
                 attention_mask = entry.attention_mask
                 continue
             routing, grad_was_enabled, kind = entry
             if kind == REPEAT:
                 continue
+            if layer.read is not None:
+                routing = layer.read(routing)
             if self._mask is not None:
                 routing = without_padding(routing, self._mask, "the mask")
             elif attention_mask is not None and routing.mask is None:  # a layer's own mask knows better
@@ -93,7 +90,7 @@ def watch(
     mask: Bool[Tensor, "*tokens"] | None = None,
     sequence_ids: Integer[Tensor, "*tokens"] | None = None,
 ) -> Iterator[Seen]:
-    """Collect the routing of every MoE layer in `model` during the block.
+    """Collect the routing of every MoE layer in `model`, Turnout's or transformers', during the block.
 
     Passes that activation checkpointing repeats are ignored, so backward may run inside the block
     or after it. Every pass is kept until the result is dropped: to stream, watch each batch and
@@ -116,7 +113,10 @@ def watch(
             stack.callback(layer.tap.close)
         stack.callback(seen._finish)
         # Also with a mask, because code that is compiled now would never see a later hook.
-        _follow_attention_mask(unwrapped(model), layers, stack)
+        if unmasked := [layer for layer in layers if not layer.hooks_bring_mask]:
+            _follow_attention_mask(unwrapped(model), unmasked, stack)
+        for hooks in dict.fromkeys(hooks for layer in layers for hooks in layer.hooks):
+            hooks.attach(stack)
         yield seen
 
 
@@ -128,7 +128,7 @@ def _follow_attention_mask(model: nn.Module, layers: list[WatchedLayer], stack: 
 
     def announce(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         mask = {**dict(zip(positional, args, strict=False)), **kwargs}.get("attention_mask")
-        call = _ModelCall(columns_of_call(mask, [*args, *kwargs.values()]))
+        call = ModelCall(columns_of_call(mask, [*args, *kwargs.values()]))
         for layer in layers:
             layer.tap.push(call)
 

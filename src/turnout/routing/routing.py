@@ -18,11 +18,14 @@ class Routing:
     Attributes:
         logits: the router's raw scores, in float32 or wider.
         probs: each token's distribution over the experts.
-        experts: the chosen experts, best first, before any capacity limit. Padding has -1.
+        experts: the chosen experts, before any capacity limit. Padding has -1. Turnout's routers
+            put the best first.
         gates: the weight applied to each choice, and 0 for one that did not run.
         mask: True for real tokens. None if there is no padding.
         dropped: True for choices that a capacity limit turned away. None if there is no limit.
         rule: the name of the routing rule.
+        ranking: the scores by which experts were chosen, if a selection bias makes their order
+            differ from that of the logits.
     """
 
     logits: Float[Tensor, "*tokens num_experts"]
@@ -32,6 +35,7 @@ class Routing:
     mask: Bool[Tensor, "*tokens"] | None = None
     dropped: Bool[Tensor, "*tokens top_k"] | None = None
     rule: str = "custom"
+    ranking: Float[Tensor, "*tokens num_experts"] | None = None
 
     @property
     def num_experts(self) -> int:

@@ -1,0 +1,159 @@
+// A linear map with one matrix for each group of consecutive rows, and its weight gradient. What the
+// fused passes do not cover runs between two of these. A dense layer is the case of one group.
+#pragma once
+
+#include "products.hpp"
+#include "schedule.hpp"
+
+namespace turnout {
+
+template <class T>
+class Linear {
+    using Op = Operand<T>;
+
+    static constexpr Index kLargestGroup = 192;
+    static constexpr Index kColumnUnit = 64;  // a whole number of tiles and panels
+
+    // One group of rows times one share of its outputs.
+    struct Piece {
+        Group group;
+        Share share;
+    };
+
+    // The rows of a group as the product reads them, and a block of its sums.
+    struct Scratch {
+        TokenQuads<Op> quads;
+        Matrix<Op> rows;
+        Matrix<float> sums;
+        Scratch(Carver& memory, const TurnoutLinear& call, Index count)
+            : quads(memory, call.transposed ? 0 : count, call.inputs),
+              rows(memory.matrix<Op>(call.transposed ? count : 0, call.inputs)),
+              sums(memory.matrix<float>(count, kBlockColumns)) {}
+    };
+
+    struct GradientScratch {
+        RowPanels<Op> left;
+        ColumnPanels<Op> right;
+        GradientScratch(Carver& memory, const TurnoutLinear& call, Index count)
+            : left(memory, count, call.outputs), right(memory, count, call.inputs) {}
+    };
+
+  public:
+    explicit Linear(const TurnoutLinear& call) : call_(call) {
+        for (Index e = 0; e < call.groups; ++e) {
+            if (rows_of(e).size() < 0 || rows_of(e).end > call.rows) throw Failure{TURNOUT_BAD_ARGUMENT};
+        }
+    }
+
+    void multiply(T* y) const {
+        std::vector<Group> groups;
+        for (Index e = 0; e < call_.groups; ++e)
+            append_groups(groups, e, rows_of(e), kLargestGroup, kDotTile.vectors * kQuads);
+        run<Scratch>(groups, [&](const Piece& piece, const Scratch& scratch, bool packed, std::byte* memory) {
+            if (!packed) pack(piece.group, scratch);
+            multiply_piece(piece, scratch, memory, y);
+        });
+        std::fill(y + rows_of(call_.groups - 1).end * call_.outputs, y + call_.rows * call_.outputs, T{});
+    }
+
+    void gradient(const T* grad_y, T* grad_weights) const {
+        const Index inputs = call_.inputs, outputs = call_.outputs;
+        std::vector<Group> groups;
+        for (Index e = 0; e < call_.groups; ++e) groups.push_back({e, rows_of(e)});
+        run<GradientScratch>(
+            groups, [&](const Piece& piece, const GradientScratch& scratch, bool packed, std::byte* memory) {
+                const Matrix<T> out{grad_weights + piece.group.expert * outputs * inputs, outputs, inputs,
+                                    inputs};
+                const Range rows = piece.share.of(outputs, kOuterTile.rows);
+                const Index first = piece.group.pairs.begin, count = piece.group.size();
+                if (count == 0) return std::fill(out.row(rows.begin), out.row(rows.end), T{});
+                if (!packed) {
+                    scratch.left.pack({0, count}, [&](Index r) { return grad_y + (first + r) * outputs; });
+                    scratch.right.pack({0, count}, [&](Index r) { return x_row(first + r); });
+                }
+                weight_gradient(scratch.left, scratch.right, rows, out, false, Region{}, memory);
+            });
+    }
+
+  private:
+    Range rows_of(Index e) const {
+        if (!call_.ends) return {0, call_.rows};
+        return {e > 0 ? call_.ends[e - 1] : 0, call_.ends[e]};
+    }
+
+    const T* x_row(Index row) const { return static_cast<const T*>(call_.x) + row * call_.inputs; }
+
+    // Each thread packs a group for itself, and keeps it for as long as its pieces are of that group.
+    // That repeats a little work, but needs no barrier.
+    template <class Memory, class Body>
+    void run(const std::vector<Group>& groups, Body body) const {
+        Threads threads(call_.threads, call_.parallel_for);
+        const auto work_of = [&](const Group& g) {
+            return product_work(g.size(), call_.outputs, call_.inputs);
+        };
+        Index work = 0, largest = 0;
+        for (const Group& group : groups) {
+            work += work_of(group);
+            largest = std::max(largest, group.size());
+        }
+        std::vector<Piece> pieces;
+        for (const Group& group : groups) {
+            const Index count = std::min(ceil_div(work_of(group), threads.task_size(work)),
+                                         ceil_div(call_.outputs, kColumnUnit));
+            for (Index index = 0; index < count; ++index) pieces.push_back({group, {index, count}});
+        }
+        Carver measure{nullptr, kProductScratch};
+        Memory(measure, call_, largest);
+        std::byte* memory = Workspace::of_this_thread().per_group.reserve(threads.count() * measure.used);
+        std::vector<Index> packed_from(threads.count(), -1);
+        threads.run(pieces.size(), work, [&](Index i, Index thread) {
+            const Group& group = pieces[i].group;
+            Carver carver{memory + thread * measure.used, kProductScratch};
+            const bool packed = group.size() == 0 ||
+                                std::exchange(packed_from[thread], group.pairs.begin) == group.pairs.begin;
+            body(pieces[i], Memory(carver, call_, group.size()), packed, carver.buffer);
+        });
+    }
+
+    void pack(const Group& group, const Scratch& scratch) const {
+        const Index inputs = call_.inputs;
+        for (Index r = 0; r < scratch.rows.rows; ++r)
+            copy_row(x_row(group.pairs.begin + r), inputs, scratch.rows.row(r));
+        for (Index t = 0; t < scratch.quads.tokens; ++t)
+            scratch.quads.put_row(t, x_row(group.pairs.begin + t), inputs);
+        scratch.quads.clear_padding({0, inputs});
+    }
+
+    void multiply_piece(const Piece& piece, const Scratch& scratch, std::byte* memory, T* y) const {
+        const Index expert = piece.group.expert, count = piece.group.size(), outputs = call_.outputs;
+        const T* data = static_cast<const T*>(call_.weights.data) + expert * call_.weights.expert_stride;
+        const T* bias = call_.bias ? static_cast<const T*>(call_.bias) + expert * outputs : nullptr;
+        const Range columns = piece.share.of(outputs, kColumnUnit);
+        for (Index first = columns.begin; first < columns.end; first += kBlockColumns) {
+            const Range block = columns.block(first, kBlockColumns);
+            const Matrix<float> sums = scratch.sums.slice_columns({0, block.size()});
+            if (call_.transposed) {
+                const Matrix<const T> weights{data, call_.inputs, outputs, call_.weights.row_stride};
+                project_back(scratch.rows, weights.slice_columns(block), sums, memory);
+            } else {
+                const Matrix<const T> weights{data, outputs, call_.inputs, call_.weights.row_stride};
+                const Region next = block.end < outputs
+                                        ? project_start(count, weights.slice_rows({block.end, outputs}))
+                                        : Region{};
+                project(scratch.quads, weights.slice_rows(block), sums, next, memory);
+            }
+            for (Index r = 0; r < count; ++r) {
+                T* out = y + (piece.group.pairs.begin + r) * outputs;
+                for (Index c = block.begin; c < block.end; c += kLanes) {
+                    Vec value = load(sums.row(r) + (c - first), block.end - c);
+                    if (bias) value += load(bias + c, block.end - c);
+                    store(out + c, value, block.end - c);
+                }
+            }
+        }
+    }
+
+    const TurnoutLinear& call_;
+};
+
+}  // namespace turnout

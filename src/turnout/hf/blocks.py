@@ -1,0 +1,185 @@
+"""Reading one MoE block of a transformers model: what its router scored, and what its experts were given."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from turnout.layer.tap import Tap
+from turnout.routing.routing import NO_EXPERT, Routing
+
+
+@dataclass(frozen=True)
+class Captured:
+    """References alone: an operation inside a hook would be counted by activation checkpointing."""
+
+    shape: tuple[int, ...]
+    router_output: tuple[Tensor, ...]
+    experts: Tensor
+    gates: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A family's function from logits to scores, which need not sum to 1."""
+
+    name: str
+    function: Callable[[Tensor], Tensor]
+
+    def probs(self, logits: Tensor) -> Tensor:
+        if self.name == "softmax":
+            return logits.softmax(-1)
+        if self.name == "sigmoid":
+            return F.logsigmoid(logits).softmax(-1)  # the scores themselves can all underflow
+        return F.normalize(self.function(logits), p=1, dim=-1, eps=1e-30)
+
+
+@dataclass(eq=False)
+class Block:
+    """A router beside experts that use transformers' interface. Subclasses read the families that differ."""
+
+    module: nn.Module
+    router: nn.Module
+    experts: nn.Module
+    scoring: Scoring
+    num_experts: int
+    top_k: int
+    bias: tuple[nn.Module, str] | None  # the owner and name of the selection bias
+
+    # The child of the router whose output is the logits, where the router does not return them.
+    logits_from = ""
+    # The router's attribute that counts its choices, where some of them are not experts.
+    choices_from = ""
+
+    def __post_init__(self) -> None:
+        self.tap = Tap()
+        self._shape: tuple[int, ...] = ()
+        self._router_output: tuple[Tensor, ...] = ()
+
+    def attach(self, stack: ExitStack) -> None:
+        # A wrapper, such as PEFT's, may hold several copies of the router, of which one runs.
+        children = (getattr(part, self.logits_from, None) for part in self.router.modules())
+        sources = [child for child in children if child is not None] if self.logits_from else [self.router]
+        for source in dict.fromkeys(sources):
+            stack.callback(source.register_forward_hook(self._after_router).remove)
+        stack.callback(self.module.register_forward_pre_hook(self._before_block).remove)
+        stack.callback(self.experts.register_forward_pre_hook(self._before_experts).remove)
+
+    def _before_block(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        self._shape = tuple(args[0].shape[:-1]) if args else ()
+
+    def _after_router(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        self._router_output = output if isinstance(output, tuple) else (output,)
+
+    def _before_experts(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if len(args) != 3:
+            raise self._unreadable("its experts were not called with (tokens, choices, gates)")
+        bias = None if self.bias is None else getattr(*self.bias)
+        self.tap.publish(Captured(self._shape, self._router_output, args[1], args[2], bias))
+        self._router_output = ()
+
+    def read(self, captured: Captured) -> Routing:
+        logits = self._logits(captured)
+        logits = logits.reshape(-1, self.num_experts).to(torch.promote_types(logits.dtype, torch.float32))
+        experts, dropped = self.choices(captured, logits)
+        if experts.shape != (len(logits), self.top_k):
+            raise self._unreadable(f"its choices are {list(experts.shape)}, not {[len(logits), self.top_k]}")
+        tokens = captured.shape if captured.shape and torch.Size(captured.shape).numel() == len(logits) else ()
+        tokens = tokens or (len(logits),)
+
+        def shaped(tensor: Tensor) -> Tensor:
+            return tensor.to(logits.device).reshape(*tokens, tensor.shape[-1])
+
+        logits, gates, bias = shaped(logits), shaped(captured.gates), captured.bias
+        dropped = None if dropped is None else shaped(dropped)
+        return Routing(
+            logits,
+            self.scoring.probs(logits),
+            shaped(experts).long(),
+            gates if dropped is None else gates.masked_fill(dropped, 0),
+            dropped=dropped,
+            rule=self.rule,
+            ranking=None if bias is None or bias.is_meta else self.ranking(logits.detach(), bias.detach()),
+        )
+
+    @property
+    def rule(self) -> str:
+        return f"{self.scoring.name}_top_k"
+
+    def choices(self, captured: Captured, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The experts chosen, and which of those were dropped."""
+        return captured.experts.masked_fill(captured.experts == self.num_experts, NO_EXPERT), None
+
+    def ranking(self, logits: Tensor, bias: Tensor) -> Tensor:
+        return self.scoring.function(logits) + bias.flatten().to(logits.device)
+
+    def _logits(self, captured: Captured) -> Tensor:
+        """Families return them in different places, but only they have a column for each expert."""
+        for output in captured.router_output:
+            is_scores = isinstance(output, Tensor) and output.is_floating_point()
+            if is_scores and output.shape[-1] == self.num_experts and output is not captured.gates:
+                return output
+        raise self._unreadable(f"its router gave no logits for {self.num_experts} experts")
+
+    def _unreadable(self, reason: str) -> ValueError:
+        return ValueError(f"Turnout cannot read the routing of {type(self.module).__name__}: {reason}")
+
+
+class SwitchBlock(Block):
+    """Its experts get one-hot rows, which are all zero for a token past the capacity."""
+
+    logits_from = "classifier"
+
+    def choices(self, captured: Captured, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        seated, ran = captured.experts.reshape(-1, self.num_experts).to(logits.device).max(-1, keepdim=True)
+        # The router chooses among probabilities that it has rounded to the model's dtype.
+        wanted = logits.detach().softmax(-1).to(captured.gates.dtype).argmax(-1, keepdim=True)
+        return ran.where(seated > 0, wanted), seated == 0
+
+
+class GemmaBlock(Block):
+    """Its router returns probabilities where the others return logits."""
+
+    logits_from = "proj"
+
+
+class LongcatBlock(Block):
+    """Some choices copy the token. They count as experts, but reach the real ones under other numbers."""
+
+    choices_from = "n_routed_experts"
+
+    def choices(self, captured: Captured, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        return next(output for output in captured.router_output if not output.is_floating_point()), None
+
+
+class ZayaBlock(Block):
+    """Its last choice skips the layer. It counts as an expert, but arrives as expert 0 with no weight."""
+
+    choices_from = "num_router_classes"
+
+    def choices(self, captured: Captured, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        skipped = (captured.experts == 0) & (captured.gates == 0)
+        return captured.experts.masked_fill(skipped, self.num_experts - 1), None
+
+
+class KolibriBlock(Block):
+    """Its bias is added to the logits, and not to the scores."""
+
+    def ranking(self, logits: Tensor, bias: Tensor) -> Tensor:
+        return logits + bias.to(logits.device)
+
+
+# By how the name of the router's class begins.
+SPECIAL_BLOCKS: dict[str, type[Block]] = {
+    "SwitchTransformers": SwitchBlock,
+    "Gemma4": GemmaBlock,
+    "DiffusionGemma": GemmaBlock,
+    "LongcatFlash": LongcatBlock,
+    "Zaya": ZayaBlock,
+    "Kolibri1": KolibriBlock,
+}

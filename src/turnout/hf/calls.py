@@ -1,0 +1,106 @@
+"""Which tokens of a transformers call are real: its attention mask, less the rows that have finished."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import StoppingCriteriaList
+
+from turnout.layer.tap import Tap
+from turnout.observe.masks import ModelCall, columns_of_call
+
+
+@contextmanager
+def replaced(holder: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of one object for the length of a block."""
+    own = vars(holder)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+class FinishedRows:
+    """`generate` feeds padding to a row that has finished, and marks it as real in the attention mask.
+
+    Only its stopping criteria know which rows those are, and it offers no hook on them.
+    """
+
+    def __init__(self, generators: Sequence[Any]) -> None:
+        self._generators = generators
+        self.rows: Tensor | None = None  # for the next call alone
+
+    def attach(self, stack: ExitStack) -> None:
+        for model in self._generators:
+            reporting = partial(self._criteria, model._get_stopping_criteria)
+            stack.enter_context(replaced(model, "_get_stopping_criteria", reporting))
+
+    def _criteria(self, make: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        criteria = make(generation_config, *args, **kwargs)
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        # Beam search asks about candidates, and not about rows.
+        return _Reporting(criteria, self) if pads and (generation_config.num_beams or 1) == 1 else criteria
+
+
+class _Reporting(StoppingCriteriaList):
+    def __init__(self, criteria: Any, finished: FinishedRows) -> None:
+        super().__init__(criteria)
+        self._criteria, self._finished = criteria, finished
+        self._so_far: Tensor | bool = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        done = self._criteria(*args, **kwargs)
+        rows = self._so_far = done | self._so_far
+        self._finished.rows = rows & ~rows.all()  # once all have finished, the next call is not ours
+        return done
+
+
+class ModelCalls:
+    """Tells the taps of one model's blocks about each call of that model."""
+
+    def __init__(self, model: nn.Module, finished: FinishedRows) -> None:
+        self._model, self._finished = model, finished
+        self._parameters: list[str] = []
+        self.taps: list[Tap] = []
+
+    def attach(self, stack: ExitStack) -> None:
+        self._parameters = list(inspect.signature(self._model.forward).parameters)
+        stack.callback(self._model.register_forward_pre_hook(self._announce, with_kwargs=True).remove)
+
+    def _announce(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
+        inputs = [given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None]
+        mask = columns_of_call(_flat_mask(given.get("attention_mask")), inputs)
+        finished, self._finished.rows = self._finished.rows, None
+        if finished is not None and inputs and len(finished) == len(inputs[0]):
+            going = ~finished[:, None].expand(inputs[0].shape[:2])
+            mask = mask.bool() & going.to(mask.device) if isinstance(mask, Tensor) else mask or going
+        call = ModelCall(mask)
+        for tap in self.taps:
+            tap.push(call)
+
+
+def _flat_mask(mask: object) -> object:
+    """[batch, length] from the forms that transformers prepares, as `generate` does for a static cache."""
+    if isinstance(mask, Mapping):
+        mask = mask.get("full_attention", next(iter(mask.values()), None))
+    if not isinstance(mask, Tensor):
+        return mask
+    if mask.dim() != 4:
+        return mask != 0  # in transformers, 0 is padding in any dtype
+    # An additive mask forbids with the lowest number of its dtype, or with one that softmax takes for it.
+    allowed = mask[:, 0] > -1e3 if mask.is_floating_point() else mask[:, 0].bool()
+    queries, keys = allowed.shape[1:]
+    if queries == keys:
+        return allowed.diagonal(dim1=1, dim2=2)
+    # With a cache the diagonal is shifted. A real token attends to itself, so it reaches further
+    # than every token before it.
+    reach = (allowed * torch.arange(1, keys + 1, device=mask.device)).amax(-1).cummax(-1).values
+    return reach.diff(prepend=reach.new_zeros(len(reach), 1)) > 0

@@ -1,0 +1,59 @@
+"""A transformers experts module on Turnout's kernels. Its weights are read where they lie."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int64
+from torch import Tensor, nn
+from transformers import activations
+from transformers.integrations.moe import _default_apply_gate
+
+from turnout.kernels.apply import apply_experts, apply_unfused
+from turnout.routing.routing import NO_EXPERT
+
+# By an activation's class or function: its fused form with a gate, and without one.
+_FUSED: dict[object, tuple[str | None, str | None]] = {
+    activations.SiLUActivation: ("swiglu", None),
+    nn.SiLU: ("swiglu", None),
+    F.silu: ("swiglu", None),
+    activations.GELUActivation: ("geglu", "gelu"),
+    nn.ReLU: (None, "relu"),
+    activations.ReLUSquaredActivation: (None, "relu2"),
+}
+
+
+def experts_forward(
+    module: Any,
+    hidden_states: Float[Tensor, "tokens d_model"],
+    top_k_index: Int64[Tensor, "tokens top_k"],
+    top_k_weights: Float[Tensor, "tokens top_k"],
+) -> Float[Tensor, "tokens d_model"]:
+    """The arguments' names are those of transformers' interface."""
+    up = "gate_up_proj" if module.has_gate else "up_proj"
+    w_in, w_out = getattr(module, up), module.down_proj
+    if module.is_transposed:
+        w_in, w_out = w_in.mT, w_out.mT
+    b_in, b_out = (getattr(module, f"{up}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+    # Expert parallelism marks the choices of other ranks with the number after the last expert.
+    experts = top_k_index.masked_fill(top_k_index == len(w_in), NO_EXPERT).long()
+    x = hidden_states if torch._C._is_any_autocast_enabled() else hidden_states.to(w_in.dtype)
+    operands = (x, experts, top_k_weights, w_in, w_out, b_in, b_out)
+
+    finish = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
+    if finish is None and (activation := fused_activation(module)):
+        y = apply_experts(*operands, activation=activation)
+    else:
+        y = apply_unfused(*operands, module._apply_gate if module.has_gate else module.act_fn, finish)
+    return y.to(hidden_states.dtype)
+
+
+def fused_activation(module: Any) -> str | None:
+    """None where the fused kernel would have to copy the weights, or compute something else."""
+    if module.is_transposed or not module.is_concatenated:
+        return None
+    if module.has_gate and getattr(module._apply_gate, "__func__", None) is not _default_apply_gate:
+        return None
+    function = module.act_fn
+    gated, ungated = _FUSED.get(type(function) if isinstance(function, nn.Module) else function, (None, None))
+    return gated if module.has_gate else ungated

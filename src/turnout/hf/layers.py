@@ -1,0 +1,143 @@
+"""Finding the MoE blocks of transformers models by role, and refusing those that cannot be read right."""
+
+import inspect
+import re
+from collections.abc import Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from turnout.hf.blocks import SPECIAL_BLOCKS, Block, Scoring
+from turnout.hf.calls import FinishedRows, ModelCalls
+from turnout.layer.moe import MoE
+from turnout.observe.layers import WatchedLayer
+
+_SCORINGS = {
+    "softmax": Scoring("softmax", partial(torch.softmax, dim=-1)),
+    "sigmoid": Scoring("sigmoid", torch.sigmoid),
+}
+_SELECTION_BIASES = ("e_score_correction_bias", "expert_bias", "balancing_biases")
+_NAME_OF_A_MIXTURE = re.compile(r"(Experts|MoE|Moe|MoeBlock)$")
+
+
+def find_layers(model: nn.Module) -> list[WatchedLayer]:
+    modules = dict(model.named_modules())
+    models = {name: module for name, module in modules.items() if isinstance(module, PreTrainedModel)}
+    finished = FinishedRows([module for module in models.values() if isinstance(module, GenerationMixin)])
+    calls = {name: ModelCalls(module, finished) for name, module in models.items()}
+    layers = []
+    for name, module in modules.items():
+        if not _holds_experts(module):
+            continue
+        owners = [owner for owner in models if not owner or name.startswith(f"{owner}.")]
+        # Remote code is a transformers model too. Anything else is the user's own business.
+        if not owners and not type(module).__module__.startswith("transformers."):
+            continue
+        for owner in owners:
+            check_not_quantized(models[owner].config)
+        block = _block(module, models[owners[0]].config.model_type if owners else type(module).__name__)
+        # The innermost model is the one that is called in every way of running the outer ones.
+        call = calls[owners[-1]] if owners else None
+        if call:
+            call.taps.append(block.tap)
+        layers.append(
+            WatchedLayer(
+                name,
+                block.rule,
+                block.num_experts,
+                block.top_k,
+                module,
+                block.router,
+                block.tap,
+                read=block.read,
+                hooks=(block, call, finished) if call else (block,),
+                hooks_bring_mask=call is not None,
+            )
+        )
+    return layers
+
+
+def check_not_quantized(config: Any) -> None:
+    """Quantised models swap their experts, and some their routers, for modules that run another way."""
+    if settings := getattr(config, "quantization_config", None):
+        settings = settings if isinstance(settings, dict) else settings.to_dict()
+        is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+        method = settings.get("quant_method", "bitsandbytes" if is_bitsandbytes else "an unknown method")
+        raise ValueError(
+            f"this {config.model_type} model is quantised with {getattr(method, 'value', method)}, which "
+            "Turnout cannot read: use the unquantised weights, or dequantise it with transformers first"
+        )
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    children = module._modules
+    if isinstance(module, MoE) or not children:
+        return False
+    if children.get("experts") is not None:
+        return True
+    # Families that name their parts otherwise. None of them can be read, but they must not pass for dense.
+    has_router = any("router" in name for name in children)
+    return has_router and bool(_NAME_OF_A_MIXTURE.search(type(module).__name__))
+
+
+def _block(module: nn.Module, family: str) -> Block:
+    def refusal(reason: str) -> ValueError:
+        return ValueError(f"Turnout cannot read the routing of {family} models: {reason}")
+
+    experts, router = module._modules.get("experts"), _first([module], "router", "gate")
+    if experts is None or not isinstance(router, nn.Module):
+        raise refusal(f"{type(module).__name__} does not hold a router beside its experts")
+    # Wrappers such as PEFT's stand in for the real modules, so look through all the parts.
+    routers, banks = list(router.modules()), list(experts.modules())
+    names = [type(part).__name__ for part in routers]
+    kind = next((k for start, k in SPECIAL_BLOCKS.items() if any(n.startswith(start) for n in names)), Block)
+    is_switch = kind is SPECIAL_BLOCKS["SwitchTransformers"]
+    if not is_switch and _first(banks, "is_concatenated") is None:
+        raise refusal(f"{type(experts).__name__} does not use transformers' experts interface")
+    if _first(banks, "_is_expert_parallel"):
+        raise refusal("their experts are spread over ranks")
+
+    num_experts = _first(routers, kind.choices_from) or _first(banks, "num_experts")
+    holders = [*routers, module, _first(banks, "config")]
+    top_k = 1 if is_switch else _first(holders, "top_k", "top_k_experts", "num_experts_per_tok")
+    scoring = _scoring(routers, module)
+    if not (isinstance(num_experts, int) and isinstance(top_k, int) and scoring):
+        raise refusal(f"{type(router).__name__} does not say how it scores experts, or how many it takes")
+    biases = ((part, name) for part in (*routers, module) for name in _SELECTION_BIASES)
+    bias = next((place for place in biases if getattr(*place, None) is not None), None)
+    return kind(module, router, experts, scoring, num_experts, top_k, bias)
+
+
+def _first(holders: Iterable[object], *names: str) -> Any:
+    values = (getattr(holder, name, None) for holder in holders for name in names)
+    return next((value for value in values if value is not None), None)
+
+
+def _scoring(routers: list[nn.Module], block: nn.Module) -> Scoring | None:
+    """A router either holds its function, or names it, or calls just one of softmax and sigmoid."""
+    if function := _first(routers, "score_fn", "scoring_function"):
+        name = type(function).__name__.removesuffix("Activation").lower()
+        return _SCORINGS.get(name, Scoring(name, function))
+    if name := _first(routers, "expert_selection_fn"):
+        return _SCORINGS.get(name)
+    for part in (*routers, block):
+        if called := _scorings_called(type(part)):  # type: ignore[arg-type]
+            return _SCORINGS[called[0]] if len(called) == 1 else None
+    return None
+
+
+@cache
+def _scorings_called(kind: type) -> list[str]:
+    methods = (
+        inspect.unwrap(value)
+        for base in kind.__mro__
+        for name, value in vars(base).items()
+        if inspect.isfunction(value) and (name == "forward" or name.startswith("route"))
+    )
+    names = {name for method in methods for name in method.__code__.co_names}
+    if "sparsemixer" in names:  # Phi-MoE's routing function, which is built on softmax
+        return ["softmax"]
+    return [name for name in _SCORINGS if name in names]

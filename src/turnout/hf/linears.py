@@ -1,0 +1,26 @@
+"""The opt-in that also runs a model's dense projections on the CPU kernel."""
+
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from turnout.kernels.dense import linear
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class KernelLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def speed_up_linears(model: Model) -> Model:
+    """Run every plain `nn.Linear` of `model` on the CPU kernel. It changes the model, and returns it.
+
+    The parameters and the saved files stay as they are. On other devices, under autocast and under
+    `torch.compile`, the layers run as before.
+    """
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = KernelLinear
+    return model

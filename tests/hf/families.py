@@ -1,0 +1,118 @@
+"""A tiny random model of every transformers family that has experts."""
+
+import dataclasses
+import inspect
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import CONFIG_MAPPING, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+
+VOCABULARY, WIDTH, EXPERTS, TOP_K, DEPTH = 260, 32, 8, 2, 2
+# These run with the quick tests, and the others with the slow ones.
+MAIN = [
+    "deepseek_v3", "glm4_moe", "gpt_oss", "granitemoe", "minimax_m2", "mixtral", "nemotron_h", "olmoe",
+    "qwen2_moe", "qwen3_moe", "switch_transformers",
+]  # fmt: skip
+
+# A config gets those of these that it knows.
+_SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+    WIDTH: "hidden_size d_model",
+    EXPERTS: "num_experts num_local_experts n_routed_experts moe_num_experts",
+    DEPTH: "num_hidden_layers num_layers num_decoder_layers num_experts_per_tok moe_topk moe_k top_k_experts "
+    "num_attention_heads num_key_value_heads num_heads n_group",
+    0: "first_k_dense_replace num_dense_layers moe_layer_start_index pad_token_id",
+    1: "topk_group n_groups mamba_n_groups bos_token_id",
+    3: "eos_token_id",
+    4: "linear_num_key_heads linear_num_value_heads mamba_num_heads mamba_n_heads index_n_heads",
+    8: "qk_rope_head_dim qk_nope_head_dim mamba_d_state ssm_state_size chunk_size mamba_chunk_size "
+    "hidden_size_per_layer_input",
+    16: "head_dim v_head_dim kv_lora_rank q_lora_rank d_kv linear_key_head_dim linear_value_head_dim "
+    "mamba_head_dim mamba_d_head index_head_dim",
+    24: "intermediate_size moe_intermediate_size d_ff shared_expert_intermediate_size shared_intermediate_size "
+    "moe_shared_expert_intermediate_size expert_ffn_hidden_size ffn_hidden_size dense_intermediate_size",
+    128: "max_position_embeddings",
+}
+_SPECIAL = {
+    "switch_transformers": {
+        "num_sparse_encoder_layers": 2,
+        "num_sparse_decoder_layers": 2,
+        "expert_capacity": 2,
+        "dropout_rate": 0.0,
+        "router_jitter_noise": 0.0,
+        "decoder_start_token_id": 0,
+    },
+    "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "moe"], "moe_latent_size": 16},
+}
+
+
+def with_experts_interface():
+    """The text configs of the modules that use the interface."""
+    sources = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    modules = {path.parent.name for path in sources if b"@use_experts_implementation" in path.read_bytes()}
+    configs = (CONFIG_MAPPING[name] for name in CONFIG_MAPPING if model_type_to_module_name(name) in modules)
+    return sorted({c.model_type for c in configs if not _has_text_config(c) and _known(c) & _EXPERT_COUNTS})
+
+
+_EXPERT_COUNTS = set(_SIZES[EXPERTS].split())
+
+
+def _has_text_config(config_class):
+    return "text_config" in config_class.sub_configs
+
+
+def _known(config_class):
+    fields = dataclasses.fields(config_class) if dataclasses.is_dataclass(config_class) else ()
+    return {field.name for field in fields} | set(inspect.signature(config_class).parameters)
+
+
+def tiny_config(family, **settings):
+    config_class = CONFIG_MAPPING[family]
+    sizes = {name: size for size, names in _SIZES.items() for name in names.split()}
+    known = {name: size for name, size in sizes.items() if name in _known(config_class)}
+    return config_class(**known | deepcopy(_SPECIAL.get(family, {})) | settings)
+
+
+def tiny_model(family, **settings):
+    """Its weights are large enough for the experts to matter, and its selection biases are not 0."""
+    config = tiny_config(family, **settings)
+    loaders = (AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModel)
+    loader = next(loader for loader in loaders if type(config) in loader._model_mapping)
+    torch.manual_seed(0)
+    model = loader.from_config(config)
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("e_score_correction_bias", "expert_bias", "balancing_biases")):
+                tensor.normal_(0, 0.1)
+            elif name.endswith("tid2eid"):
+                tensor.copy_(torch.rand(len(tensor), EXPERTS).topk(tensor.shape[1]).indices)
+            elif {"experts", "router", "gate"} & set(name.split(".")) and tensor.is_floating_point():
+                tensor.normal_(1 if "norm" in name or "scale" in name else 0, 0.3)
+    return model.eval()
+
+
+def call(model, tokens, mask=None, **options):
+    """The logits, or the last hidden states of a model that has no head."""
+    if model.config.is_encoder_decoder:
+        options |= {"decoder_input_ids": tokens, "decoder_attention_mask": mask}
+    return model(input_ids=tokens, attention_mask=mask, use_cache=False, **options)[0]
+
+
+def byte_tokenizer():
+    """One token for each byte, after four special ones."""
+    alphabet = ["<pad>", "<s>", "<unk>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>")
+
+
+def saved_model(folder, family="mixtral", **settings):
+    model = tiny_model(family, **settings)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return model

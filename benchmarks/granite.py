@@ -73,7 +73,9 @@ def main() -> None:
     for name, model in models.items():
         rates = (PROMPT / times[name, "prefill"], NEW_TOKENS / (times[name, "all"] - times[name, "first"]))
         baseline = baseline or rates
-        cells = [cell for rate, base in zip(rates, baseline) for cell in (f"{rate:.1f}", f"{rate / base:.2f}×")]  # noqa: B905
+        cells = [
+            cell for rate, base in zip(rates, baseline) for cell in (f"{rate:.1f}", f"{rate / base:.2f}×")
+        ]
         loss = statistics.mean(float(model(row[None], labels=row[None]).loss) for row in windows)
         table.add([name, *cells, f"{math.exp(loss):.3f}"])
     footer = f"{machine.description()}, transformers {transformers.__version__}."

@@ -98,8 +98,8 @@ class Linear {
         }
         std::vector<Piece> pieces;
         for (const Group& group : groups) {
-            const Index count = std::min(ceil_div(work_of(group), threads.task_size(work)),
-                                         ceil_div(call_.outputs, kColumnUnit));
+            const Index count = std::clamp<Index>(ceil_div(work_of(group), threads.task_size(work)), 1,
+                                                  ceil_div(call_.outputs, kColumnUnit));
             for (Index index = 0; index < count; ++index) pieces.push_back({group, {index, count}});
         }
         Carver measure{nullptr, kProductScratch};

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from copy import deepcopy
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -19,10 +20,10 @@ MAIN = [
 ]  # fmt: skip
 
 # A config gets those of these that it knows.
+_EXPERT_COUNTS = {"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"}
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     WIDTH: "hidden_size d_model",
-    EXPERTS: "num_experts num_local_experts n_routed_experts moe_num_experts",
     DEPTH: "num_hidden_layers num_layers num_decoder_layers num_experts_per_tok moe_topk moe_k top_k_experts "
     "num_attention_heads num_key_value_heads num_heads n_group",
     0: "first_k_dense_replace num_dense_layers moe_layer_start_index pad_token_id",
@@ -37,6 +38,13 @@ _SIZES = {
     "moe_shared_expert_intermediate_size expert_ffn_hidden_size ffn_hidden_size dense_intermediate_size",
     128: "max_position_embeddings",
 }
+_ALL_SPARSE = {"mlp_layer_types": ["sparse"] * DEPTH}
+
+
+def _sections(*sizes):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sizes)}}
+
+
 _SPECIAL = {
     "switch_transformers": {
         "num_sparse_encoder_layers": 2,
@@ -47,6 +55,23 @@ _SPECIAL = {
         "decoder_start_token_id": 0,
     },
     "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "moe"], "moe_latent_size": 16},
+    "beam": _ALL_SPARSE,
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note_vision_encoder": None,  # it takes no text
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [24, 24], "head_dim": 16, **_sections(3, 3, 2)},
+    "deepseek_ocr2_text": _ALL_SPARSE,
+    "flint": {"mlp_only_layers": []},
+    "gemma4_text": {"enable_moe_block": True},
+    "glm4v_moe_text": _sections(2, 1, 1),
+    "glm5_next_text": {"qk_rope_head_dim": 0, **_ALL_SPARSE},
+    "hy_v4_vl_text": _sections(2, 1, 1),
+    "kolibri1_1": {"index_num_heads": 1, "mlp_only_layers": []},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 24},
+    "qwen3_omni_moe_talker_text": None,  # it takes no text
+    "step3p5": {"sliding_window": 4, **_ALL_SPARSE},
+    "zaya": {"num_experts_per_tok": 1},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 4},
 }
 
 
@@ -55,14 +80,10 @@ def with_experts_interface():
     sources = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
     modules = {path.parent.name for path in sources if b"@use_experts_implementation" in path.read_bytes()}
     configs = (CONFIG_MAPPING[name] for name in CONFIG_MAPPING if model_type_to_module_name(name) in modules)
-    return sorted({c.model_type for c in configs if not _has_text_config(c) and _known(c) & _EXPERT_COUNTS})
-
-
-_EXPERT_COUNTS = set(_SIZES[EXPERTS].split())
-
-
-def _has_text_config(config_class):
-    return "text_config" in config_class.sub_configs
+    names = {
+        c.model_type for c in configs if "text_config" not in c.sub_configs and _known(c) & _EXPERT_COUNTS
+    }
+    return sorted(name for name in names if _SPECIAL.get(name, {}) is not None)
 
 
 def _known(config_class):
@@ -73,6 +94,7 @@ def _known(config_class):
 def tiny_config(family, **settings):
     config_class = CONFIG_MAPPING[family]
     sizes = {name: size for size, names in _SIZES.items() for name in names.split()}
+    sizes |= dict.fromkeys(_EXPERT_COUNTS, EXPERTS)
     known = {name: size for name, size in sizes.items() if name in _known(config_class)}
     return config_class(**known | deepcopy(_SPECIAL.get(family, {})) | settings)
 
@@ -80,10 +102,8 @@ def tiny_config(family, **settings):
 def tiny_model(family, **settings):
     """Its weights are large enough for the experts to matter, and its selection biases are not 0."""
     config = tiny_config(family, **settings)
-    loaders = (AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModel)
-    loader = next(loader for loader in loaders if type(config) in loader._model_mapping)
     torch.manual_seed(0)
-    model = loader.from_config(config)
+    model = _builder(type(config))(config)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if name.endswith(("e_score_correction_bias", "expert_bias", "balancing_biases")):
@@ -93,6 +113,16 @@ def tiny_model(family, **settings):
             elif {"experts", "router", "gate"} & set(name.split(".")) and tensor.is_floating_point():
                 tensor.normal_(1 if "norm" in name or "scale" in name else 0, 0.3)
     return model.eval()
+
+
+def _builder(config_class):
+    for loader in (AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModel):
+        if config_class in loader._model_mapping:
+            return loader.from_config
+    # The text part of a larger model, which no Auto class builds alone.
+    modeling = import_module(config_class.__module__.replace("configuration_", "modeling_"))
+    classes = (kind for name, kind in vars(modeling).items() if name.endswith("TextModel"))
+    return next(kind for kind in classes if kind.config_class is config_class)._from_config
 
 
 def call(model, tokens, mask=None, **options):
@@ -108,7 +138,9 @@ def byte_tokenizer():
     tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>"
+    )
 
 
 def saved_model(folder, family="mixtral", **settings):

@@ -95,6 +95,44 @@ LARGE_PROBLEMS = [
 ]
 
 
+@dataclass
+class LinearMap:
+    sizes: list[int]  # the last rows belong to no group
+    width_in: int
+    width_out: int
+    dtype: torch.dtype
+    transposed: bool
+
+    def inputs(self):
+        torch.manual_seed(0)
+        groups = len(self.sizes) - 1
+        weights = torch.randn(groups, self.width_out, self.width_in).to(self.dtype)
+        return (
+            torch.randn(sum(self.sizes), self.width_in).to(self.dtype),
+            weights.mT.contiguous().mT if self.transposed else weights,
+            torch.randn(groups, self.width_out).to(self.dtype),
+            torch.tensor(self.sizes[:-1]).cumsum(0).int(),
+        )
+
+    def grad_y(self):
+        torch.manual_seed(1)
+        return torch.randn(sum(self.sizes), self.width_out).to(self.dtype)
+
+    def exact(self):
+        leaves = x, weights, bias = [tensor.double().requires_grad_() for tensor in self.inputs()[:3]]
+        parts = [rows @ w.T + b for rows, w, b in zip(x.split(self.sizes), weights, bias, strict=False)]
+        y = torch.cat([*parts, x.new_zeros(self.sizes[-1], self.width_out)])
+        grads = torch.autograd.grad(y, leaves, self.grad_y().double())
+        return dict(zip(("y", "x", "weights", "bias"), (y.detach(), *grads), strict=True))
+
+
+def linear_maps():
+    widths = st.sampled_from([1, 7, 64, 257, 1025]) | st.integers(2, 130)
+    sizes = st.lists(st.sampled_from([0, 1, 2, 13, 200, 530]), min_size=2, max_size=5)
+    dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
+    return st.builds(LinearMap, sizes, widths, widths, dtypes, st.booleans())
+
+
 def differentiate(function, inputs, grad_y, names=DIFFERENTIABLE):
     """The output as "y", and the gradient of each named input."""
     leaves = {name: inputs[name].detach().requires_grad_() for name in names if inputs[name] is not None}
@@ -118,6 +156,7 @@ def exact(problem, inputs=None):
 
 def relative_error(actual, expected):
     """Zero only for an exact match where the signal is zero, and NaN for any NaN."""
+    actual, expected = actual.detach(), expected.detach()
     error = (actual.double() - expected.double()).norm()
     return 0.0 if error == 0 else float(error / expected.double().norm())
 

@@ -1,7 +1,7 @@
 // The kernel as a program, for where Python cannot go: under the sanitizers, and under an emulator.
 //
-// Standard input holds problems: 0 for experts or 1 for routing, the sizes, then each array led by
-// its length in bytes. For each, standard output gets the status, then the results. Every array is
+// Standard input holds problems: 0 for experts, 1 for routing or 2 for a linear map, the sizes, then
+// each array led by its length in bytes. For each, standard output gets the status, then the results. Every array is
 // its own allocation of exactly its size, so that AddressSanitizer sees any step past its end.
 #include <cstdio>
 #include <cstdlib>
@@ -94,8 +94,26 @@ void solve_experts() {
     answer(status, out);
 }
 
+void solve_linear() {
+    TurnoutLinear call{};
+    for (int64_t* field : {&call.rows, &call.groups, &call.inputs, &call.outputs, &call.dtype,
+                           &call.transposed, &call.threads}) {
+        *field = Array::read_number(stdin);
+    }
+    const Array x(stdin), weights(stdin), bias(stdin), ends(stdin), grad_y(stdin);
+    call.parallel_for = parallel_for;
+    call.x = x.data;
+    call.ends = static_cast<int32_t*>(ends.data);
+    call.weights = {weights.data, call.inputs * call.outputs, call.transposed ? call.outputs : call.inputs};
+    call.bias = bias.data;
+    const Array out[] = {Array(grad_y.bytes), Array(weights.bytes)};
+    const int status = turnout_linear(&call, out[0].data);
+    answer(status ? status : turnout_linear_gradient(&call, grad_y.data, out[1].data), out);
+}
+
 }  // namespace
 
 int main() {
-    while (true) Array::read_number(stdin) ? solve_routing() : solve_experts();
+    void (*const solvers[])() = {solve_experts, solve_routing, solve_linear};
+    while (true) solvers[Array::read_number(stdin)]();
 }

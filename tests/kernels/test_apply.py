@@ -10,8 +10,8 @@ from tests.kernels.problems import Problem, assert_agree, differentiate, exact, 
 from turnout import _library as library
 from turnout import apply_experts, choose_backend
 from turnout.kernels import backends
-from turnout.kernels.products import grouped_linear
 from turnout.kernels.native import experts_backward, experts_forward
+from turnout.kernels.products import grouped_linear
 
 
 def chosen(inputs):

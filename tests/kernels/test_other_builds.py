@@ -9,7 +9,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from tests.kernels.problems import DIFFERENTIABLE, LARGE_PROBLEMS, Problem, assert_agree, exact, problems
+from tests.kernels.problems import (
+    DIFFERENTIABLE,
+    LARGE_PROBLEMS,
+    Problem,
+    assert_agree,
+    exact,
+    linear_maps,
+    problems,
+)
 from tests.routers import exact_tally, routings
 from turnout._library import runnable_variants
 from turnout.kernels.activations import ACTIVATIONS
@@ -97,6 +105,18 @@ def test_a_bad_expert_number_is_refused_before_it_is_used(runner, number):
     inputs = Problem().inputs()
     inputs["experts"][-1, -1] = number
     assert send(runner, Problem(), inputs) == 1
+
+
+@settings(max_examples=40)
+@given(problem=linear_maps())
+def test_linear_maps(runner, problem):
+    x, weights, bias, ends = problem.inputs()
+    sizes = (len(x), len(weights), problem.width_in, problem.width_out)
+    numbers = (2, *sizes, DTYPE_CODES[x.dtype], problem.transposed, THREADS)
+    stored = (weights.mT if problem.transposed else weights).flatten()
+    assert exchange(runner, numbers, (x, stored, bias, ends, problem.grad_y())) == 0
+    results = {"y": receive(runner, problem.grad_y()), "weights": receive(runner, weights)}
+    assert_agree(results, problem.exact(), x.dtype)
 
 
 @given(routing=routings(padding=False))

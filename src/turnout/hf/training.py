@@ -80,7 +80,9 @@ class _Balancing(TrainerCallback):
         batches, items = original(*args, **kwargs)
         if batches:
             accelerator = self._trainer.accelerator
-            tokens = torch.tensor([float(_real_tokens(batch)) for batch in batches], device=accelerator.device)
+            tokens = torch.tensor(
+                [float(_real_tokens(batch)) for batch in batches], device=accelerator.device
+            )
             on_mean_rank = accelerator.reduce(tokens.clone(), "mean")  # gradients are averaged over ranks
             # At global scope the loss has already weighted this rank against the others.
             shares = on_mean_rank if self._balancer.scope == "global" else tokens
@@ -95,7 +97,9 @@ class _Balancing(TrainerCallback):
 
         def backward(loss: Tensor, **options: Any) -> None:
             if not losses:
-                raise RuntimeError(f"{type(self._trainer).__name__} cannot be balanced: it skips compute_loss")
+                raise RuntimeError(
+                    f"{type(self._trainer).__name__} cannot be balanced: it skips compute_loss"
+                )
             plain_backward(loss + weight * torch.stack(losses).mean().to(loss.device), **options)
 
         with replaced(self, "_losses", losses), replaced(accelerator, "backward", backward):
@@ -143,7 +147,9 @@ def _zeroed(model: nn.Module, names: tuple[str, ...]) -> Iterator[None]:
     """Only while the model runs, so that a checkpoint's config keeps the model's own coefficients."""
     models = [module for module in model.modules() if "config" in vars(module)]
     with ExitStack() as stack:
-        for holder in {id(holder): holder for module in models for holder in (module, module.config)}.values():
+        for holder in {
+            id(holder): holder for module in models for holder in (module, module.config)
+        }.values():
             for name in vars(holder).keys() & names:
                 stack.enter_context(replaced(holder, name, 0.0))
         yield

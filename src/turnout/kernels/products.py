@@ -17,7 +17,9 @@ def grouped_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Ten
     """[pairs, in] times [experts, out, in]. Group e ends at row `ends[e]`; later rows give zeros."""
     if native:
         sizes_agree = weights.dim() == 3 and rows.shape[1:] == weights.shape[2:] and len(weights) == len(ends)
-        _check_native(sizes_agree and (bias is None or bias.shape == weights.shape[:2]), ends, rows, weights, bias)
+        _check_native(
+            sizes_agree and (bias is None or bias.shape == weights.shape[:2]), ends, rows, weights, bias
+        )
         return native_calls.linear(rows, weights, bias, ends.contiguous())
     if _suits_grouped_mm(rows, weights):
         out = F.grouped_mm(rows, weights.mT, offs=ends)
@@ -111,7 +113,9 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if needs_weights:
         # In the weights' own layout, or autograd would copy it into that.
         transposed = weights.stride(-1) != 1
-        grad_weights = grouped_outer(rows, grad, *groups).mT if transposed else grouped_outer(grad, rows, *groups)
+        grad_weights = (
+            grouped_outer(rows, grad, *groups).mT if transposed else grouped_outer(grad, rows, *groups)
+        )
     return (
         grouped_linear(grad, weights.mT, None, *groups) if needs_rows else None,
         grad_weights,
@@ -125,7 +129,12 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     left, right, ends = ctx.saved_tensors
     groups = (ends, ctx.native)
-    return grouped_linear(right, grad, None, *groups), grouped_linear(left, grad.mT, None, *groups), None, None
+    return (
+        grouped_linear(right, grad, None, *groups),
+        grouped_linear(left, grad.mT, None, *groups),
+        None,
+        None,
+    )
 
 
 grouped_linear.register_autograd(_linear_backward, setup_context=_save_operands)

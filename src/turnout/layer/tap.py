@@ -47,7 +47,9 @@ class Tap:
 
         for entry in self.entries_since(()):
             if isinstance(entry, tuple) and entry[2] == _WILL_BE_REPEATED:
-                for node in {t.grad_fn for t in tree_leaves(vars(entry[0])) if isinstance(t, Tensor)} - {None}:
+                for node in {t.grad_fn for t in tree_leaves(vars(entry[0])) if isinstance(t, Tensor)} - {
+                    None
+                }:
                     node.register_prehook(check)
 
     def publish(self, routing: Any) -> None:

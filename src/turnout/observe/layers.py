@@ -54,7 +54,9 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
         if isinstance(moe, MoE)
     }
     for library, adapter in _ADAPTERS.items():
-        if library in sys.modules and any(_comes_from(library, kind) for kind in set(map(type, modules.values()))):
+        if library in sys.modules and any(
+            _comes_from(library, kind) for kind in set(map(type, modules.values()))
+        ):
             found |= {layer.name: layer for layer in import_module(adapter).find_layers(model)}
     if not found:
         raise ValueError(f"{type(model).__name__} holds no MoE layer, of Turnout's or of transformers'")

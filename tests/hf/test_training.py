@@ -1,0 +1,147 @@
+"""`turnout.hf.balance` in transformers' own `Trainer`, with plain SGD: Adam would hide a constant factor."""
+
+import json
+import os
+
+import pytest
+import torch
+import torch.multiprocessing as mp
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import Trainer, TrainingArguments
+
+import turnout.hf
+from tests.hf.families import tiny_model
+from tests.kernels.problems import relative_error
+from tests.routers import textbook_score
+
+ROUTER, COEFFICIENT = "model.layers.0.mlp.gate.weight", 0.5
+
+
+def example(length, seed):
+    tokens = torch.randint(4, 200, (12,), generator=torch.Generator().manual_seed(seed))
+    real = torch.arange(12) < length
+    return {"input_ids": tokens, "attention_mask": real.long(), "labels": tokens.where(real, -100)}
+
+
+UNEVEN = [example(length, seed) for seed, length in enumerate([3, 12, 7, 10])]
+
+
+def new_trainer(model, rows, folder, batch=1, accumulation=1, **settings):
+    defaults = {"max_steps": 1, "learning_rate": 1.0, "max_grad_norm": 0, "save_strategy": "no"}
+    arguments = TrainingArguments(
+        folder,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=accumulation,
+        optim="sgd",
+        logging_steps=1,
+        use_cpu=True,
+        disable_tqdm=True,
+        **defaults | settings,
+    )
+    return Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+
+
+def router_gradient(rows, folder, scope="micro_batch", own_loss=False, **settings):
+    model = tiny_model("mixtral", output_router_logits=own_loss, router_aux_loss_coef=3.0)
+    before = model.get_parameter(ROUTER).detach().clone()
+    trainer = new_trainer(model, rows, folder, **settings)
+    turnout.hf.balance(trainer, coefficient=COEFFICIENT, scope=scope)
+    trainer.train()
+    assert model.router_aux_loss_coef == model.config.router_aux_loss_coef == 3.0
+    return before - model.get_parameter(ROUTER).detach()
+
+
+def expected_gradient(rows, per_sequence=False):
+    model = tiny_model("mixtral", router_aux_loss_coef=0.0)
+    batch = torch.utils.data.default_collate(rows)
+    output, real = model(**batch, output_router_logits=True), batch["attention_mask"].bool()
+    groups = (
+        [real & (torch.arange(len(rows)) == n)[:, None] for n in range(len(rows))] if per_sequence else [real]
+    )
+    scores = [
+        textbook_score(logits[group.flatten()], 2) * group.sum() / real.sum()
+        for logits in output.router_logits
+        for group in groups
+    ]
+    loss = output.loss + COEFFICIENT * sum(scores) / len(output.router_logits)
+    return torch.autograd.grad(loss, model.get_parameter(ROUTER))[0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"accumulation": 4}, {"accumulation": 3}, {"own_loss": True}, {"gradient_checkpointing": True}],
+    ids=str,
+)
+def test_a_repeated_micro_batch_gives_one_gradient(tmp_path, settings):
+    gradient = router_gradient(UNEVEN[2:3] * 4, tmp_path, **settings)
+    assert relative_error(gradient, expected_gradient(UNEVEN[2:3])) < 1e-4
+
+
+@pytest.mark.parametrize(("batch", "accumulation"), [(4, 1), (2, 2), (1, 4)])
+def test_micro_batches_weigh_as_much_as_their_tokens(tmp_path, batch, accumulation):
+    gradient = router_gradient(UNEVEN, tmp_path, "sequence", batch=batch, accumulation=accumulation)
+    assert relative_error(gradient, expected_gradient(UNEVEN, per_sequence=True)) < 1e-4
+
+
+def on_rank(rank, ranks, folder):
+    torch.set_num_threads(1)
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    for scope, layout in (("global", {"batch": 4 // ranks}), ("sequence", {"accumulation": 4 // ranks})):
+        gradient = router_gradient(UNEVEN, folder, scope, **layout)
+        assert relative_error(gradient, expected_gradient(UNEVEN, scope == "sequence")) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_give_the_gradient_of_one_process(tmp_path, ranks):
+    mp.spawn(on_rank, (ranks, tmp_path), ranks)
+
+
+def test_the_load_is_logged_and_the_loss_stays_the_tasks(tmp_path):
+    model = tiny_model("mixtral", output_router_logits=True, router_aux_loss_coef=3.0)
+    batch = torch.utils.data.default_collate(UNEVEN)
+    with turnout.watch(model) as seen:
+        task_loss = model(**batch, output_router_logits=False).loss.item()
+    trainer = new_trainer(model, UNEVEN, tmp_path, accumulation=4, save_strategy="steps", save_steps=1)
+    turnout.hf.balance(trainer)
+    trainer.train()
+    logged, record = trainer.state.log_history[0], seen.record()
+    assert (logged["loss"], logged["moe/score"]) == pytest.approx((task_loss, record.score), rel=1e-5)
+    assert logged["moe/max_load"] == max(layer.max_load for layer in record.layers)
+    assert json.loads((tmp_path / "checkpoint-1/config.json").read_text())["router_aux_loss_coef"] == 3.0
+    with pytest.raises(ValueError, match="already balanced"):
+        turnout.hf.balance(trainer)
+
+
+def test_reentrant_checkpointing_is_an_error(tmp_path):
+    options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        router_gradient(UNEVEN, tmp_path, **options)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("freeze", [False, True])
+def test_lora_on_the_experts_reloads_in_stock_peft(tmp_path, family, freeze):
+    model, tokens = tiny_model(family), UNEVEN[1]["input_ids"][None]
+    untuned = model(tokens).logits
+    model.set_experts_implementation("turnout")
+    targets = ["experts.gate_up_proj", "experts.down_proj", "router.weight"]
+    tuned = get_peft_model(model, LoraConfig(target_modules=[], target_parameters=targets))
+    trainer = new_trainer(tuned, UNEVEN, tmp_path, max_steps=3, gradient_checkpointing=True)
+    turnout.hf.balance(trainer, freeze_routers=freeze)
+    trainer.train()
+    moved = {name for name, weight in tuned.named_parameters() if "lora_B" in name and weight.any()}
+    assert (sum("experts" in name for name in moved), sum("router" in name for name in moved)) == (
+        4,
+        2 * (not freeze),
+    )
+    tuned.save_pretrained(tmp_path / "adapter")
+    reloaded = PeftModel.from_pretrained(tiny_model(family), tmp_path / "adapter")(tokens).logits
+    assert (
+        relative_error(reloaded, tuned.eval()(tokens).logits)
+        < 1e-5
+        < 1e-3
+        < relative_error(reloaded, untuned)
+    )

@@ -1,4 +1,4 @@
-"""A real MoE end to end: transformers' default beside Turnout's kernels, in one process on the same weights."""
+"""A real MoE end to end: transformers' default beside Turnout's kernels, on the same weights."""
 
 import argparse
 import math
@@ -15,10 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import turnout.hf
 from benchmarks import machine
 from benchmarks.tables import Table, replace_section
-from benchmarks.timing import interleaved
+from benchmarks.timing import medians
 from turnout.train.text import find_domains
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+DEFAULT = "transformers' default"
 PROMPT, CONTEXT, NEW_TOKENS, PERPLEXITY_WINDOWS = 512, 32, 32, 8
 
 
@@ -32,9 +33,6 @@ def english(tokenizer: Callable[..., dict[str, list[int]]], windows: int, length
 
 def contestants(name: str) -> dict[str, nn.Module]:
     default = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    # Loading maps the file. Copies lie in ordinary memory for all, whatever the disk cache does.
-    for parameter in default.parameters():
-        parameter.data = parameter.data.clone()
 
     def twin() -> nn.Module:
         model = deepcopy(default, {id(parameter): parameter for parameter in default.parameters()})
@@ -42,10 +40,21 @@ def contestants(name: str) -> dict[str, nn.Module]:
         return model
 
     return {
-        "transformers' default": default,
+        DEFAULT: default,
         '`experts_implementation="turnout"`': twin(),
         "… and `speed_up_linears`": turnout.hf.speed_up_linears(twin()),
     }
+
+
+def floor_rates(model: nn.Module, seconds: dict[str, float]) -> tuple[float, float]:
+    """Tokens per second if the weights' products were all the work: at the dense rate, or at bandwidth."""
+    share = model.config.num_experts_per_tok / model.config.num_local_experts
+    layers = model.model.layers.named_parameters()
+    active = sum(weight.numel() * (share if ".experts." in name else 1) for name, weight in layers)
+    return (
+        machine.product_probes(torch.bfloat16).best_rate(seconds) / (2 * active),
+        machine.bandwidth_probes().best_rate(seconds) / (2 * (active + model.lm_head.weight.numel())),
+    )
 
 
 @torch.inference_mode()
@@ -61,23 +70,27 @@ def main() -> None:
     def generate(model: nn.Module, count: int) -> None:
         model.generate(windows[:1, :CONTEXT], min_new_tokens=count, max_new_tokens=count, do_sample=False)
 
-    jobs = {}
+    jobs = machine.product_probes(torch.bfloat16).ways | machine.bandwidth_probes().ways
     for name, model in models.items():
         jobs[name, "prefill"] = partial(model, windows[:1], logits_to_keep=1)
         jobs[name, "first"] = partial(generate, model, 1)
         jobs[name, "all"] = partial(generate, model, 1 + NEW_TOKENS)
-    times = {job: statistics.median(seconds) for job, seconds in interleaved(jobs, options.rounds).items()}
+    times = medians(jobs, options.rounds)
+
+    rates = {
+        name: (PROMPT / times[name, "prefill"], NEW_TOKENS / (times[name, "all"] - times[name, "first"]))
+        for name in models
+    }
+
+    def cells(pair: tuple[float, float]) -> list[str]:
+        beside_default = zip(pair, rates[DEFAULT], strict=True)
+        return [cell for rate, base in beside_default for cell in (f"{rate:.1f}", f"{rate / base:.2f}×")]
 
     table = Table(["", "prefill, tokens/s", "speed-up", "decoding, tokens/s", "speed-up", "perplexity"])
-    baseline = None
     for name, model in models.items():
-        rates = (PROMPT / times[name, "prefill"], NEW_TOKENS / (times[name, "all"] - times[name, "first"]))
-        baseline = baseline or rates
-        cells = [
-            cell for rate, base in zip(rates, baseline) for cell in (f"{rate:.1f}", f"{rate / base:.2f}×")
-        ]
         loss = statistics.mean(float(model(row[None], labels=row[None]).loss) for row in windows)
-        table.add([name, *cells, f"{math.exp(loss):.3f}"])
+        table.add([name, *cells(rates[name]), f"{math.exp(loss):.3f}"])
+    table.add(["the hardware's limit", *cells(floor_rates(models[DEFAULT], times)), ""])
     footer = f"{machine.description()}, transformers {transformers.__version__}."
     print(footer)
     if options.write:

@@ -4,7 +4,7 @@ import torch
 from hypothesis import strategies as st
 from torch import nn
 
-from turnout import MoE, Routing
+from turnout import MoE, Routing, watch
 
 
 def steered(num_experts=2, top_k=1):
@@ -75,3 +75,12 @@ def exact_tally(routing):
     ]
     totals = torch.tensor([len(logits), logits.logsumexp(-1).square().sum()], dtype=torch.float64)
     return torch.cat([totals, *counts, probs.sum(0)])
+
+
+def record_of(*layer_logits, top_k=1, sequence_ids=None):
+    """With its detail, through `watch`. Each layer gets its own logits."""
+    layers = nn.ModuleList(steered(logits.shape[-1], top_k) for logits in layer_logits).eval()
+    with torch.no_grad(), watch(layers, sequence_ids=sequence_ids) as seen:
+        for layer, logits in zip(layers, layer_logits, strict=True):
+            layer(logits)
+    return seen.record(detail=True)

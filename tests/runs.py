@@ -45,3 +45,25 @@ def untimed(rows):
 
 def tensors(folder):
     return load_file(folder / "checkpoint.safetensors")
+
+
+def json_of(capsys, *arguments):
+    capsys.readouterr()
+    assert turnout(*arguments, "--json") == 0, capsys.readouterr().err
+    return json.loads(capsys.readouterr().out)
+
+
+def output_of(capsys, *arguments):
+    """On one line, wherever the terminal wrapped it."""
+    capsys.readouterr()
+    assert turnout(*arguments) == 0, capsys.readouterr().err
+    return " ".join(capsys.readouterr().out.split())
+
+
+def error_of(capsys, *arguments):
+    capsys.readouterr()
+    assert turnout(*arguments) == 1
+    out, error = capsys.readouterr()
+    assert (out, error.count("\n")) == ("", 1), error
+    assert "traceback" not in error
+    return error

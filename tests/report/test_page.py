@@ -1,16 +1,13 @@
-import shutil
-
 import numpy as np
 import pytest
 
+from tests.report.browser import MARKUP, opened
 from tests.runs import metrics, train
 from turnout import Record
 from turnout.record.layer import LayerRecord
 from turnout.report.history import MOST_POINTS, History
 from turnout.report.terminal import load_table, plain_console
 from turnout.train.metrics import StepMetrics
-
-MARKUP = '<img src=x onerror="alert(1)">'
 
 
 def test_long_runs_are_thinned_to_means():
@@ -36,25 +33,14 @@ def test_the_table_shows_collapse_among_many_experts(capsys):
 
 @pytest.mark.slow
 def test_the_page_draws_the_saved_figures_offline(workspace):
-    from playwright.sync_api import sync_playwright
-
     (workspace / MARKUP).write_text("0123456789" * 100)
     assert train("run", MARKUP) == 0
-    address, events = (workspace / "run/report.html").as_uri(), []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_context(offline=True).new_page()
-        for event in ("pageerror", "dialog"):
-            page.on(event, lambda what: events.append(what))
-        page.on("request", lambda request: events.append(request.url))
-        page.goto(address)
-        page.wait_for_function("document.querySelectorAll('.js-plotly-plot').length == 8")
+    with opened(workspace / "run/report.html") as page:
         loss, _, _, heat, *_ = page.evaluate(
             """[...document.querySelectorAll('.js-plotly-plot')].map(({_fullData: [trace]}) =>
                 trace.z ? trace.z.map(row => [...row]) : [...trace.y])"""
         )
         labels = page.locator(".ytick").all_text_contents()
-    assert [event for event in events if not str(event).startswith("data:")] == [address]
     assert loss == pytest.approx([row["loss"] for row in metrics(workspace / "run")])
     counts = np.array([layer.counts for layer in Record.load(workspace / "run/record.json").layers])
     np.testing.assert_allclose(heat, counts / counts.mean(1, keepdims=True), rtol=1e-6)

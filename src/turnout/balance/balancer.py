@@ -106,11 +106,15 @@ class Balancer:
         if update and not submitted:
             raise RuntimeError("nothing was submitted: call balancer.loss(seen) before balancer.step()")
         layers = [
-            layer_record(layer, values, None if self.scope == "global" else local_score_sum)
+            layer_record(layer.name, layer, values, None if self.scope == "global" else local_score_sum)
             for layer, values, local_score_sum in zip(self._layers, tallies, score_sums, strict=True)
         ]
         return Record(
-            scope=self.scope, coefficient=self.coefficient, z_coefficient=self.z_coefficient, layers=layers
+            stage="training",
+            scope=self.scope,
+            coefficient=self.coefficient,
+            z_coefficient=self.z_coefficient,
+            layers=layers,
         )
 
     def _zero_sums(self) -> list[Tensor]:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from turnout._version import __version__
-from turnout.cli import evaluate, generate, info, report, train
+from turnout.cli import audit, compare, evaluate, generate, info, report, score, train
 from turnout.report.terminal import printable
 
 TRACEBACK_VARIABLE = "TURNOUT_TRACEBACK"
@@ -19,6 +19,9 @@ app = typer.Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
 )
 app.command("train")(train.train)
+app.command("audit")(audit.audit)
+app.command("score")(score.score)
+app.command("compare")(compare.compare)
 app.command("generate")(generate.generate)
 app.command("eval")(evaluate.evaluate)
 app.command("report")(report.report)
@@ -30,7 +33,7 @@ def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False,
 ) -> None:
-    """Train sparse Mixture-of-Experts models, and see where the tokens went."""
+    """Train or audit sparse Mixture-of-Experts models, and see where the tokens went."""
     if version:
         print(f"turnout {__version__}")
         raise typer.Exit
@@ -60,7 +63,7 @@ def _cause(error: Exception) -> str:
     match error:
         case OSError(filename=str(path), strerror=str(reason)):
             return f"{path}: {reason}"
-        case ModuleNotFoundError(name="transformers" | "tokenizers"):
+        case ModuleNotFoundError(name="transformers" | "tokenizers" | "peft"):
             return f"this needs {error.name}: install Turnout with its 'hf' extra"
         case ValueError() | OSError() | MemoryError() | FloatingPointError() if str(error):
             return str(error)

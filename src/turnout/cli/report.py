@@ -15,7 +15,7 @@ def report(
     ],
     as_json: Json = False,
 ) -> None:
-    """Draw report.html again from a run's saved files. The run may still be going."""
+    """Draw report.html again from the saved files of a run or an audit. A run may still be going."""
     from turnout.report.page import write_report
     from turnout.train.folder import RunFolder
 

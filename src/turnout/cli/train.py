@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from turnout.cli.options import DEVICE_HELP, TEXT_HELP, Json
+from turnout.cli.options import DEVICE_HELP, Json, Texts
 
 if TYPE_CHECKING:
     from turnout.train.run import Run
@@ -19,10 +19,7 @@ if TYPE_CHECKING:
 
 def train(
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the checkpoint, metrics and report.")],
-    texts: Annotated[
-        list[Path] | None,
-        Argument(metavar="TEXT", help=f"{TEXT_HELP} By default, Python's own docs and source."),
-    ] = None,
+    texts: Texts = None,
     config: Annotated[
         Path | None, Option(metavar="FILE", help="A TOML file of settings. Flags override it.")
     ] = None,

@@ -5,16 +5,25 @@ It has no graph. float64 holds counts exactly up to 2⁵³.
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from turnout.observe.layers import WatchedLayer
-from turnout.record.layer import LayerRecord
+from turnout.record.layer import Detail, LayerRecord
 from turnout.routing import native
 from turnout.routing.routing import Routing
 from turnout.routing.sums import count_choices, sum_dtype, sum_probs, sum_z
+
+
+class Described(Protocol):
+    @property
+    def rule(self) -> str: ...
+    @property
+    def num_experts(self) -> int: ...
+    @property
+    def top_k(self) -> int: ...
 
 
 def tally(routings: Sequence[Routing], num_experts: int, device: torch.device) -> Float[Tensor, " sums"]:
@@ -47,12 +56,16 @@ def counts_of(sums: Tensor) -> Tensor:
 
 
 def layer_record(
-    layer: WatchedLayer, sums: Sequence[float], local_score_sum: float | None = None
+    name: str,
+    layer: Described,
+    sums: Sequence[float],
+    local_score_sum: float | None = None,
+    detail: Detail | None = None,
 ) -> LayerRecord:
     tokens, z_sum, *per_expert = sums
     size = layer.num_experts
     return LayerRecord(
-        name=layer.name,
+        name=name,
         rule=layer.rule,
         num_experts=size,
         top_k=layer.top_k,
@@ -62,4 +75,5 @@ def layer_record(
         prob_sums=per_expert[2 * size :],
         z_sum=z_sum,
         local_score_sum=local_score_sum,
+        detail=detail,
     )

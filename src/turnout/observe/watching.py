@@ -11,10 +11,18 @@ from jaxtyping import Bool, Integer
 from torch import Tensor, nn
 
 from turnout.layer.tap import REPEAT
+from turnout.observe.detail import measure_detail
 from turnout.observe.layers import WatchedLayer, find_layers, unwrapped
-from turnout.observe.masks import ModelCall, check_attention_mask, columns_of_call, without_padding
+from turnout.observe.masks import (
+    ModelCall,
+    check_attention_mask,
+    columns_of_call,
+    sequence_numbers,
+    without_padding,
+)
 from turnout.observe.tally import layer_record, tally
-from turnout.record.record import Record
+from turnout.record.layer import Detail
+from turnout.record.record import Record, Stage
 from turnout.routing.routing import Routing
 
 
@@ -32,6 +40,7 @@ class Seen:
         self._mask, self._sequence_ids = (None if t is None else t.clone() for t in (mask, sequence_ids))
         self._heads_at_start = [layer.tap.head for layer in layers]
         self._final_entries: list[list[Any]] | None = None
+        self._stage: Stage | None = None
 
     @property
     def routings(self) -> dict[str, list[Routing]]:
@@ -39,13 +48,26 @@ class Seen:
         pairs = zip(self._layers, self._passes(), strict=True)
         return {layer.name: [routing for routing, _ in passes] for layer, passes in pairs}
 
-    def record(self) -> Record:
-        """The sums over every pass in this process."""
+    def record(self, *, detail: bool = False) -> Record:
+        """The sums over every pass in this process.
+
+        With `detail` it can also be judged for near ties, and for balance that needs many sequences.
+        """
         layers = []
         for layer, routings in zip(self._layers, self.routings.values(), strict=True):
-            sums = tally(routings, layer.num_experts, torch.device("cpu"))
-            layers.append(layer_record(layer, sums.tolist()))
-        return Record(layers=layers)
+            sums = tally(routings, layer.num_experts, torch.device("cpu")).tolist()
+            extra = sum(map(self._detail, routings), Detail()) if detail else None
+            layers.append(layer_record(layer.name, layer, sums, detail=extra))
+        return Record(stage=self._stage or self._present_stage(), layers=layers)
+
+    def _detail(self, routing: Routing) -> Detail:
+        knows_sequences = self._sequence_ids is not None or routing.experts.dim() > 2
+        return measure_detail(
+            routing, sequence_numbers(routing, self._sequence_ids) if knows_sequences else None
+        )
+
+    def _present_stage(self) -> Stage:
+        return "training" if self._layers[0].module.training else "evaluation"
 
     def _entries(self) -> list[list[Any]]:
         if self._final_entries is not None:
@@ -55,6 +77,7 @@ class Seen:
 
     def _finish(self) -> None:
         self._final_entries, self._heads_at_start = self._entries(), []
+        self._stage = self._present_stage()
 
     def _passes(self) -> list[list[Pass]]:
         # Masks are applied here and not as layers run, where a checkpoint would count the operations.

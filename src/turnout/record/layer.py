@@ -1,5 +1,7 @@
 """`LayerRecord`: one layer's sums, and the figures that follow from them."""
 
+import os
+from collections.abc import Sequence
 from operator import add
 from typing import Any, Self
 
@@ -7,7 +9,32 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, compute
 
 # Derived figures are saved for readers of the file, and computed again on loading.
 RECORD_CONFIG = ConfigDict(frozen=True, extra="ignore", ser_json_inf_nan="strings")
+TIE_GAP = 0.1  # two logits are near-tied if they differ by less than this over E
 _ROUNDED_ONE = 1.001
+_LONGEST_PLAIN_NAME = 20
+
+
+class Detail(BaseModel):
+    """Sums that only findings need. The last three are 0 where the sequences are unknown.
+
+    Attributes:
+        near_ties: the tokens whose last choice was near-tied with the next best expert.
+        spread_sum: the standard deviation of a token's logits, summed over the tokens.
+        pairs: the pairs of tokens that lie in one sequence.
+        matches: the experts that both tokens of such a pair chose, summed over the pairs.
+        sequence_score_sum: the S of each token's own sequence, summed over the tokens.
+    """
+
+    model_config = RECORD_CONFIG
+
+    near_ties: NonNegativeInt = 0
+    spread_sum: float = 0.0
+    pairs: NonNegativeInt = 0
+    matches: NonNegativeInt = 0
+    sequence_score_sum: float = 0.0
+
+    def __add__(self, other: Self) -> Self:
+        return self.model_copy(update={field: value + getattr(other, field) for field, value in self})
 
 
 class LayerRecord(BaseModel):
@@ -21,6 +48,7 @@ class LayerRecord(BaseModel):
         z_sum: logsumexp(logits)², summed over the tokens.
         local_score_sum: the S of each token's own sequence or micro-batch, summed over the tokens.
             None unless the loss had such a scope.
+        detail: None unless it was measured, as `seen.record(detail=True)` does.
     """
 
     model_config = RECORD_CONFIG
@@ -35,6 +63,7 @@ class LayerRecord(BaseModel):
     prob_sums: list[float]
     z_sum: float = 0.0
     local_score_sum: float | None = None
+    detail: Detail | None = None
 
     @computed_field
     @property
@@ -72,6 +101,11 @@ class LayerRecord(BaseModel):
         return self.counts.count(0)
 
     @property
+    def dropped(self) -> int:
+        """The number of choices that a capacity limit turned away."""
+        return sum(self.counts) - sum(self.kept)
+
+    @property
     def scoped_score(self) -> float:
         """S at the scope of the loss. A mean of local scores differs from the pooled `score`."""
         return self.score if self.local_score_sum is None else self._mean(self.local_score_sum)
@@ -91,6 +125,7 @@ class LayerRecord(BaseModel):
             "prob_sums": list(map(add, self.prob_sums, other.prob_sums)),
             "z_sum": self.z_sum + other.z_sum,
             "local_score_sum": None if None in local else add(*local),
+            "detail": self.detail + other.detail if self.detail and other.detail else None,
         }
         return self.model_copy(update=sums)
 
@@ -125,3 +160,15 @@ class LayerRecord(BaseModel):
         if any(total < 0 or total > self.tokens * _ROUNDED_ONE for total in self.prob_sums):
             raise ValueError("a mean probability is negative or above 1")
         return self
+
+
+def short_names(names: Sequence[str]) -> dict[str, str]:
+    """Long names of layers lose the dotted parts that all begin or end with: "model.layers.3.mlp" is "3"."""
+    parts = [name.split(".") for name in names]
+    if len(set(names)) < 2 or max(map(len, names)) <= _LONGEST_PLAIN_NAME:
+        return {name: name for name in names}
+    start = len(os.path.commonprefix(parts))
+    end = len(os.path.commonprefix([part[start:][::-1] for part in parts]))
+    return {
+        name: ".".join(part[start : len(part) - end]) or name for name, part in zip(names, parts, strict=True)
+    }

@@ -5,7 +5,7 @@ from functools import reduce
 from operator import add
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, computed_field, model_validator
 
@@ -14,7 +14,11 @@ from turnout._validation import FormatNumber, reading
 from turnout._version import __version__
 from turnout.record.layer import RECORD_CONFIG, LayerRecord
 
+if TYPE_CHECKING:
+    from turnout.record.judgement import Judgement
+
 Scope = Literal["sequence", "micro_batch", "global"]
+Stage = Literal["training", "evaluation"]
 _Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -24,6 +28,8 @@ class Record(BaseModel):
     Attributes:
         version: the version of Turnout that made it.
         step: the training step after which it was measured, if that is known.
+        stage: the mode that the model ran in, if that is known.
+        convention: whose definition of the loss `coefficient` belongs to.
         scope: the tokens that are pooled into each S of `weighted_loss`.
         coefficient, z_coefficient: the weights of the two losses, and 0 where none was applied.
         domains: the same tokens again, split by the text they came from. It may be empty.
@@ -34,6 +40,8 @@ class Record(BaseModel):
     format: FormatNumber = 1
     version: str = __version__
     step: NonNegativeInt | None = None
+    stage: Stage | None = None
+    convention: str = "turnout"
     scope: Scope = "global"
     coefficient: _Weight = 0.0
     z_coefficient: _Weight = 0.0
@@ -62,6 +70,12 @@ class Record(BaseModel):
     def weighted_z_loss(self) -> float:
         return self.z_coefficient * self.z_loss
 
+    def judge(self) -> "Judgement":
+        """What is wrong with the routing, beyond what chance explains with this many tokens."""
+        from turnout.record.judgement import judge  # scipy is slow to load, and training does not need it
+
+        return judge(self)
+
     @model_validator(mode="after")
     def _check_domains(self) -> Self:
         for name, domain in self.domains.items():
@@ -86,12 +100,13 @@ class Record(BaseModel):
             domains[name] = domains[name] + record if name in domains else record
         if not (self.domains and other.domains):
             domains = {}  # they would cover only some of the tokens
-        loss_settings = {"scope", "coefficient", "z_coefficient"}
+        loss_settings = {"convention", "scope", "coefficient", "z_coefficient"}
         settings = self.model_dump(include=loss_settings)
         if settings != other.model_dump(include=loss_settings):
             settings, layers = {}, [layer.model_copy(update={"local_score_sum": None}) for layer in layers]
         step = self.step if self.step == other.step else None
-        return Record(step=step, layers=layers, domains=domains, **settings)
+        stage = self.stage if self.stage == other.stage else None
+        return Record(step=step, stage=stage, layers=layers, domains=domains, **settings)
 
     def __radd__(self, zero: object) -> "Record":
         return self if zero == 0 else NotImplemented  # so that `sum(records)` works

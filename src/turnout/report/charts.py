@@ -9,11 +9,15 @@ import plotly.graph_objects as go
 from numpy.typing import NDArray
 from plotly.colors import sample_colorscale
 
+from turnout.audit.audit import OwnLoss
+from turnout.audit.patterns import specialisation
 from turnout.record.layer import LayerRecord
+from turnout.record.record import Record
 from turnout.report.history import History
 
 _BLUE, _ORANGE, _RED, _GREY = "#2563a8", "#e08a1e", "#b3261e", "#6b7280"
 _MOST_LEGEND_ENTRIES, _MOST_LABELLED_EXPERTS, _LONGEST_LABEL = 8, 16, 32
+_MOST_LAYER_TICKS = 32
 
 
 def loss_over_time(history: History) -> go.Figure:
@@ -67,6 +71,42 @@ def load_map(names: Sequence[str], layers: Sequence[LayerRecord]) -> go.Figure:
     figure.update_xaxes(dtick=1 if is_small else None, showgrid=False)
     rows = list(range(len(layers)))
     return figure.update_yaxes(tickvals=rows, ticktext=_labels(names), autorange="reversed", showgrid=False)
+
+
+def layer_scores(names: Sequence[str], layers: Sequence[LayerRecord], own: OwnLoss | None) -> go.Figure:
+    """The model's own loss is drawn over its value at even load, which puts it on the scale of S."""
+    scores = [layer.score if layer.tokens else None for layer in layers]
+    traces = [go.Bar(y=scores, name="each layer's S", marker={"color": _BLUE, "line_width": 0})]
+    if own:
+        name = f"the model's own loss, {own.value:.2f} / {own.even:g}"
+        traces.append(_level_line([own.value / own.even] * len(layers), name))
+    return _by_layer(traces, names).add_hline(y=1, line={"color": _GREY, "dash": "dot", "width": 1})
+
+
+def domain_specialisation(names: Sequence[str], record: Record) -> go.Figure:
+    measured, by_chance = specialisation(record)
+    bars = go.Bar(
+        y=measured, name="choices that depend on the domain", marker={"color": _BLUE, "line_width": 0}
+    )
+    return _by_layer([bars, _level_line(by_chance, "by chance")], names).update_yaxes(tickformat=".3~%")
+
+
+def _level_line(values: Sequence[float], name: str) -> go.Scatter:
+    """It spans the whole width of each bar."""
+    edges = np.arange(len(values) + 1) - 0.5
+    line = {"color": _ORANGE, "width": 2.5, "shape": "hv"}
+    return go.Scatter(
+        x=edges, y=[*values, values[-1]], name=name, mode="lines", line=line, hoverinfo="y+name"
+    )
+
+
+def _by_layer(traces: Sequence[Any], names: Sequence[str]) -> go.Figure:
+    stride = -(-len(names) // _MOST_LAYER_TICKS)
+    figure = _figure(traces, "layer", None, height=250, showlegend=True)
+    figure.update_traces(hovertext=_labels(names), hoverinfo="text+y", selector={"type": "bar"})
+    return figure.update_xaxes(
+        tickvals=np.arange(0, len(names), stride), ticktext=_labels(names)[::stride], showgrid=False
+    )
 
 
 def counts_beside_probs(layer: LayerRecord) -> go.Figure:

@@ -1,4 +1,4 @@
-"""`report.html`: one page that needs no network, drawn from a run's saved files."""
+"""`report.html`: one page that needs no network, drawn from a folder's saved files."""
 
 import plotly.graph_objects as go
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -7,10 +7,13 @@ from plotly.offline import get_plotlyjs
 
 from turnout._files import write_text
 from turnout._version import __version__
+from turnout.record.finding import by_kind
+from turnout.record.layer import short_names
 from turnout.record.record import Record
-from turnout.report import charts
+from turnout.report import audits, charts
+from turnout.report.explorer import explorer_data
 from turnout.report.summary import Summary
-from turnout.report.terminal import printable
+from turnout.report.terminal import NO_FINDINGS, printable
 from turnout.train.folder import RunFolder
 
 # A browser takes seconds over more charts than these. record.json has everything.
@@ -26,10 +29,11 @@ def write_report(folder: RunFolder) -> Summary:
 def _render(summary: Summary) -> str:
     record, history = summary.record or Record(layers=[]), summary.history
     layers = record.layers
-    most_uneven = sorted(range(len(layers)), key=lambda index: -layers[index].max_load)[
-        :_MOST_LAYERS_IN_DETAIL
-    ]
-    names = [layer.name for layer in layers]
+    most_uneven = sorted(
+        range(len(layers)), key=lambda index: (-layers[index].max_load, -layers[index].score)
+    )
+    labels = short_names([layer.name for layer in layers])
+    names = [labels[layer.name] for layer in layers]
     if history and len(names) != len(history.scores):
         names = [f"layer {index}" for index in range(len(history.scores))]
     largest = sorted(
@@ -44,15 +48,25 @@ def _render(summary: Summary) -> str:
         trim_blocks=True,
     )
     environment.filters["draw"] = _draw
+    environment.filters["printable"] = printable
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    audit, judgement = summary.audit, record.judge()
     return environment.get_template("page.html").render(
-        title=printable(summary.folder.path.resolve().name),
+        title=printable(audit.source.name if audit else summary.folder.path.resolve().name),
         version=__version__,
         plotly=Markup(get_plotlyjs()),
         charts=charts,
         history=history,
         record=record,
         layer_names=names,
-        detailed=sorted(most_uneven),
+        short_names=[labels[layer.name] for layer in layers],
+        most_uneven=most_uneven[0] if layers else None,
+        detailed=sorted(most_uneven[:_MOST_LAYERS_IN_DETAIL]),
+        audit=audit,
+        sentences=audits,
+        findings=by_kind(judgement.findings),
+        notes=judgement.notes or [NO_FINDINGS] * (not judgement.findings),
+        explorer=audit and audit.sample and explorer_data(record, audit.sample),
         domains=domains,
     )
 

@@ -1,11 +1,13 @@
-"""What a run's saved files say, for the terminal and as JSON."""
+"""What a folder's saved files say, for the terminal and as JSON."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from turnout.audit.audit import Audit
 from turnout.record.record import Record
+from turnout.report.audits import show_audit
 from turnout.report.history import History
-from turnout.report.terminal import load_table, plain_console, printable
+from turnout.report.terminal import load_table, plain_console, printable, show_judgement
 from turnout.train.folder import RunFolder
 from turnout.train.metrics import read_metrics
 
@@ -17,9 +19,13 @@ class Summary:
     folder: RunFolder
     history: History | None
     record: Record | None
+    audit: Audit | None = None
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Summary":
+        if folder.audit in folder.written():
+            audit = Audit.load(folder)
+            return cls(folder, None, audit.record, audit)
         history = History.of(read_metrics(folder.metrics)) if folder.metrics.exists() else None
         record = Record.load(folder.record) if folder.record.exists() else None
         if history is None and record is None:
@@ -36,15 +42,21 @@ class Summary:
             else {}
         )
         record = self.record.model_dump(mode="json") if self.record else None
-        return last | {"report": str(self.folder.report.resolve()), "record": record}
+        judgement = self.record.judge().as_json() if self.record else {}
+        return last | judgement | {"report": str(self.folder.report.resolve()), "record": record}
 
     def show(self) -> None:
+        if self.audit:
+            show_audit(self.audit, self.folder)
+            return
         console = plain_console()
         if self.record and self.record.layers:
             kind = "validation tokens" if self.history else "tokens"
             when = "" if self.record.step is None else f" after step {self.record.step:,}"
             console.print(f"\nWhere {self.record.layers[0].tokens:,} {kind} went{when}:\n")
             console.print(load_table(self.record))
+            console.print()
+            show_judgement(console, self.record, self.record.judge())
             console.print()
         if self.history:
             last = self.history.last

@@ -7,13 +7,18 @@ from typing import TYPE_CHECKING
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
 if TYPE_CHECKING:
+    from turnout.record.judgement import Judgement
+    from turnout.record.layer import LayerRecord
     from turnout.record.record import Record
     from turnout.train.evaluation import Evaluation
 
+NO_FINDINGS = "No findings: nothing stands out from what an unbiased router does by chance."
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_NUMBERS, _MOST_BARS = 8, 32
+_LEVEL_STYLES = {"critical": "bold red", "warning": "yellow", "info": "blue"}
 _TEXT_DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
@@ -35,26 +40,60 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 def load_table(record: "Record") -> Table:
     """One row for each layer. Loads are counts over the mean count."""
+    from turnout.record.layer import short_names
+
+    labels = short_names([layer.name for layer in record.layers])
     as_numbers = all(layer.num_experts <= _MOST_NUMBERS for layer in record.layers)
-    table = _table(
-        "layer", "S", "max/mean", "unused", Column("each expert's load, 1 = even", overflow="fold")
-    )
+    rows = table("layer", "S", "max/mean", "unused", Column("each expert's load, 1 = even", overflow="fold"))
     for layer in record.layers:
         loads = " ".join(f"{load:.2f}" for load in layer.loads) if as_numbers else _bars(layer.loads)
         figures = (f"{layer.score:.3f}", f"{layer.max_load:.2f}", f"{layer.unused}/{layer.num_experts}")
-        table.add_row(printable(layer.name), *figures, loads)
-    return table
+        rows.add_row(printable(labels[layer.name]), *figures, loads)
+    return rows
+
+
+def expert_table(layer: "LayerRecord") -> Table:
+    rows = table("expert", "count", "load", "mean probability")
+    for expert, (count, load, prob) in enumerate(
+        zip(layer.counts, layer.loads, layer.mean_probs, strict=True)
+    ):
+        rows.add_row(str(expert), f"{count:,}", f"{load:.2f}", f"{prob:.4f}")
+    return rows
+
+
+def domain_table(record: "Record") -> Table:
+    rows = table("domain", "tokens", "mean S", "highest max/mean")
+    for name, domain in record.domains.items():
+        tokens, load = (max(getattr(layer, key) for layer in domain.layers) for key in ("tokens", "max_load"))
+        rows.add_row(printable(name), f"{tokens:,}", f"{domain.score:.3f}", f"{load:.2f}")
+    return rows
+
+
+def show_judgement(console: Console, record: "Record", judgement: "Judgement") -> None:
+    """The worst finding of each kind, and where else that kind was found."""
+    from turnout.record.finding import by_kind, listed
+    from turnout.record.layer import short_names
+
+    labels = short_names([layer.name for layer in record.layers])
+    rows = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
+    for worst, *others in by_kind(judgement.findings):
+        layers = [labels[finding.layer] for finding in others if finding.layer is not None]
+        elsewhere = f" Also in {listed('layer', layers)}." if layers else ""
+        rows.add_row(Text(worst.level, _LEVEL_STYLES[worst.level]), printable(worst.message + elsewhere))
+    for note in judgement.notes:
+        rows.add_row("note", printable(note))
+    console.print(rows if rows.row_count else NO_FINDINGS)
 
 
 def loss_table(evaluation: "Evaluation") -> Table:
-    table = _table("text", "tokens", "loss (nats per token)", "perplexity")
+    rows = table("text", "tokens", "loss (nats per token)", "perplexity")
     total = [("all", evaluation.loss)] if len(evaluation.domains) > 1 else []
     for name, loss in [*evaluation.domains.items(), *total]:
-        table.add_row(printable(name), f"{loss.tokens:,}", f"{loss.mean:.4f}", f"{loss.perplexity:,.2f}")
-    return table
+        rows.add_row(printable(name), f"{loss.tokens:,}", f"{loss.mean:.4f}", f"{loss.perplexity:,.2f}")
+    return rows
 
 
-def _table(label: str, *others: str | Column) -> Table:
+def table(label: str, *others: str | Column) -> Table:
     columns = (
         Column(other, justify="right", no_wrap=True) if isinstance(other, str) else other for other in others
     )

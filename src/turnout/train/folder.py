@@ -1,4 +1,4 @@
-"""The folder of a run, and the care that nothing in it is lost."""
+"""The folder of a run or an audit, and the care that nothing in it is lost."""
 
 import os
 from collections.abc import Iterator
@@ -37,14 +37,32 @@ class RunFolder:
         return self.path / "report.html"
 
     @property
+    def audit(self) -> Path:
+        return self.path / "audit.json"
+
+    @property
+    def sample(self) -> Path:
+        return self.path / "sample.safetensors"
+
+    @property
+    def audit_files(self) -> tuple[Path, ...]:
+        return self.audit, self.sample, self.record, self.report
+
+    @property
     def files(self) -> tuple[Path, ...]:
         return self.checkpoint, self.config, self.metrics, self.record, self.report
+
+    def written(self) -> tuple[Path, ...]:
+        """The files that Turnout keeps here, if this is a run or an audit."""
+        if self.checkpoint.exists():
+            return self.files
+        return self.audit_files if self.audit.exists() and self.record.exists() else ()
 
     def nearest_existing(self) -> Path:
         """For scratch files on the run's disk. The system's temporary folder may be memory."""
         nearest = next(path for path in (self.path.resolve(), *self.path.resolve().parents) if path.exists())
         if not nearest.is_dir():
-            raise NotADirectoryError(f"{nearest} is a file, and the run needs a folder there")
+            raise NotADirectoryError(f"{nearest} is a file, and --out needs a folder there")
         return nearest
 
     def check_free(self, *, overwrite: bool) -> None:
@@ -72,7 +90,7 @@ class RunFolder:
         except Timeout:
             raise BlockingIOError(f"another run is writing to {self.path}") from None
         with lock:
-            for file in self.files:
+            for file in (*self.files, *self.audit_files):
                 for draft in self.path.glob(f".{file.name}.*.partial"):  # left by a killed run
                     draft.unlink()
             yield

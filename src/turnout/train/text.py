@@ -60,15 +60,14 @@ def _names(paths: Sequence[Path]) -> list[str]:
 
 
 def _files(path: Path, visited: set[Path]) -> Iterator[Path]:
-    """Follows links, and reads each folder once. What training has written is not text."""
+    """Follows links, and reads each folder once. What Turnout has written is not text."""
     if not path.is_dir():
         yield path
         return
     if path.resolve() in visited:
         return
     visited.add(path.resolve())
-    run = RunFolder(path)
-    left_out = {path / "__pycache__", *(run.files if run.checkpoint.exists() else ())}
+    left_out = {path / "__pycache__", *RunFolder(path).written()}
     for child in sorted(path.iterdir()):
         if child.name.startswith(".") or child in left_out or RunFolder(child).checkpoint.exists():
             continue

@@ -1,0 +1,1 @@
+"""Measuring where a finished model sends some text, or where a log says that it went."""

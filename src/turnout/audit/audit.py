@@ -1,0 +1,89 @@
+"""`Audit`: a record, what it was taken from, and its folder."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from turnout._files import write_text
+from turnout._validation import FormatNumber, reading
+from turnout.audit.sample import Sample
+from turnout.record.judgement import Judgement
+from turnout.record.record import Record
+from turnout.train.folder import RunFolder
+
+
+class OwnLoss(BaseModel):
+    """The balancing loss that a model reports, before its coefficient, and what that is at even load."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    value: float
+    even: float
+
+
+class Source(BaseModel):
+    """
+    Attributes:
+        name: the model or the log, as it was given.
+        values: what a log's numbers were read as. The other fields are a model's.
+        cut_domains: those of which only the start was read.
+    """
+
+    format: FormatNumber = 1
+    name: str
+    values: str | None = None
+    dtype: str | None = None
+    context: int | None = None
+    cut_domains: list[str] = []
+    own_loss: OwnLoss | None = None
+
+
+@dataclass(frozen=True)
+class Audit:
+    source: Source
+    record: Record
+    sample: Sample | None = None
+
+    @cached_property
+    def judgement(self) -> Judgement:
+        return self.record.judge()
+
+    def save(self, folder: RunFolder) -> None:
+        """It replaces an earlier audit. The parts of the two never lie side by side."""
+        with folder.locked():
+            check_free_for_audit(folder)
+            for file in (folder.report, folder.sample, folder.record):
+                file.unlink(missing_ok=True)
+            summary = json.loads(self.source.model_dump_json()) | self.judgement.as_json()
+            write_text(folder.audit, json.dumps(summary) + "\n")
+            if self.sample:
+                self.sample.save(folder.sample)
+            self.record.save(folder.record)
+
+    @classmethod
+    def load(cls, folder: RunFolder) -> "Audit":
+        with reading(folder.audit):
+            source = Source.model_validate_json(folder.audit.read_text(encoding="utf-8-sig"))
+        record = Record.load(folder.record)
+        return cls(source, record, Sample.load(folder.sample, record) if folder.sample.exists() else None)
+
+
+def check_free_for_audit(folder: RunFolder) -> None:
+    folder.nearest_existing()
+    if folder.checkpoint.exists():
+        raise FileExistsError(f"{folder.path} holds a run, whose record would be lost: pass another --out")
+    found = [file for file in (*folder.audit_files, folder.metrics) if file.exists()]
+    if found and not _is_ours(folder.audit):
+        raise FileExistsError(
+            f"{folder.path} is not an audit, but holds {found[0].name}: move it, or pass another --out"
+        )
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return "format" in Source.model_validate_json(path.read_bytes()).model_fields_set
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,51 @@
+"""Comparing two audits, which can also know each token's experts."""
+
+from pathlib import Path
+
+from turnout.audit.audit import Audit, Source
+from turnout.record.comparison import Comparison, compare
+from turnout.record.record import Record
+from turnout.train.folder import RunFolder
+
+
+def saved_audits(a: Path, b: Path) -> list[Audit] | None:
+    """From records' files, or folders that hold one. None if neither is such, for then both may be models."""
+    files = [path if path.is_file() or path.suffix == ".json" else RunFolder(path).record for path in (a, b)]
+    if not (any(file.is_file() for file in files) or ".json" in (a.suffix, b.suffix)):
+        return None
+    for path, file in zip((a, b), files, strict=True):
+        if not file.is_file():
+            hint = ": to run two models, give some TEXT" if path.is_dir() else ""
+            raise FileNotFoundError(f"there is no record at {path}{hint}")
+    return list(map(_saved_audit, files))
+
+
+def _saved_audit(file: Path) -> Audit:
+    folder = RunFolder(file.parent)
+    if file == folder.record and folder.sample.exists():
+        return Audit.load(folder)
+    return Audit(Source(name=str(file)), Record.load(file))
+
+
+def compare_audits(a: Audit, b: Audit) -> Comparison:
+    result = compare(a.record, b.record)
+    if a.source.dtype != b.source.dtype and a.source.dtype and b.source.dtype:
+        result.warnings.append(
+            f"the dtypes differ ({a.source.dtype} in A, {b.source.dtype} in B): rounding alone changes routes"
+        )
+    if not (a.sample and b.sample):
+        return result
+    changed = a.sample.changed_routes(b.sample)
+    if changed is None:
+        result.warnings.append(
+            "A and B saw different tokens, so routes cannot be compared: that takes the same text, tokenizer, "
+            "--context and --max-tokens"
+        )
+        return result
+    shares = dict(zip((layer.name for layer in a.record.layers), changed.mean(1).tolist(), strict=True))
+    for layer in result.layers:
+        layer.changed_routes = shares[layer.name]
+    result.changed_routes = sum(shares[layer.name] for layer in result.layers) / len(result.layers)
+    result.changed_in_any_layer = float(changed.any(0).mean())
+    result.compared_tokens = changed.shape[1]
+    return result

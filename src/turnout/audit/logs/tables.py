@@ -1,0 +1,189 @@
+"""Logs as tables: CSV as spreadsheets save it, and rows of JSON."""
+
+import csv
+import re
+import warnings
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from turnout.audit.logs.log import Block, Role, mask_meaning, role_of
+
+Row = tuple[int, list[str]]  # its line, and its cells
+
+_HEAD_ROWS = 50  # they decide the table's layout
+_NUMBER_FORMS = str.maketrans({",": ".", "\N{MINUS SIGN}": "-"})
+_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average)\W*", re.IGNORECASE)
+
+
+def read_csv(path: Path) -> Block:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        head = list(islice(filter(str.strip, file), _HEAD_ROWS))
+        if any("\0" in line for line in head):
+            raise ValueError("it holds NUL bytes: save it as CSV in UTF-8")
+        file.seek(0)
+        rows = _filled_rows(file, max("\t;,", key=lambda delimiter: _split_rows(head, delimiter)))
+        first_rows = list(islice(rows, _HEAD_ROWS))
+        header, start = _header(first_rows)
+        return table_block(header, chain(first_rows[start:], rows), "line")
+
+
+def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise ValueError(f"line {reader.line_num} is not CSV: {error}") from error
+
+
+def _split_rows(lines: list[str], delimiter: str) -> int:
+    """How many of the lines it splits into two numbers or more."""
+    rows = (line.replace('"', "").split(delimiter) for line in lines)
+    return sum(len(_numbers_in(cells)) > 1 for cells in rows)
+
+
+def _number(cell: str) -> float | None:
+    text = cell.strip().translate(_NUMBER_FORMS)
+    try:
+        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        return None
+
+
+def _numbers_in(cells: Sequence[str]) -> list[str]:
+    return [cell for cell in cells if _number(cell) is not None]
+
+
+def _header(rows: list[Row]) -> tuple[list[str] | None, int]:
+    """The names of the columns, and the first row of data. Rows above the header are titles."""
+    header = None
+    for index, (line, cells) in enumerate(rows):
+        numbers, filled = _numbers_in(cells), sum(map(bool, cells))
+        numbers_experts = len(numbers) > 1 and any(
+            numbers == [str(first + n) for n in range(len(numbers))] for first in (0, 1)
+        )
+        if numbers_experts and _may_name_columns(cells, header):
+            if len(numbers) == filled == 2:
+                warnings.warn(f"line {line} is read as a header that numbers the experts", stacklevel=1)
+            header = cells
+        elif len(numbers) > 1 or (numbers and _is_data(cells, header)):
+            return header, index
+        elif filled > 1:
+            header = cells
+    raise ValueError(
+        f"its first {_HEAD_ROWS} rows have none with a number for each of two or more experts"
+        if rows
+        else "it is empty"
+    )
+
+
+def _may_name_columns(cells: list[str], header: list[str] | None) -> bool:
+    """Under a header of its own width, 0 and 1 are data."""
+    return header is None or sum(map(bool, header)) < sum(map(bool, cells)) - 1
+
+
+def _is_data(cells: list[str], header: list[str] | None) -> bool:
+    """A title may hold a year. A row with a typing error must not pass for one."""
+    is_fraction = any(not cell.isdigit() for cell in _numbers_in(cells))
+    return is_fraction or (header is not None and not _numbers_in(header))
+
+
+def table_block(header: list[str] | None, rows: Iterator[Row], unit: str) -> Block:
+    head = list(islice(rows, _HEAD_ROWS))
+    names = header or [""] * len(head[0][1])
+    titles = [repr(name) if name else str(column + 1) for column, name in enumerate(names)]
+    roles, experts = _columns(names, titles, [cells for _, cells in head])
+    labels: dict[Role, list[str]] = {role: [] for role in roles}
+    numbers, lines = array("d"), array("q")
+    for line, cells in chain(head, rows):
+        if any(cells[len(names) :]):
+            raise ValueError(
+                f"{unit} {line} has {len(cells)} cells, where the table has {len(names)} columns. "
+                "With decimal commas, separate the cells by semicolons"
+            )
+        cells += [""] * (len(names) - len(cells))
+        for role, column in roles.items():
+            labels[role].append(cells[column])
+        try:
+            values = [float(cells[column]) for column in experts]
+        except ValueError:
+            is_padding = "mask" in roles and mask_meaning(cells[roles["mask"]]) is False
+            values = [
+                np.nan if is_padding else _cell(cells[column], f"{unit} {line}, column {titles[column]}")
+                for column in experts
+            ]
+        numbers.extend(values)
+        lines.append(line)
+    if _SUMMARY.fullmatch(cells[0]) and role_of(names[0]) != "ignored":
+        raise ValueError(f"{unit} {line} is a summary ({cells[0]}) and not a token: delete it")
+    table = np.frombuffer(numbers).reshape(len(lines), -1)
+    _check_no_labels_among(table, [titles[column] for column in experts])
+    columns = {role: np.array(cells, object) for role, cells in labels.items()}
+    return Block(
+        "", table, lambda row: f"{unit} {lines[row]}", columns, [names[column] for column in experts]
+    )
+
+
+def _cell(cell: str, place: str) -> float:
+    if (number := _number(cell)) is None:
+        raise ValueError(
+            f"{place} holds {cell[:40]!r}, which is not a number" if cell else f"{place} is empty"
+        )
+    return number
+
+
+def _columns(names: list[str], titles: list[str], head: list[list[str]]) -> tuple[dict[Role, int], list[int]]:
+    """The column of each role, and those of the experts."""
+    roles: dict[Role, int] = {}
+    numeric, left_out = [], []
+    for column, name in enumerate(names):
+        cells = [row[column] for row in head if column < len(row) and row[column]]
+        role = role_of(name)
+        if role in roles:
+            raise ValueError(
+                f"columns {titles[roles[role]]} and {titles[column]} both give the {role}: keep one"
+            )
+        if role == "ignored" or (not name and (not cells or any(names))):
+            left_out += [column] * bool(column and cells and not name)  # the first is an index
+        elif role:
+            roles[role] = column
+        elif _numbers_in(cells) or not cells:
+            numeric.append(column)
+        else:
+            left_out.append(column)
+    # Where most names differ only in a number, as in p0, p1 and p2, those are the experts.
+    stems = [re.sub(r"\d+", "#", names[column]) for column in numeric]
+    for stem, count in Counter(stem for stem in stems if "#" in stem).most_common(1):
+        if count >= max(2, len(stems) / 2):
+            left_out += [column for column, own in zip(numeric, stems, strict=True) if own != stem]
+            numeric = [column for column, own in zip(numeric, stems, strict=True) if own == stem]
+            if broken := [column for column in left_out if re.sub(r"\d+", "#", names[column]) == stem]:
+                raise ValueError(f"column {titles[broken[0]]} holds no numbers")
+    if len(numeric) < 2:
+        raise ValueError("it needs a column of numbers for each of two or more experts")
+    if left_out:
+        unknown = ", ".join(titles[column] for column in sorted(left_out)[:8])
+        warnings.warn(
+            f"left out, as neither an expert nor the layer, group or mask: column {unknown}", stacklevel=1
+        )
+    return roles, numeric
+
+
+def _check_no_labels_among(table: np.ndarray, titles: list[str]) -> None:
+    """A column of token or layer numbers would pass for the logits of a very popular expert."""
+    rows = table[np.isfinite(table).all(1)][:10_000]
+    is_whole = (rows == rows.round()).all(0)
+    others = rows[:, ~is_whole]
+    if not is_whole.any() or others.shape[1] < 2 or np.allclose(rows.sum(1), 1, atol=0.02):
+        return
+    if np.allclose(others.sum(1), 1, atol=0.02) or (len(rows) >= 16 and rows[:, is_whole].std(0).any()):
+        raise ValueError(
+            f"column {titles[is_whole.argmax()]} holds whole numbers, unlike the experts' columns: "
+            "head it layer, group, mask or token, or delete it"
+        )

@@ -1,0 +1,103 @@
+"""Running a model over some text, one batch at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from turnout.audit.audit import Audit, OwnLoss, Source
+from turnout.audit.sample import Passage, Sample
+from turnout.audit.subjects import Subject
+from turnout.audit.windows import shares, tokenized
+from turnout.observe.layers import WatchedLayer, find_layers
+from turnout.observe.watching import watch
+from turnout.record.record import Record, by_domain
+from turnout.routing.routing import NO_EXPERT, Routing
+from turnout.train.text import Domain
+
+_MOST_SAMPLED_TOKENS, _MOST_SAMPLED_CHOICES = 1 << 14, 1 << 24
+_LONGEST_CHARACTER = 4  # in tokens, if each is a byte
+
+
+@torch.no_grad()
+def audit_model(
+    subject: Subject,
+    domains: Sequence[Domain],
+    *,
+    max_tokens: int,
+    context: int,
+    on_progress: Callable[[int, int], object] = lambda done, total: None,
+) -> Audit:
+    _check_context(subject, context)
+    records: dict[str, Record] = {}
+    passages: list[Passage] = []
+    own_loss, own_sum, done = None, 0.0, 0
+    with tokenized(domains, subject, context, max_tokens) as texts:
+        sizes = [text.tokens for text in texts]
+        on_progress(0, sum(sizes))
+        model = subject.load()
+        layers = find_layers(model)
+        sampled = min(_MOST_SAMPLED_TOKENS, _MOST_SAMPLED_CHOICES // sum(layer.top_k for layer in layers))
+        for text, room in zip(texts, shares(sizes, sampled), strict=True):
+            for tokens, mask in text.batches():
+                with watch(model) as seen:
+                    own_loss = subject.run(model, tokens, mask)
+                record, count = seen.record(detail=True), int(mask.sum())
+                records[text.name] = records[text.name] + record if text.name in records else record
+                own_sum += own_loss.value * count if own_loss else 0
+                if room:
+                    choices = _choices(layers, seen.routings, mask)
+                    for row, length in enumerate(mask.sum(1).tolist()):
+                        if length := min(length, room):
+                            kept = tokens[row, :length].tolist()
+                            pieces = list(_pieces(subject, kept))
+                            passages.append(Passage(text.name, kept, pieces, choices[:, row, :length].copy()))
+                            room -= length
+                on_progress(done := done + count, sum(sizes))
+    source = Source(
+        name=subject.name,
+        dtype=str(next(model.parameters()).dtype).removeprefix("torch."),
+        context=context,
+        cut_domains=[text.name for text in texts if not text.is_whole],
+        own_loss=own_loss and OwnLoss(value=own_sum / done, even=own_loss.even),
+    )
+    record = by_domain(records).model_copy(update=subject.settings)
+    return Audit(source, record, Sample.of(passages) if passages else None)
+
+
+def _check_context(subject: Subject, context: int) -> None:
+    if subject.longest_context and context > subject.longest_context:
+        raise ValueError(
+            f"--context is {context:,}, but {subject.name} takes at most {subject.longest_context:,}"
+        )
+    if context <= len(subject.opening):
+        raise ValueError(
+            f"--context must be more than {len(subject.opening)}, the tokens that open a sequence"
+        )
+
+
+def _choices(
+    layers: Sequence[WatchedLayer], routings: dict[str, list[Routing]], mask: Tensor
+) -> NDArray[np.int32]:
+    """[layers, batch, length, top_k] in each layer's first pass, with the heaviest gate first."""
+    choices = np.full((len(layers), *mask.shape, max(layer.top_k for layer in layers)), NO_EXPERT, np.int32)
+    for layer_choices, passes in zip(choices, routings.values(), strict=True):
+        for routing in passes[:1]:
+            order = routing.gates.argsort(dim=-1, descending=True, stable=True)
+            experts = routing.experts.gather(-1, order).reshape(*mask.shape, routing.top_k)
+            layer_choices[..., : routing.top_k] = experts.cpu().numpy()
+    return choices
+
+
+def _pieces(subject: Subject, tokens: list[int]) -> Iterator[str]:
+    """The text that each token adds. A character of several tokens belongs to the last of them."""
+    start = settled = 0  # decoding begins a piece early, because a text's first word can lose its space
+    for end in range(1, len(tokens) + 1):
+        text = subject.decode(tokens[start:end])
+        if text.endswith("\N{REPLACEMENT CHARACTER}") and end - settled < _LONGEST_CHARACTER:
+            yield ""
+        else:
+            yield text[len(subject.decode(tokens[start:settled])) :]
+            start, settled = settled, end

@@ -1,0 +1,91 @@
+"""What the experts are for: their domains, their tokens, and the company that they keep."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import gammainc
+
+from turnout.record.noise import FALSE_ALARMS
+from turnout.record.record import Record
+
+Choices = NDArray[np.signedinteger]  # [tokens, top_k], with -1 for none
+
+
+class Pair(NamedTuple):
+    """`lift` is `tokens` over the number that independent choices would give."""
+
+    first: int
+    second: int
+    tokens: int
+    lift: float
+
+
+def specialisation(record: Record) -> tuple[list[float], list[float]]:
+    """For each layer, the share of choices that would have to move for all domains to load the experts alike.
+
+    The second list is what chance alone would give.
+    """
+    measured, by_chance = [], []
+    for index, layer in enumerate(record.layers):
+        parts = [domain.layers[index] for domain in record.domains.values()]
+        tokens, choices = max(layer.tokens, 1), max(sum(layer.counts), 1)
+        sizes = np.array([part.tokens for part in parts], float)[:, None]
+        rates = np.array(layer.counts, float) / tokens
+        surplus = np.array([part.counts for part in parts], float) - sizes * rates
+        variances = (sizes * (1 - sizes / tokens) * rates * (1 - rates)).clip(min=0)
+        measured.append(np.abs(surplus).sum() / (2 * choices))
+        by_chance.append(np.sqrt(2 * variances / math.pi).sum() / (2 * choices))
+    return measured, by_chance
+
+
+def frequent_pairs(choices: Choices, num_experts: int, most: int) -> list[Pair]:
+    """The pairs that are chosen together more often than chance explains, the least likely first."""
+    ordered = np.sort(choices).astype(np.int64)
+    lower, upper = (ordered[:, columns] for columns in np.triu_indices(choices.shape[1], 1))
+    codes, together = np.unique((lower * num_experts + upper)[lower >= 0], return_counts=True)
+    if not len(codes):
+        return []
+    first, second = np.divmod(codes, num_experts)
+    expected = _independent_pairs(np.bincount(ordered[ordered >= 0]), int(together.sum()), first, second)
+    surprise = np.where(together > expected, together * np.log(together / expected) - together + expected, 0)
+    best = np.argsort(-surprise, kind="stable")[:most]
+    stands_out = gammainc(together[best], expected[best]) < FALSE_ALARMS / math.comb(
+        num_experts, 2
+    )  # Poisson
+    return [
+        Pair(int(first[i]), int(second[i]), int(together[i]), float(together[i] / expected[i]))
+        for i in best[stands_out]
+    ]
+
+
+def _independent_pairs(
+    counts: NDArray[np.int64], pairs: int, first: NDArray[np.int64], second: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """wᵢ·wⱼ, fitted so that each expert is in as many pairs as it really is. None pairs with itself."""
+    targets = counts * (2 * pairs / counts.sum())
+    weights = targets / math.sqrt(2 * pairs)
+    for _ in range(50):
+        weights = np.sqrt(weights * targets / (weights.sum() - weights))
+    return weights[first] * weights[second]
+
+
+def typical_tokens(choices: Choices, words: NDArray[np.intp], num_experts: int, most: int) -> list[list[int]]:
+    """Each expert's words that add most to the divergence of its text from the whole: n·log(lift).
+
+    `words` numbers each token's text, with -1 for a token to leave out. A word needs two visits.
+    """
+    counted = (choices >= 0) & (words >= 0)[:, None]
+    experts, visitors = (
+        choices[counted].astype(np.int64),
+        np.broadcast_to(words[:, None], choices.shape)[counted],
+    )
+    vocabulary = int(words.max(initial=0)) + 1
+    codes, visits = np.unique(experts * vocabulary + visitors, return_counts=True)
+    expert, word = np.divmod(codes, vocabulary)
+    lift = visits * len(experts) / (np.bincount(experts)[expert] * np.bincount(visitors)[word])
+    order = np.lexsort((-visits, -visits * np.log(lift), expert))
+    order = order[((visits > 1) & (lift > 1))[order]]
+    bounds = np.searchsorted(expert[order], np.arange(1, num_experts))
+    return [own[:most].tolist() for own in np.split(word[order], bounds)]

@@ -1,0 +1,103 @@
+"""The start of each domain as padded batches. The text is read once, and its tokens wait in a temporary file."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from turnout.audit.subjects import Subject
+from turnout.train.text import Domain
+
+_BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class TokenizedDomain:
+    """`is_whole` says whether `tokens` are all that the domain has."""
+
+    name: str
+    tokens: int
+    is_whole: bool
+    file: IO[bytes]
+    start: int
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Tokens, and a mask that is True for the real ones."""
+        rows: list[Tensor] = []
+        longest = 0
+        for row in self._windows():
+            if rows and (len(rows) + 1) * max(longest, len(row)) > _BATCH_TOKENS:
+                yield _padded(rows)
+                rows, longest = [], 0
+            rows.append(row)
+            longest = max(longest, len(row))
+        yield _padded(rows)
+
+    def _windows(self) -> Iterator[Tensor]:
+        self.file.seek(self.start)
+        room = self.tokens
+        while room:
+            window = np.load(self.file)[:room]
+            room -= len(window)
+            yield torch.from_numpy(window).long()
+
+
+@contextmanager
+def tokenized(
+    domains: Sequence[Domain], subject: Subject, context: int, max_tokens: int
+) -> Iterator[list[TokenizedDomain]]:
+    """The domains share `max_tokens` equally. What a short one cannot use goes to the others."""
+    if max_tokens < len(domains):
+        raise ValueError(f"--max-tokens must be at least {len(domains)}, one for each domain")
+    with tempfile.TemporaryFile() as file:
+        starts, sizes = [], []
+        for domain in domains:
+            starts.append(file.tell())
+            sizes.append(0)
+            for window in _windows(domain, subject, context):
+                np.save(file, np.array(window, np.int32))
+                sizes[-1] += len(window)
+                if sizes[-1] > max_tokens:
+                    break
+            if not sizes[-1]:
+                raise ValueError(f"{domain.name} holds no text")
+        yield [
+            TokenizedDomain(domain.name, share, share == size, file, start)
+            for domain, share, size, start in zip(
+                domains, shares(sizes, max_tokens), sizes, starts, strict=True
+            )
+        ]
+
+
+def shares(wanted: Sequence[int], budget: int) -> list[int]:
+    """As equal as they can be, with none above what it wants."""
+    given = [0] * len(wanted)
+    for served, index in enumerate(sorted(range(len(wanted)), key=lambda index: wanted[index])):
+        given[index] = min(wanted[index], budget // (len(wanted) - served))
+        budget -= given[index]
+    return given
+
+
+def _windows(domain: Domain, subject: Subject, context: int) -> Iterator[list[int]]:
+    """No window spans two documents."""
+    size = context - len(subject.opening)
+    for document in domain.documents():
+        waiting: list[int] = []
+        for piece in document:
+            waiting += subject.encode(piece)
+            full = len(waiting) // size * size
+            yield from (subject.opening + waiting[start : start + size] for start in range(0, full, size))
+            del waiting[:full]
+        if waiting:
+            yield subject.opening + waiting
+
+
+def _padded(rows: list[Tensor]) -> tuple[Tensor, Tensor]:
+    tokens = pad_sequence(rows, batch_first=True, padding_value=-1)
+    return tokens.clamp(min=0), tokens >= 0

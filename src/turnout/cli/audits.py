@@ -1,0 +1,65 @@
+"""What `audit`, `score` and `compare` have in common."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from turnout.cli.options import FINDINGS_STATUS
+
+if TYPE_CHECKING:
+    from turnout.audit.audit import Audit
+    from turnout.audit.subjects import Loading
+    from turnout.record.finding import Level
+
+
+def check_out(out: Path | None) -> None:
+    """Before the work, and not after it."""
+    from turnout.audit.audit import check_free_for_audit
+    from turnout.train.folder import RunFolder
+
+    if out is not None:
+        check_free_for_audit(RunFolder(out))
+
+
+def audit_models(
+    names: list[str], texts: list[Path] | None, loading: "Loading", max_tokens: int, context: int | None
+) -> list["Audit"]:
+    """All are opened before the first runs, and one at a time is in memory."""
+    from turnout.audit.measuring import audit_model
+    from turnout.audit.subjects import open_subject
+    from turnout.cli.progress import progress_bar
+    from turnout.train.text import find_domains
+
+    domains = find_domains(texts or [])
+    subjects = [open_subject(name, loading) for name in names]
+    context = context or min(subject.usual_context for subject in subjects)
+    with progress_bar() as progress:
+        task = progress.add_task("tokens,", total=None)
+
+        def show(done: int, total: int) -> None:
+            progress.update(task, completed=done, total=total)
+
+        return [
+            audit_model(subject, domains, max_tokens=max_tokens, context=context, on_progress=show)
+            for subject in subjects
+        ]
+
+
+def conclude(audit: "Audit", out: Path | None, fail_on: "Level | None", as_json: bool) -> None:
+    from turnout.report.audits import audit_json, show_audit
+    from turnout.train.folder import RunFolder
+
+    folder = None if out is None else RunFolder(out)
+    if folder:
+        from turnout.report.page import write_report
+
+        audit.save(folder)
+        write_report(folder)
+    if as_json:
+        print(json.dumps(audit_json(audit, folder)))
+    else:
+        show_audit(audit, folder)
+    if fail_on and any(finding.reaches(fail_on) for finding in audit.judgement.findings):
+        raise typer.Exit(FINDINGS_STATUS)

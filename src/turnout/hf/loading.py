@@ -1,0 +1,144 @@
+"""Opening a transformers MoE by name or folder. All that can be refused is refused before its weights load."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import find_adapter_config_file, logging
+
+from turnout.hf.layers import check_not_quantized, find_layers
+from turnout.hf.linears import speed_up_linears
+
+_LOADERS = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText", "AutoModel")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """`skeleton` is the model without its weights. For a PEFT adapter, `base` is the model that it adapts."""
+
+    name: str
+    base: str
+    loader: Any
+    skeleton: Any
+    tokenizer: Any
+    trust_remote_code: bool
+
+    @classmethod
+    def open(cls, name: str, *, trust_remote_code: bool = False) -> "Pretrained":
+        base = _adapted_model(name) or name
+        config = _config(base, trust_remote_code)
+        check_not_quantized(config)
+        loader = _loader(config)
+        with _loading(f"cannot build {base}"), torch.device("meta"):
+            skeleton = loader.from_config(config, trust_remote_code=trust_remote_code)
+        if not find_layers(skeleton):
+            raise ValueError(f"{name} is a dense {config.model_type} model: it has no MoE layers")
+        has_own_tokenizer = Path(name, "tokenizer_config.json").exists()
+        tokenizer = _tokenizer(name if has_own_tokenizer else base, trust_remote_code)
+        return cls(name, base, loader, skeleton, tokenizer, trust_remote_code)
+
+    def load(self, device: torch.device, dtype: torch.dtype | None, device_map: str | None) -> Any:
+        """In the checkpoint's dtype by default. On the CPU it runs on Turnout's kernels."""
+        with _loading(f"cannot load {self.base}"):
+            model, outcome = self.loader.from_pretrained(
+                self.base,
+                dtype=dtype or "auto",
+                device_map=device_map or (None if device.type == "cpu" else device),
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are listed, and can be named below
+            )
+        # transformers fills these with random numbers. A head comes after all routing.
+        lacking = [*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])]
+        if lacking := sorted(key for key in lacking if not key.startswith("lm_head.")):
+            raise ValueError(
+                f"{self.base} does not match its config.json: {len(lacking)} weights are missing or of "
+                f"another shape, such as {lacking[0]}"
+            )
+        if all(parameter.is_cpu for parameter in model.parameters()):
+            speed_up_linears(model)
+            if any(hasattr(module, "is_concatenated") for module in model.modules()):
+                model.set_experts_implementation("turnout")
+        if self.name != self.base:
+            from peft import PeftModel
+
+            with _loading(f"cannot load the adapter {self.name}"):
+                model = PeftModel.from_pretrained(model, self.name)
+        return model.eval()
+
+    def accepts(self, argument: str) -> bool:
+        return argument in inspect.signature(self.skeleton.forward).parameters
+
+
+@contextmanager
+def _loading(failure: str) -> Iterator[None]:
+    """Quietly, and with one line for whatever the libraries raise."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:
+        reason = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
+        raise ValueError(f"{failure}: {reason}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _adapted_model(name: str) -> str | None:
+    if Path(name).is_file():
+        raise ValueError(f"{name} is a file: a model is a folder, or a Hugging Face name")
+    with _loading(f"there is no folder {name}, and no model of that name"):
+        adapter = find_adapter_config_file(name)
+    if adapter is None:
+        return None
+    with _loading(f"cannot read {adapter}"):
+        base = json.loads(Path(adapter).read_text(encoding="utf-8-sig")).get("base_model_name_or_path")
+    if not base:
+        raise ValueError(f"{adapter} does not name the model that it adapts, in base_model_name_or_path")
+    return str(base)
+
+
+def _config(name: str, trust_remote_code: bool) -> Any:
+    is_local = Path(name).is_dir()
+    if is_local and not Path(name, "config.json").is_file():
+        raise FileNotFoundError(f"{name} is not a model: it holds no config.json and no Turnout checkpoint")
+    with _loading(
+        f"cannot read {name}" if is_local else f"there is no folder {name}, and no model of that name"
+    ):
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    family = settings.get("model_type")
+    if family not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in settings):
+        raise ValueError(
+            f"{name} needs code of its own: read that code, then pass --trust-remote-code to run it"
+            if "auto_map" in settings
+            else f"{name} has the model_type {family!r}, which transformers {transformers.__version__} does not know"
+        )
+    with _loading(f"cannot read the config of {name}"):
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def _loader(config: Any) -> Any:
+    for name in _LOADERS:
+        loader = getattr(transformers, name)
+        if name in getattr(config, "auto_map", {}) or type(config) in loader._model_mapping:
+            return loader
+    raise ValueError(f"transformers cannot run a {config.model_type} model on text alone")
+
+
+def _tokenizer(name: str, trust_remote_code: bool) -> Any:
+    with _loading(f"cannot load the tokenizer of {name}"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    # Without its files, transformers builds a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise FileNotFoundError(f"{name} holds no tokenizer: save the model's tokenizer beside it")
+    return tokenizer

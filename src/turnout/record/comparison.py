@@ -1,0 +1,121 @@
+"""Why the balancing loss differs between two records."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+import numpy as np
+from pydantic import BaseModel
+
+from turnout.record.layer import LayerRecord
+from turnout.record.record import Record
+
+
+class Change(BaseModel):
+    """`change` is exactly the sum of the four causes after it.
+
+    Attributes:
+        moved_tokens: E·Σ Δf·P̄, where a bar is the mean of the two records.
+        confidence: E·Σ f̄·ΔP.
+        coefficient: Δα·S̄. It is 0 in a change of S.
+        scope: the rest, when the loss was taken over sequences or micro-batches and not over all the tokens.
+    """
+
+    a: float
+    b: float
+    change: float
+    moved_tokens: float
+    confidence: float
+    coefficient: float = 0.0
+    scope: float = 0.0
+
+
+class LayerChange(BaseModel):
+    """`changed_routes` is the share of tokens whose set of experts differs, where that is known."""
+
+    name: str
+    score: Change
+    max_load: tuple[float, float]
+    changed_routes: float | None = None
+
+
+class Comparison(BaseModel):
+    """`score` and `changed_routes` are means over the layers."""
+
+    loss: Change
+    score: Change
+    changed_routes: float | None = None
+    changed_in_any_layer: float | None = None
+    compared_tokens: int | None = None
+    warnings: list[str]
+    layers: list[LayerChange]
+
+
+def compare(a: Record, b: Record) -> Comparison:
+    """Layers are matched by their order."""
+    _check_shapes(a, b)
+    pairs = [pair for pair in zip(a.layers, b.layers, strict=True) if pair[0].tokens and pair[1].tokens]
+    if not pairs:
+        raise ValueError("cannot compare: no layer saw tokens in both records")
+    layers = [
+        LayerChange(name=old.name, score=_score_change(old, new), max_load=(old.max_load, new.max_load))
+        for old, new in pairs
+    ]
+    score = Change(**{key: fmean(getattr(row.score, key) for row in layers) for key in Change.model_fields})
+    old_score, new_score = (fmean(layer.scoped_score for layer in side) for side in zip(*pairs, strict=True))
+    old_loss, new_loss = a.coefficient * old_score, b.coefficient * new_score
+    weight = (a.coefficient + b.coefficient) / 2
+    loss = Change(
+        a=old_loss,
+        b=new_loss,
+        change=new_loss - old_loss,
+        moved_tokens=weight * score.moved_tokens,
+        confidence=weight * score.confidence,
+        coefficient=(b.coefficient - a.coefficient) * (old_score + new_score) / 2,
+        scope=weight * ((new_score - score.b) - (old_score - score.a)),
+    )
+    return Comparison(loss=loss, score=score, warnings=list(_differences(a, b, len(pairs))), layers=layers)
+
+
+def _score_change(a: LayerRecord, b: LayerRecord) -> Change:
+    shares = np.array([np.array(layer.counts, float) / (layer.tokens * layer.top_k) for layer in (a, b)])
+    probs = np.array([a.mean_probs, b.mean_probs])
+    return Change(
+        a=a.score,
+        b=b.score,
+        change=b.score - a.score,
+        moved_tokens=a.num_experts * (shares[1] - shares[0]) @ probs.mean(0),
+        confidence=a.num_experts * shares.mean(0) @ (probs[1] - probs[0]),
+    )
+
+
+def _check_shapes(a: Record, b: Record) -> None:
+    if len(a.layers) != len(b.layers):
+        raise ValueError(f"cannot compare: A has {len(a.layers)} MoE layers and B has {len(b.layers)}")
+    for old, new in zip(a.layers, b.layers, strict=True):
+        if old.num_experts != new.num_experts:
+            raise ValueError(
+                f"cannot compare: layer {old.name!r} has {old.num_experts} experts in A and {new.num_experts} in B"
+            )
+
+
+def _differences(a: Record, b: Record, compared_layers: int) -> Iterator[str]:
+    consequences = {
+        "scope": "their losses pool different sets of tokens",
+        "stage": "noise, dropout and moving weights act only in training",
+        "convention": "their coefficients do not mean the same, and the figures here are in Turnout's",
+    }
+    for field, consequence in consequences.items():
+        old, new = getattr(a, field), getattr(b, field)
+        if old != new and None not in (old, new):
+            yield f"the {field}s differ ({old} in A, {new} in B): {consequence}"
+    for field, what in (("name", "names"), ("rule", "routing rules"), ("top_k", "values of k")):
+        values = ((getattr(x, field), getattr(y, field)) for x, y in zip(a.layers, b.layers, strict=True))
+        if difference := next((pair for pair in values if pair[0] != pair[1]), None):
+            yield f"the layers' {what} differ ({difference[0]} in A, {difference[1]} in B)"
+    drops = [any(layer.dropped for layer in record.layers) for record in (a, b)]
+    if drops[0] != drops[1]:
+        yield f"only {'A' if drops[0] else 'B'} dropped choices: S counts them before any capacity limit"
+    if a.domains and b.domains and a.domains.keys() != b.domains.keys():
+        yield "the domains differ: other text moves tokens even in the same model"
+    if left_out := len(a.layers) - compared_layers:
+        yield f"{left_out} of {len(a.layers)} layers saw no token in A or in B, and are left out"

@@ -1,0 +1,72 @@
+"""`Finding`: one thing that is wrong with a record, as a sentence."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Level = Literal["info", "warning", "critical"]
+# Within a level, findings are listed in this order.
+Kind = Literal[
+    "diverged",
+    "collapse",
+    "misleading_score",
+    "pooled_layers",
+    "unused",
+    "overloaded",
+    "underused",
+    "dropped",
+    "pooled_domains",
+    "pooled_sequences",
+    "near_ties",
+]
+_MOST_LISTED = 5
+
+
+class Finding(BaseModel):
+    """
+    Attributes:
+        layer: the layer's name, or None for a finding about several.
+        experts: those that it is about, worst first.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    level: Level
+    kind: Kind
+    message: str
+    layer: str | None = None
+    experts: list[int] = []
+    size: float = Field(default=0.0, exclude=True, repr=False)  # orders the findings of one kind
+
+    def reaches(self, level: Level) -> bool:
+        return get_args(Level).index(self.level) >= get_args(Level).index(level)
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    levels, kinds = get_args(Level), get_args(Kind)
+    return sorted(findings, key=lambda f: (-levels.index(f.level), kinds.index(f.kind), -f.size))
+
+
+def by_kind(findings: Iterable[Finding]) -> list[list[Finding]]:
+    groups: dict[Kind, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding.kind, []).append(finding)
+    return list(groups.values())
+
+
+def listed(noun: str, items: Sequence[object]) -> str:
+    """ "expert 3", "experts 3 and 5", or "experts 3, 5, 6, 8, 9 and 12 more"."""
+    if len(items) == 1:
+        return f"{noun} {items[0]}"
+    words = list(map(str, items))
+    if len(words) > _MOST_LISTED + 1:
+        words[_MOST_LISTED:] = [f"{len(words) - _MOST_LISTED} more"]
+    return f"{noun}s {', '.join(words[:-1])} and {words[-1]}"
+
+
+def percent(share: float) -> str:
+    """Only all is 100%, and only none is 0%."""
+    if 0.9995 <= share < 1:
+        return "over 99.9%"
+    return f"{100 * share:.3g}%" if share >= 1e-4 or share == 0 else "under 0.01%"

@@ -1,0 +1,64 @@
+"""All the findings of a record, and what it has too few tokens to show."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from turnout.record import noise
+from turnout.record.finding import Finding, listed, worst_first
+from turnout.record.layer import short_names
+from turnout.record.layer_findings import JudgedLayer, layer_findings
+from turnout.record.pooling_findings import pooled_layers, pooled_tokens
+
+if TYPE_CHECKING:
+    from turnout.record.record import Record
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """
+    Attributes:
+        findings: worst first.
+        notes: sentences on what could not be judged.
+        enough_tokens: whether an overload that would be a warning stands out from chance in every layer.
+    """
+
+    findings: list[Finding]
+    notes: list[str]
+    enough_tokens: bool
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"findings": [finding.model_dump() for finding in self.findings]}
+
+
+def judge(record: "Record") -> Judgement:
+    labels = short_names([layer.name for layer in record.layers])
+    layers = {
+        index: JudgedLayer(layer, labels[layer.name], len(record.layers))
+        for index, layer in enumerate(record.layers)
+        if any(layer.counts)
+    }
+    findings = list(pooled_layers(list(layers.values())))
+    for index, layer in layers.items():
+        findings += layer_findings(layer)
+        findings += pooled_tokens(layer, {name: part.layers[index] for name, part in record.domains.items()})
+
+    notes = []
+    if idle := [labels[layer.name] for layer in record.layers if not any(layer.counts)]:
+        notes.append(f"No token reached {listed('layer', idle)}, which is too few to judge.")
+    if noisy := [layer for layer in layers.values() if layer.chance_load > layer.serious_load]:
+        where = "" if len(noisy) == len(layers) else f" {listed('layer', [layer.label for layer in noisy])}"
+        worst = max(noisy, key=lambda layer: layer.chance_load / layer.serious_load)
+        tokens = worst.record.tokens
+        notes.append(
+            f"{'1 token is' if tokens == 1 else f'{tokens:,} tokens are'} too few to judge{where}: chance alone "
+            f"can give an expert {worst.chance_load:.2f}× the mean load. "
+            f"It takes about {_tokens_needed(worst):,} to show {worst.serious_load:.2f}×."
+        )
+    return Judgement(worst_first(findings), notes, not notes)
+
+
+def _tokens_needed(layer: JudgedLayer) -> int:
+    tokens = 1 << layer.record.tokens.bit_length()
+    while noise.most_by_chance(tokens, layer.rate, layer.tests) > layer.serious_load * layer.rate * tokens:
+        tokens *= 2
+    return tokens

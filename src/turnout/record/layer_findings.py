@@ -1,0 +1,195 @@
+"""What is wrong within one layer. Sampling noise decides whether there is a finding, and its size the level."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from turnout.record import noise
+from turnout.record.finding import Finding, Kind, Level, listed, percent
+from turnout.record.layer import TIE_GAP, LayerRecord
+
+_SERIOUS_LOAD, _STARVED_LOAD = 1.5, 0.25
+_NEAR_ONE = 1.1
+_INDIFFERENT_SPREAD = 0.03  # of the logits: probabilities then differ by about 3%
+
+
+@dataclass(frozen=True)
+class JudgedLayer:
+    """A layer with at least one choice, in a record that has `layers` layers."""
+
+    record: LayerRecord
+    label: str
+    layers: int
+
+    @cached_property
+    def rate(self) -> float:
+        """The share of the tokens that each expert gets at even load."""
+        return sum(self.record.counts) / (self.record.tokens * self.record.num_experts)
+
+    @property
+    def mean_count(self) -> float:
+        return self.rate * self.record.tokens
+
+    @property
+    def tests(self) -> int:
+        return self.layers * self.record.num_experts
+
+    @property
+    def chance_load(self) -> float:
+        """The highest load that chance explains."""
+        return noise.most_by_chance(self.record.tokens, self.rate, self.tests) / self.mean_count
+
+    @property
+    def serious_load(self) -> float:
+        """With few experts no load can be high, so a quarter of the way to every token is serious too."""
+        return min(_SERIOUS_LOAD, 1 + (1 / self.rate - 1) / 4)
+
+    @cached_property
+    def pairs_and_matches(self) -> tuple[int, int]:
+        """The pairs of tokens, and the experts that those pairs have in common."""
+        return math.comb(self.record.tokens, 2), sum(math.comb(count, 2) for count in self.record.counts)
+
+    def crowding(self, pairs: int, matches: int) -> float:
+        """E·Σ fᵢ² without the bias that few tokens give it. The load is as if on E / crowding experts."""
+        return matches / (pairs * self.rate**2 * self.record.num_experts) if pairs else 1.0
+
+    def is_more_crowded(self, pairs: int, matches: int, than: float, tests: int = 1) -> bool:
+        layer = self.record
+        limit = noise.most_matches_by_chance(pairs, layer.num_experts, layer.top_k, than, tests * self.layers)
+        return matches > limit
+
+    def finding(
+        self, level: Level, kind: Kind, size: float, message: str, experts: Sequence[int] = ()
+    ) -> Finding:
+        return Finding(
+            level=level, kind=kind, message=message, layer=self.record.name, experts=list(experts), size=size
+        )
+
+
+def layer_findings(layer: JudgedLayer) -> Iterator[Finding]:
+    uneven = [*_collapse(layer), *_overloaded(layer), *_unused(layer), *_underused(layer)]
+    yield from uneven
+    if any(finding.reaches("warning") for finding in uneven):
+        yield from _misleading_score(layer)
+    yield from _diverged(layer)
+    yield from _dropped(layer)
+    yield from _near_ties(layer)
+
+
+def _busiest_first(layer: LayerRecord) -> list[int]:
+    return sorted(range(layer.num_experts), key=lambda expert: -layer.counts[expert])
+
+
+def _collapse(layer: JudgedLayer) -> Iterator[Finding]:
+    """An expert is nine tenths of the way to getting every token, or a quarter of the experts do the work."""
+    record, order = layer.record, _busiest_first(layer.record)
+    share = record.counts[order[0]] / record.tokens
+    is_always_on = share >= 0.9 + 0.1 * layer.rate and record.max_load > layer.chance_load
+    crowding = layer.crowding(*layer.pairs_and_matches)
+    is_narrow = crowding >= 4 and layer.is_more_crowded(*layer.pairs_and_matches, than=2)
+    if not (is_always_on or is_narrow):
+        return
+    in_effect = record.num_experts / crowding
+    extent = "collapsed" if is_narrow or in_effect < 1.25 * record.top_k else "partly collapsed"
+    message = (
+        f"Layer {layer.label} has {extent}: expert {order[0]} gets "
+        f"{'every token' if share == 1 else f'{percent(share)} of the tokens'}, where an even share is "
+        f"{percent(layer.rate)}. In effect it uses {in_effect:.3g} of its {record.num_experts} experts."
+    )
+    yield layer.finding("critical", "collapse", crowding, message, order[: max(round(in_effect), 1)])
+
+
+def _overloaded(layer: JudgedLayer) -> Iterator[Finding]:
+    record, limit = layer.record, layer.chance_load
+    experts = [e for e in _busiest_first(record) if record.counts[e] / layer.mean_count > limit]
+    if not experts:
+        return
+    others = (
+        f" So {'is' if len(experts) == 2 else 'are'} {listed('expert', experts[1:])}." if experts[1:] else ""
+    )
+    message = (
+        f"In layer {layer.label}, expert {experts[0]} is overloaded: it gets {record.max_load:.2f}× the mean "
+        f"load, where chance explains up to {limit:.2f}×.{others}"
+    )
+    level: Level = "warning" if record.max_load >= layer.serious_load else "info"
+    yield layer.finding(level, "overloaded", record.max_load, message, experts)
+
+
+def _unused(layer: JudgedLayer) -> Iterator[Finding]:
+    record = layer.record
+    limit = noise.most_unused_by_chance(record.tokens, record.num_experts, layer.rate, layer.layers)
+    if record.unused <= limit:
+        return
+    experts = [expert for expert, count in enumerate(record.counts) if count == 0]
+    message = (
+        f"In layer {layer.label}, {len(experts)} of {record.num_experts} experts "
+        f"{'is' if len(experts) == 1 else 'are'} unused: none of {record.tokens:,} tokens chose "
+        f"{listed('expert', experts)}.{f' Chance explains up to {limit} unused.' if limit else ''}"
+    )
+    yield layer.finding("warning", "unused", len(experts) / record.num_experts, message, experts)
+
+
+def _underused(layer: JudgedLayer) -> Iterator[Finding]:
+    record = layer.record
+    limit = noise.fewest_by_chance(record.tokens, layer.rate, layer.tests)
+    experts = [e for e in reversed(_busiest_first(record)) if 0 < record.counts[e] < limit]
+    if not experts:
+        return
+    load = record.counts[experts[0]] / layer.mean_count
+    others = (
+        f" So {'is' if len(experts) == 2 else 'are'} {listed('expert', experts[1:])}." if experts[1:] else ""
+    )
+    message = (
+        f"In layer {layer.label}, expert {experts[0]} is underused: it gets {load:.2g}× the mean load, "
+        f"where chance explains down to {limit / layer.mean_count:.2f}×.{others}"
+    )
+    yield layer.finding("warning" if load <= _STARVED_LOAD else "info", "underused", -load, message, experts)
+
+
+def _misleading_score(layer: JudgedLayer) -> Iterator[Finding]:
+    record = layer.record
+    if record.score <= _NEAR_ONE:
+        message = (
+            f"In layer {layer.label}, the score S = {record.score:.5g} looks balanced but hides uneven counts: "
+            f"they run from {min(record.counts):,} to {max(record.counts):,}."
+        )
+        yield layer.finding("warning", "misleading_score", record.max_load, message)
+
+
+def _diverged(layer: JudgedLayer) -> Iterator[Finding]:
+    if not math.isfinite(layer.record.score):
+        message = f"In layer {layer.label}, the router's probabilities are NaN, so its choices mean nothing."
+        yield layer.finding("critical", "diverged", 0, message)
+
+
+def _dropped(layer: JudgedLayer) -> Iterator[Finding]:
+    record = layer.record
+    if not record.dropped:
+        return
+    share = record.dropped / sum(record.counts)
+    lost = [count - kept for count, kept in zip(record.counts, record.kept, strict=True)]
+    experts = sorted((expert for expert, count in enumerate(lost) if count), key=lambda expert: -lost[expert])
+    # The mean excess of a normal count over its mean, which is what a capacity factor of 1 turns away.
+    by_chance = noise.variation(record.tokens, layer.rate) / math.sqrt(2 * math.pi)
+    message = (
+        f"In layer {layer.label}, a capacity limit dropped {record.dropped:,} of {sum(record.counts):,} choices "
+        f"({percent(share)}), most of all at expert {experts[0]}."
+    )
+    yield layer.finding("warning" if share > by_chance else "info", "dropped", share, message, experts)
+
+
+def _near_ties(layer: JudgedLayer) -> Iterator[Finding]:
+    record, detail = layer.record, layer.record.detail
+    if detail is None or not detail.near_ties:
+        return
+    spread, share = detail.spread_sum / record.tokens, detail.near_ties / record.tokens
+    # Among E random logits, the gap between neighbours is about exponential with a mean of spread / E or more.
+    # Twice that share leaves room for other distributions.
+    ordinary = -2 * math.expm1(-TIE_GAP / spread) if spread > _INDIFFERENT_SPREAD else 0.5
+    if detail.near_ties > noise.most_by_chance(record.tokens, min(ordinary, 1), layer.layers):
+        message = (
+            f"In layer {layer.label}, {percent(share)} of the tokens are near-tied between an expert that they "
+            "chose and one that they did not, so rounding or a small update can reroute them."
+        )
+        yield layer.finding("info", "near_ties", share, message)

@@ -1,0 +1,79 @@
+"""An audit for the terminal, and as JSON."""
+
+import json
+from typing import Any
+
+from turnout.audit.audit import Audit
+from turnout.record.finding import listed
+from turnout.record.layer import short_names
+from turnout.report.terminal import (
+    domain_table,
+    expert_table,
+    load_table,
+    plain_console,
+    printable,
+    show_judgement,
+)
+from turnout.train.folder import RunFolder
+
+_MOST_EXPERT_ROWS, _MOST_DOMAIN_ROWS = 16, 16
+
+
+def audit_json(audit: Audit, folder: RunFolder | None) -> dict[str, Any]:
+    """The record is at the top level, so that the output is a record's file too."""
+    return (
+        json.loads(audit.record.model_dump_json())
+        | audit.judgement.as_json()
+        | {"source": json.loads(audit.source.model_dump_json(exclude={"format"}))}
+        | {"report": folder and str(folder.report.resolve())}
+    )
+
+
+def description(audit: Audit) -> str:
+    source, layers = audit.source, audit.record.layers
+    shapes = " or ".join(dict.fromkeys(f"{layer.top_k} of {layer.num_experts}" for layer in layers))
+    tokens = max(layer.tokens for layer in layers)
+    read_as = f", read as {source.values}" if source.values else f" in {source.dtype}"
+    text = f"{tokens:,} {'token' if tokens == 1 else 'tokens'}{read_as}. " + (
+        f"The layer takes {shapes} experts."
+        if len(layers) == 1
+        else f"{len(layers)} layers take {shapes} experts."
+    )
+    if source.cut_domains:
+        cut = listed("domain", list(map(repr, source.cut_domains)))
+        text += f" Only the start of {cut} was read: --max-tokens takes more."
+    return text
+
+
+def scores_sentence(audit: Audit) -> str:
+    """The model's own loss, beside what its layers score."""
+    record, own = audit.record, audit.source.own_loss
+    layers = [layer for layer in record.layers if layer.tokens]
+    if len(layers) > 1:
+        worst = max(layers, key=lambda layer: layer.score)
+        label = short_names([layer.name for layer in record.layers])[worst.name]
+        ours = f"Layer by layer, S averages {record.score:.3f} and reaches {worst.score:.3f} in layer {label}"
+    else:
+        ours = f"S = {record.score:.6g}"
+    theirs = (
+        f"The model's own balancing loss is {own.value:.2f}, where even load gives {own.even:g}. "
+        if own
+        else ""
+    )
+    return f"{theirs}{ours}. Even load gives S = 1."
+
+
+def show_audit(audit: Audit, folder: RunFolder | None) -> None:
+    console, record = plain_console(), audit.record
+    console.print(printable(f"{audit.source.name}: {description(audit)}"), end="\n\n")
+    is_small = len(record.layers) == 1 and record.layers[0].num_experts <= _MOST_EXPERT_ROWS
+    console.print(expert_table(record.layers[0]) if is_small else load_table(record))
+    if 1 < len(record.domains) <= _MOST_DOMAIN_ROWS:
+        console.print()
+        console.print(domain_table(record))
+    console.print(f"\n{printable(scores_sentence(audit))}\n")
+    show_judgement(console, record, audit.judgement)
+    if folder:
+        print(f"\nReport: {printable(str(folder.report.resolve()))}")
+    elif audit.sample:
+        print("\nPass --out DIR for a report, with each expert's typical tokens.")

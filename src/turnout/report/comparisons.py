@@ -1,0 +1,62 @@
+"""A comparison for the terminal."""
+
+from turnout.record.comparison import Change, Comparison
+from turnout.record.finding import percent
+from turnout.record.layer import short_names
+from turnout.report.terminal import plain_console, printable, table
+
+_CAUSES = {
+    "moved_tokens": "moved tokens",
+    "confidence": "changed confidence",
+    "coefficient": "a changed coefficient",
+    "scope": "the gap between local and pooled scores",
+}
+
+
+def show_comparison(result: Comparison, a: str, b: str) -> None:
+    console = plain_console()
+    console.print(printable(f"A: {a}\nB: {b}\n", keep="\n"))
+    knows_routes = result.changed_routes is not None
+    layers = table(
+        "layer", "S in A", "S in B", "moved", "confidence", "max/mean", *["rerouted"] * knows_routes
+    )
+    labels = short_names([layer.name for layer in result.layers])
+    for layer in result.layers:
+        score = layer.score
+        layers.add_row(
+            printable(labels[layer.name]),
+            *(f"{value:.3f}" for value in (score.a, score.b)),
+            *(f"{value:+z.3f}" for value in (score.moved_tokens, score.confidence)),
+            "{:.2f} → {:.2f}".format(*layer.max_load),
+            *([] if layer.changed_routes is None else [percent(layer.changed_routes)]),
+        )
+    console.print(layers)
+    console.print(f"\n{_sentence('The mean S', result.score)}")
+    if result.loss.a or result.loss.b:
+        console.print(_sentence("The balancing loss", result.loss))
+    if not any(_is_visible(cause, layer.score) for layer in result.layers for cause in _CAUSES):
+        console.print("No change in routing shows in any layer's S.")
+    if result.changed_routes is not None and result.changed_in_any_layer is not None:
+        console.print(
+            f"Of {result.compared_tokens:,} tokens, {percent(result.changed_routes)} changed experts in the mean "
+            f"layer, and {percent(result.changed_in_any_layer)} in at least one."
+        )
+    for warning in result.warnings:
+        console.print(printable(f"Warning: {warning}."))
+
+
+def _is_visible(cause: str, change: Change) -> bool:
+    """Above the rounding of float64."""
+    return not abs(getattr(change, cause)) <= 1e-12 * max(change.a, change.b)
+
+
+def _sentence(what: str, change: Change) -> str:
+    parts = [
+        f"{getattr(change, key):+.4g} from {words}"
+        for key, words in _CAUSES.items()
+        if _is_visible(key, change)
+    ]
+    if not parts:
+        return f"{what} is {change.a:.5g} in both."
+    moved = "" if _is_visible("moved_tokens", change) else ", and nothing from moved tokens"
+    return f"{what} went from {change.a:.5g} to {change.b:.5g}: {', '.join(parts)}{moved}."

@@ -1,0 +1,214 @@
+import json
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tests.hf.families import MAIN, TOP_K, byte_tokenizer, saved_model, with_experts_interface
+from tests.runs import PROSE, error_of, json_of, output_of, train, turnout
+from turnout import Record, watch
+from turnout.audit.audit import Audit
+from turnout.audit.windows import shares
+from turnout.train.folder import RunFolder
+
+DOCUMENTS = ["Café 東京 🚂", "x", "The 7:15 is late. " * 4]
+
+
+@pytest.fixture
+def model(workspace):
+    (workspace / "docs.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in DOCUMENTS))
+    return saved_model(workspace / "model")
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def routes_of(model, texts):
+    """[layers, tokens, top_k] from the logits that stock transformers returns for each text alone."""
+    rows = (torch.tensor([byte_tokenizer()(text)["input_ids"]]) for text in texts)
+    logits = [torch.stack(model(row, output_router_logits=True).router_logits) for row in rows]
+    return torch.cat(logits, 1).topk(TOP_K).indices
+
+
+def test_an_audit_counts_what_transformers_chooses(model, workspace, capsys):
+    result = json_of(capsys, "audit", "model", "docs.jsonl", "--out", "out")
+    routes = routes_of(model, DOCUMENTS)
+    assert [layer["counts"] for layer in result["layers"]] == [
+        r.flatten().bincount().tolist() for r in routes
+    ]
+    assert (result["stage"], result["source"]["cut_domains"]) == ("evaluation", [])
+    audit = Audit.load(RunFolder(workspace / "out"))
+    assert audit.sample.experts.tolist() == routes.tolist()
+    assert "".join(audit.sample.text.pieces) == "".join(DOCUMENTS)
+    assert audit.record == Record.model_validate(result)
+
+
+def test_the_models_own_loss_stands_beside_the_scores(model, workspace, capsys):
+    (workspace / "short.txt").write_text(PROSE[:90], encoding="utf-8")
+    tokens = torch.tensor([byte_tokenizer()(PROSE[:90])["input_ids"]])
+    own = model(tokens, output_router_logits=True).aux_loss.item()
+    assert f"own balancing loss is {own:.2f}, where even load gives 2." in output_of(
+        capsys, "audit", "model", "short.txt"
+    )
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *MAIN,
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in with_experts_interface()
+            if name not in MAIN
+        ),
+    ],
+)
+def test_every_family_can_be_audited(family, workspace, capsys):
+    model = saved_model(workspace / "model", family)
+    if not model.can_generate():
+        pytest.skip("it is a part of a larger model")
+    result = json_of(capsys, "audit", "model", "prose.txt", "--max-tokens", 40, "--context", 24)
+    assert {layer["tokens"] for layer in result["layers"]} == {40}
+    assert any(finding["kind"] == "dropped" for finding in result["findings"]) == (
+        family == "switch_transformers"
+    )
+    if own := result["source"]["own_loss"]:
+        assert 0.7 < own["value"] / own["even"] < 1.9
+
+
+def test_domains_share_the_tokens(model, capsys):
+    result = json_of(capsys, "audit", "model", "prose.txt", "docs.jsonl", "--max-tokens", 1000)
+    short = len("".join(DOCUMENTS).encode())
+    assert [part["layers"][0]["tokens"] for part in result["domains"].values()] == [1000 - short, short]
+    assert result["source"]["cut_domains"] == ["prose.txt"]
+    assert list(json_of(capsys, "audit", "model", "--max-tokens", 2)["domains"]) == [
+        "python-docs",
+        "python-code",
+    ]
+    assert shares([100, 1, 100, 8], 31) == [11, 1, 11, 8]
+
+
+def test_memory_does_not_grow_with_the_text(model, workspace, capsys):
+    def peak(lines):
+        (workspace / "long.jsonl").write_text((json.dumps({"text": PROSE[:1000]}) + "\n") * lines)
+        tracemalloc.start()
+        result = json_of(capsys, "audit", "model", "long.jsonl", "--max-tokens", 10**9)
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert result["layers"][0]["tokens"] == lines * len(PROSE[:1000].encode())
+        return size
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("turnout.audit.measuring._MOST_SAMPLED_TOKENS", 100)
+        _, small, large = peak(1), peak(8), peak(80)
+    assert large < 1.5 * small
+
+
+def test_a_run_of_our_own(workspace, capsys):
+    assert train("run") == 0
+    before = (workspace / "run/record.json").read_bytes()
+    result = json_of(capsys, "audit", "run", "prose.txt", "--out", "out")
+    assert (result["step"], result["layers"][0]["tokens"]) == (12, len(PROSE.encode()))
+    assert "whose record would be lost" in error_of(capsys, "audit", "run", "--out", "run")
+    assert (workspace / "run/record.json").read_bytes() == before
+    assert "takes at most 16" in error_of(capsys, "audit", "run", "--context", 17)
+    assert json_of(capsys, "report", "out")["findings"] == result["findings"]
+
+
+def test_only_an_audit_is_replaced(model, workspace, capsys):
+    (workspace / "texts").mkdir()
+    (workspace / "texts/a.txt").write_text("All aboard")
+    first = json_of(capsys, "audit", "model", "texts", "--out", "texts/audit")
+    assert json_of(capsys, "audit", "model", "texts", "--out", "texts/audit") == first
+    for name in ("audit.json", "report.html"):
+        (workspace / name).write_text("mine")
+        assert f"holds {name}" in error_of(capsys, "audit", "model", "--out", ".")
+        (workspace / name).unlink()
+
+
+def test_an_adapter_and_a_device_map(model, workspace, capsys):
+    lora = LoraConfig(
+        target_modules=[], target_parameters=["experts.down_proj", "gate.weight"], init_lora_weights=False
+    )
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained("model"), lora)
+    adapted.save_pretrained("adapter")
+    with watch(adapted) as seen:
+        routes_of(adapted, DOCUMENTS)
+    result = json_of(capsys, "audit", "adapter", "docs.jsonl", "--device-map", "auto")
+    assert [layer["counts"] for layer in result["layers"]] == [layer.counts for layer in seen.record().layers]
+    assert json_of(capsys, "compare", "model", "adapter", "docs.jsonl")["changed_routes"] > 0
+
+
+def test_two_models_on_the_same_text(model, workspace, capsys):
+    before = routes_of(model, DOCUMENTS).sort().values
+    model.model.layers[1].mlp.gate.weight.data[0] *= -1
+    model.save_pretrained("other")
+    byte_tokenizer().save_pretrained("other")
+    expected = (routes_of(model, DOCUMENTS).sort().values != before).any(-1).double().mean(1).tolist()
+    direct = json_of(capsys, "compare", "model", "other", "docs.jsonl")
+    assert [layer["changed_routes"] for layer in direct["layers"]] == pytest.approx(expected)
+    assert direct["changed_in_any_layer"] == pytest.approx(expected[1]) != expected[0] == 0
+    for name, text in (("model", "docs.jsonl"), ("other", "docs.jsonl"), ("other", "prose.txt")):
+        assert turnout("audit", name, text, "--out", f"{name}-{text[:4]}", "--max-tokens", 200) == 0
+    assert json_of(capsys, "compare", "model-docs", "other-docs/record.json") == direct
+    assert "changed experts in the mean layer" in output_of(capsys, "compare", "model-docs", "other-docs")
+    assert "No change in routing" in output_of(capsys, "compare", "model-docs", "model-docs")
+    assert "routes cannot be compared" in output_of(capsys, "compare", "model-docs", "other-pros")
+    assert "no record at model" in error_of(capsys, "compare", "model-docs", "model")
+
+
+def test_what_cannot_be_audited_gets_one_line(model, workspace, capsys):
+    saved_model(workspace / "dense", "llama")
+    assert "dense llama model" in error_of(capsys, "audit", "dense")
+    assert "no folder nobody/nothing, and no model" in error_of(capsys, "audit", "nobody/nothing")
+    assert "no config.json" in error_of(capsys, "audit", ".")
+    assert "is a file" in error_of(capsys, "audit", "prose.txt")
+    weights = load_file("model/model.safetensors")
+    save_file(
+        {name: w for name, w in weights.items() if "1.block_sparse_moe.gate" not in name},
+        "model/model.safetensors",
+    )
+    assert "missing or of another shape" in error_of(capsys, "audit", "model")
+    (workspace / "model/model.safetensors").write_bytes(b"cut")
+    assert "cannot load model" in error_of(capsys, "audit", "model")
+    for file in (workspace / "model").glob("tokenizer*"):
+        file.unlink()
+    assert "tokenizer" in error_of(capsys, "audit", "model")
+    edit_config(workspace / "model", quantization_config={"quant_method": "mxfp4"})
+    assert "quantised with mxfp4" in error_of(capsys, "audit", "model")
+    edit_config(workspace / "model", model_type="future_moe")
+    assert "'future_moe', which transformers" in error_of(capsys, "audit", "model")
+
+
+def test_remote_code_runs_only_on_request(model, workspace, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(workspace / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (workspace / "model/own.py").write_text(
+        "from transformers import MixtralConfig, MixtralForCausalLM\n"
+        "open('ran', 'w').close()\n"
+        "class Config(MixtralConfig):\n    model_type = 'own'\n"
+        "class Model(MixtralForCausalLM):\n    config_class = Config\n"
+    )
+    model.save_pretrained("model", save_original_format=False)
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_config(workspace / "model", model_type="own", auto_map=classes)
+    assert "--trust-remote-code" in error_of(capsys, "audit", "model", "docs.jsonl")
+    assert not (workspace / "ran").exists()
+    assert len(json_of(capsys, "audit", "model", "docs.jsonl", "--trust-remote-code")["layers"]) == 2
+    assert (workspace / "ran").exists()
+
+
+def test_without_transformers_it_names_the_extra():
+    code = "import sys; sys.modules['transformers'] = None; from turnout.cli import main; sys.exit(main(['audit', 'a/b']))"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (
+        1,
+        "error: this needs transformers: install Turnout with its 'hf' extra\n",
+    )

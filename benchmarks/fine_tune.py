@@ -108,8 +108,8 @@ def main() -> None:
         ]
         table.add([name, *(f"{figure:.3f}" for figure in figures), *cells])
     footer = (
-        f"Rounding alone changes {(on_stock_kernels != original).any(-1).mean():.1%} of the routes: that is the "
-        f"untuned model on transformers' kernels.\n{machine.description()}."
+        f"Rounding alone changes {(on_stock_kernels != original).any(-1).mean():.1%} of the routes: that is "
+        f"the untuned model on transformers' kernels.\n{machine.description()}."
     )
     print(footer)
     if options.write:

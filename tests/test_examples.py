@@ -3,6 +3,12 @@ import runpy
 import tomllib
 from pathlib import Path
 
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.hf.families import byte_tokenizer, saved_model
+from tests.runs import PROSE
 from turnout.train.config import RunConfig
 
 ROOT = Path(__file__).parents[1]
@@ -38,3 +44,13 @@ def test_the_readme_runs():
 
 def test_the_manual_lists_the_defaults():
     assert tomllib.loads(code_in("docs/training.md", "toml")) == RunConfig().model_dump()
+
+
+def test_fine_tuning_saves_an_adapter_that_stock_peft_loads(workspace, capsys, monkeypatch):
+    saved_model(workspace / "model", "granitemoe")
+    monkeypatch.setattr("sys.argv", ["fine_tune.py", "model", "prose.txt", "adapter"])
+    assert "moe/max_load" in output_of("fine_tune.py", capsys)
+    tokens = torch.tensor([byte_tokenizer()(PROSE[:100])["input_ids"]])
+    model = AutoModelForCausalLM.from_pretrained("model")
+    before = model(tokens, labels=tokens).loss
+    assert PeftModel.from_pretrained(model, "adapter")(tokens, labels=tokens).loss < before

@@ -206,8 +206,8 @@ def test_remote_code_runs_only_on_request(model, workspace, capsys, monkeypatch)
 
 
 def test_without_transformers_it_names_the_extra():
-    code = "import sys; sys.modules['transformers'] = None; from turnout.cli import main; sys.exit(main(['audit', 'a/b']))"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    code = "import sys; sys.modules['transformers'] = None; import turnout.__main__"
+    result = subprocess.run([sys.executable, "-c", code, "audit", "a/b"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (
         1,
         "error: this needs transformers: install Turnout with its 'hf' extra\n",

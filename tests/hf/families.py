@@ -34,7 +34,8 @@ _SIZES = {
     "hidden_size_per_layer_input",
     16: "head_dim v_head_dim kv_lora_rank q_lora_rank d_kv linear_key_head_dim linear_value_head_dim "
     "mamba_head_dim mamba_d_head index_head_dim",
-    24: "intermediate_size moe_intermediate_size d_ff shared_expert_intermediate_size shared_intermediate_size "
+    24: "intermediate_size moe_intermediate_size d_ff shared_expert_intermediate_size "
+    "shared_intermediate_size "
     "moe_shared_expert_intermediate_size expert_ffn_hidden_size ffn_hidden_size dense_intermediate_size",
     128: "max_position_embeddings",
 }

@@ -1,4 +1,4 @@
-"""Every family against its own eager code and plain hooks. `python -m tests.hf.test_families` writes the table."""
+"""Every family against its own eager code and plain hooks. Run as a module, it writes the table."""
 
 import re
 from pathlib import Path
@@ -58,10 +58,10 @@ def check_routing(family):
 
 def check_scores(family, block, routing, real):
     """The probabilities must be those from which the model made its gates and its choices."""
+    ranking = routing.logits if routing.ranking is None else routing.ranking
     logits, probs, experts, gates, ranking = (
         tensor.flatten(0, -2)[real]
-        for tensor in (routing.logits, routing.probs, routing.experts, routing.gates)
-        + (routing.logits if routing.ranking is None else routing.ranking,)
+        for tensor in (routing.logits, routing.probs, routing.experts, routing.gates, ranking)
     )
     assert logits.min() < 0
     if family not in RESHAPED_GATES:
@@ -120,6 +120,7 @@ def test_the_manual_lists_the_main_families():
 
 if __name__ == "__main__":
     lines = [f"| `{family}` | {row(family)} |" for family in sorted(INSTALLED)]
-    head = f"With transformers {transformers.__version__}:\n\n| `model_type` | scores | experts |\n| --- | --- | --- |"
+    head = f"With transformers {transformers.__version__}:\n\n"
+    head += "| `model_type` | scores | experts |\n| --- | --- | --- |"
     introduction = PAGE.read_text(encoding="utf-8").split("With transformers ")[0]
     PAGE.write_text("\n".join([introduction + head, *lines, ""]), encoding="utf-8")

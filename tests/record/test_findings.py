@@ -66,7 +66,10 @@ def test_an_unbiased_router_raises_nothing(num_experts, top_k, sequences, length
     def domain():
         shape = (sequences, length, num_experts)
         return record_of(
-            torch.randn(shape), 0.1 * torch.randn(shape), 3 * torch.rand(shape).log(), top_k=top_k
+            torch.randn(shape),
+            0.1 * torch.randn(shape),
+            3 * torch.empty(shape).exponential_().log(),
+            top_k=top_k,
         )
 
     assert by_domain({"a": domain(), "b": domain()}).judge().findings == []

@@ -38,8 +38,8 @@ def compare_audits(a: Audit, b: Audit) -> Comparison:
     changed = a.sample.changed_routes(b.sample)
     if changed is None:
         result.warnings.append(
-            "A and B saw different tokens, so routes cannot be compared: that takes the same text, tokenizer, "
-            "--context and --max-tokens"
+            "A and B saw different tokens, so routes cannot be compared: that takes the same text, "
+            "tokenizer, --context and --max-tokens"
         )
         return result
     shares = dict(zip((layer.name for layer in a.record.layers), changed.mean(1).tolist(), strict=True))

@@ -49,8 +49,7 @@ def frequent_pairs(choices: Choices, num_experts: int, most: int) -> list[Pair]:
         return []
     first, second = np.divmod(codes, num_experts)
     expected = _independent_pairs(np.bincount(ordered[ordered >= 0]), int(together.sum()), first, second)
-    surprise = np.where(together > expected, together * np.log(together / expected) - together + expected, 0)
-    best = np.argsort(-surprise, kind="stable")[:most]
+    best = np.argsort(-_surprise(together, expected), kind="stable")[:most]
     stands_out = gammainc(together[best], expected[best]) < FALSE_ALARMS / math.comb(
         num_experts, 2
     )  # Poisson
@@ -58,6 +57,11 @@ def frequent_pairs(choices: Choices, num_experts: int, most: int) -> list[Pair]:
         Pair(int(first[i]), int(second[i]), int(together[i]), float(together[i] / expected[i]))
         for i in best[stands_out]
     ]
+
+
+def _surprise(counts: NDArray[np.int64], expected: NDArray[np.float64]) -> NDArray[np.float64]:
+    """About -log of the Poisson probability of so high a count."""
+    return np.where(counts > expected, counts * np.log(counts / expected) - counts + expected, 0)
 
 
 def _independent_pairs(
@@ -72,7 +76,7 @@ def _independent_pairs(
 
 
 def typical_tokens(choices: Choices, words: NDArray[np.intp], num_experts: int, most: int) -> list[list[int]]:
-    """Each expert's words that add most to the divergence of its text from the whole: n·log(lift).
+    """The words that each expert gets more of than its share, the least likely by chance first.
 
     `words` numbers each token's text, with -1 for a token to leave out. A word needs two visits.
     """
@@ -84,8 +88,8 @@ def typical_tokens(choices: Choices, words: NDArray[np.intp], num_experts: int, 
     vocabulary = int(words.max(initial=0)) + 1
     codes, visits = np.unique(experts * vocabulary + visitors, return_counts=True)
     expert, word = np.divmod(codes, vocabulary)
-    lift = visits * len(experts) / (np.bincount(experts)[expert] * np.bincount(visitors)[word])
-    order = np.lexsort((-visits, -visits * np.log(lift), expert))
-    order = order[((visits > 1) & (lift > 1))[order]]
+    expected = np.bincount(experts)[expert] * np.bincount(visitors)[word] / len(experts)
+    order = np.lexsort((-_surprise(visits, expected), expert))
+    order = order[((visits > 1) & (visits > expected))[order]]
     bounds = np.searchsorted(expert[order], np.arange(1, num_experts))
     return [own[:most].tolist() for own in np.split(word[order], bounds)]

@@ -65,7 +65,7 @@ class Sample:
         return spans
 
     def changed_routes(self, other: "Sample") -> NDArray[np.bool_] | None:
-        """[layers, tokens]: whether a token's set of experts differs. None unless the sequences are the same."""
+        """[layers, tokens]: whether a token's set of experts differs. None if the sequences differ."""
         lengths = [[length for _, length in sample.text.passages] for sample in (self, other)]
         if self.text.tokens != other.text.tokens or lengths[0] != lengths[1]:
             return None

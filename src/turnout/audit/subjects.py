@@ -110,7 +110,7 @@ class _Pretrained:
         tokens = self._pretrained.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if (highest := max(tokens, default=0)) >= self._vocabulary:
             raise ValueError(
-                f"the tokenizer of {self.name} gives token {highest}, but the model has only {self._vocabulary}"
+                f"the tokenizer of {self.name} gives token {highest}, but the model has {self._vocabulary}"
             )
         return tokens
 

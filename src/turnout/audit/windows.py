@@ -1,4 +1,4 @@
-"""The start of each domain as padded batches. The text is read once, and its tokens wait in a temporary file."""
+"""The start of each domain as padded batches. Text is read once, and its tokens wait on disk."""
 
 import tempfile
 from collections.abc import Iterator, Sequence

@@ -14,6 +14,7 @@ from turnout.cli import audit, compare, evaluate, generate, info, report, score,
 from turnout.report.terminal import printable
 
 TRACEBACK_VARIABLE = "TURNOUT_TRACEBACK"
+_HF_EXTRA = ("peft", "tokenizers", "transformers")
 
 app = typer.Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
@@ -63,8 +64,8 @@ def _cause(error: Exception) -> str:
     match error:
         case OSError(filename=str(path), strerror=str(reason)):
             return f"{path}: {reason}"
-        case ModuleNotFoundError(name="transformers" | "tokenizers" | "peft"):
-            return f"this needs {error.name}: install Turnout with its 'hf' extra"
+        case ModuleNotFoundError(name=str(name)) if (package := name.partition(".")[0]) in _HF_EXTRA:
+            return f"this needs {package}: install Turnout with its 'hf' extra"
         case ValueError() | OSError() | MemoryError() | FloatingPointError() if str(error):
             return str(error)
     return f"{type(error).__name__}: {error} (set {TRACEBACK_VARIABLE}=1 for the traceback)"

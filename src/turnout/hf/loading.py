@@ -1,4 +1,4 @@
-"""Opening a transformers MoE by name or folder. All that can be refused is refused before its weights load."""
+"""Opening a transformers MoE by name or folder. What can be refused is, before its weights load."""
 
 import inspect
 import json
@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer
-from transformers.utils import find_adapter_config_file, logging
+from transformers.utils import logging
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from turnout.hf.layers import check_not_quantized, find_layers
 from turnout.hf.linears import speed_up_linears
@@ -121,7 +122,8 @@ def _config(name: str, trust_remote_code: bool) -> Any:
         raise ValueError(
             f"{name} needs code of its own: read that code, then pass --trust-remote-code to run it"
             if "auto_map" in settings
-            else f"{name} has the model_type {family!r}, which transformers {transformers.__version__} does not know"
+            else f"{name} has the model_type {family!r}, "
+            f"which transformers {transformers.__version__} does not know"
         )
     with _loading(f"cannot read the config of {name}"):
         return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)

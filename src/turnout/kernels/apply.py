@@ -57,9 +57,11 @@ def apply_unfused(
     activate: Callable[[Tensor], Tensor],
     finish: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """`apply_experts` with the caller's own functions around the products. Weights may be transposed views."""
-    bank: list[Tensor | None] = [w_in, w_out, b_in, b_out]
+    """`apply_experts` with the caller's own functions around the products. Weights may be transposed."""
     if dtype := autocast_dtype(x):
-        x, bank = narrow(x, dtype), [None if tensor is None else narrow(tensor, dtype) for tensor in bank]
+        x, w_in, w_out = (narrow(tensor, dtype) for tensor in (x, w_in, w_out))
+        b_in, b_out = (None if bias is None else narrow(bias, dtype) for bias in (b_in, b_out))
     native = choose_backend(x, experts, w_out).backend == "native"
-    return unfused_experts(x, experts, gates, *bank, activate, native=native, finish=finish)  # type: ignore[arg-type, call-arg]
+    return unfused_experts(
+        x, experts, gates, w_in, w_out, b_in, b_out, activate, native=native, finish=finish
+    )

@@ -47,9 +47,8 @@ class Tap:
 
         for entry in self.entries_since(()):
             if isinstance(entry, tuple) and entry[2] == _WILL_BE_REPEATED:
-                for node in {t.grad_fn for t in tree_leaves(vars(entry[0])) if isinstance(t, Tensor)} - {
-                    None
-                }:
+                tensors = [t for t in tree_leaves(vars(entry[0])) if isinstance(t, Tensor)]
+                for node in {t.grad_fn for t in tensors if t.grad_fn is not None}:
                     node.register_prehook(check)
 
     def publish(self, routing: Any) -> None:

@@ -94,7 +94,8 @@ def _check_shapes(a: Record, b: Record) -> None:
     for old, new in zip(a.layers, b.layers, strict=True):
         if old.num_experts != new.num_experts:
             raise ValueError(
-                f"cannot compare: layer {old.name!r} has {old.num_experts} experts in A and {new.num_experts} in B"
+                f"cannot compare: layer {old.name!r} has {old.num_experts} experts in A "
+                f"and {new.num_experts} in B"
             )
 
 

@@ -50,8 +50,8 @@ def judge(record: "Record") -> Judgement:
         worst = max(noisy, key=lambda layer: layer.chance_load / layer.serious_load)
         tokens = worst.record.tokens
         notes.append(
-            f"{'1 token is' if tokens == 1 else f'{tokens:,} tokens are'} too few to judge{where}: chance alone "
-            f"can give an expert {worst.chance_load:.2f}× the mean load. "
+            f"{'1 token is' if tokens == 1 else f'{tokens:,} tokens are'} too few to judge{where}: "
+            f"chance alone can give an expert {worst.chance_load:.2f}× the mean load. "
             f"It takes about {_tokens_needed(worst):,} to show {worst.serious_load:.2f}×."
         )
     return Judgement(worst_first(findings), notes, not notes)

@@ -1,7 +1,7 @@
 """`LayerRecord`: one layer's sums, and the figures that follow from them."""
 
-import os
 from collections.abc import Sequence
+from itertools import takewhile
 from operator import add
 from typing import Any, Self
 
@@ -167,8 +167,12 @@ def short_names(names: Sequence[str]) -> dict[str, str]:
     parts = [name.split(".") for name in names]
     if len(set(names)) < 2 or max(map(len, names)) <= _LONGEST_PLAIN_NAME:
         return {name: name for name in names}
-    start = len(os.path.commonprefix(parts))
-    end = len(os.path.commonprefix([part[start:][::-1] for part in parts]))
+    start = _shared_start(parts)
+    end = _shared_start([part[start:][::-1] for part in parts])
     return {
         name: ".".join(part[start : len(part) - end]) or name for name, part in zip(names, parts, strict=True)
     }
+
+
+def _shared_start(rows: list[list[str]]) -> int:
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))))

@@ -1,4 +1,4 @@
-"""What is wrong within one layer. Sampling noise decides whether there is a finding, and its size the level."""
+"""What is wrong within one layer. Noise decides whether there is a finding, and size its level."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -36,9 +36,13 @@ class JudgedLayer:
         return self.layers * self.record.num_experts
 
     @property
+    def most_by_chance(self) -> int:
+        return noise.most_by_chance(self.record.tokens, self.rate, self.tests)
+
+    @property
     def chance_load(self) -> float:
         """The highest load that chance explains."""
-        return noise.most_by_chance(self.record.tokens, self.rate, self.tests) / self.mean_count
+        return self.most_by_chance / self.mean_count
 
     @property
     def serious_load(self) -> float:
@@ -81,36 +85,39 @@ def _busiest_first(layer: LayerRecord) -> list[int]:
     return sorted(range(layer.num_experts), key=lambda expert: -layer.counts[expert])
 
 
+def _several(experts: Sequence[int], adjective: str) -> str:
+    return f"{len(experts)} {adjective} experts" if experts[1:] else f"an {adjective} expert"
+
+
 def _collapse(layer: JudgedLayer) -> Iterator[Finding]:
     """An expert is nine tenths of the way to getting every token, or a quarter of the experts do the work."""
     record, order = layer.record, _busiest_first(layer.record)
-    share = record.counts[order[0]] / record.tokens
-    is_always_on = share >= 0.9 + 0.1 * layer.rate and record.max_load > layer.chance_load
+    nearly_all = max((0.9 + 0.1 * layer.rate) * record.tokens, layer.most_by_chance + 1)
+    always_on = [expert for expert in order if record.counts[expert] >= nearly_all]
     crowding = layer.crowding(*layer.pairs_and_matches)
     is_narrow = crowding >= 4 and layer.is_more_crowded(*layer.pairs_and_matches, than=2)
-    if not (is_always_on or is_narrow):
+    if not (always_on or is_narrow):
         return
     in_effect = record.num_experts / crowding
     extent = "collapsed" if is_narrow or in_effect < 1.25 * record.top_k else "partly collapsed"
+    busiest = [expert for expert in order if record.counts[expert] == record.counts[order[0]]]
+    share = record.counts[order[0]] / record.tokens
     message = (
-        f"Layer {layer.label} has {extent}: expert {order[0]} gets "
+        f"Layer {layer.label} has {extent}: {listed('expert', busiest)} {'each get' if busiest[1:] else 'gets'} "
         f"{'every token' if share == 1 else f'{percent(share)} of the tokens'}, where an even share is "
         f"{percent(layer.rate)}. In effect it uses {in_effect:.3g} of its {record.num_experts} experts."
     )
-    yield layer.finding("critical", "collapse", crowding, message, order[: max(round(in_effect), 1)])
+    yield layer.finding("critical", "collapse", crowding, message, always_on or order[: round(in_effect)])
 
 
 def _overloaded(layer: JudgedLayer) -> Iterator[Finding]:
-    record, limit = layer.record, layer.chance_load
-    experts = [e for e in _busiest_first(record) if record.counts[e] / layer.mean_count > limit]
+    record, limit = layer.record, layer.most_by_chance
+    experts = [expert for expert in _busiest_first(record) if record.counts[expert] > limit]
     if not experts:
         return
-    others = (
-        f" So {'is' if len(experts) == 2 else 'are'} {listed('expert', experts[1:])}." if experts[1:] else ""
-    )
     message = (
-        f"In layer {layer.label}, expert {experts[0]} is overloaded: it gets {record.max_load:.2f}× the mean "
-        f"load, where chance explains up to {limit:.2f}×.{others}"
+        f"Layer {layer.label} has {_several(experts, 'overloaded')}: expert {experts[0]} gets "
+        f"{record.max_load:.2f}× the mean load, where chance explains up to {layer.chance_load:.2f}×."
     )
     level: Level = "warning" if record.max_load >= layer.serious_load else "info"
     yield layer.finding(level, "overloaded", record.max_load, message, experts)
@@ -123,8 +130,7 @@ def _unused(layer: JudgedLayer) -> Iterator[Finding]:
         return
     experts = [expert for expert, count in enumerate(record.counts) if count == 0]
     message = (
-        f"In layer {layer.label}, {len(experts)} of {record.num_experts} experts "
-        f"{'is' if len(experts) == 1 else 'are'} unused: none of {record.tokens:,} tokens chose "
+        f"Layer {layer.label} has {_several(experts, 'unused')}: none of {record.tokens:,} tokens chose "
         f"{listed('expert', experts)}.{f' Chance explains up to {limit} unused.' if limit else ''}"
     )
     yield layer.finding("warning", "unused", len(experts) / record.num_experts, message, experts)
@@ -137,12 +143,9 @@ def _underused(layer: JudgedLayer) -> Iterator[Finding]:
     if not experts:
         return
     load = record.counts[experts[0]] / layer.mean_count
-    others = (
-        f" So {'is' if len(experts) == 2 else 'are'} {listed('expert', experts[1:])}." if experts[1:] else ""
-    )
     message = (
-        f"In layer {layer.label}, expert {experts[0]} is underused: it gets {load:.2g}× the mean load, "
-        f"where chance explains down to {limit / layer.mean_count:.2f}×.{others}"
+        f"Layer {layer.label} has {_several(experts, 'underused')}: expert {experts[0]} gets {load:.2g}× the "
+        f"mean load, where chance explains down to {limit / layer.mean_count:.2f}×."
     )
     yield layer.finding("warning" if load <= _STARVED_LOAD else "info", "underused", -load, message, experts)
 
@@ -151,8 +154,8 @@ def _misleading_score(layer: JudgedLayer) -> Iterator[Finding]:
     record = layer.record
     if record.score <= _NEAR_ONE:
         message = (
-            f"In layer {layer.label}, the score S = {record.score:.5g} looks balanced but hides uneven counts: "
-            f"they run from {min(record.counts):,} to {max(record.counts):,}."
+            f"In layer {layer.label}, the score S = {record.score:.5g} looks balanced but hides uneven "
+            f"counts: they run from {min(record.counts):,} to {max(record.counts):,}."
         )
         yield layer.finding("warning", "misleading_score", record.max_load, message)
 
@@ -173,8 +176,8 @@ def _dropped(layer: JudgedLayer) -> Iterator[Finding]:
     # The mean excess of a normal count over its mean, which is what a capacity factor of 1 turns away.
     by_chance = noise.variation(record.tokens, layer.rate) / math.sqrt(2 * math.pi)
     message = (
-        f"In layer {layer.label}, a capacity limit dropped {record.dropped:,} of {sum(record.counts):,} choices "
-        f"({percent(share)}), most of all at expert {experts[0]}."
+        f"In layer {layer.label}, a capacity limit dropped {record.dropped:,} of {sum(record.counts):,} "
+        f"choices ({percent(share)}), most of all at expert {experts[0]}."
     )
     yield layer.finding("warning" if share > by_chance else "info", "dropped", share, message, experts)
 
@@ -184,12 +187,12 @@ def _near_ties(layer: JudgedLayer) -> Iterator[Finding]:
     if detail is None or not detail.near_ties:
         return
     spread, share = detail.spread_sum / record.tokens, detail.near_ties / record.tokens
-    # Among E random logits, the gap between neighbours is about exponential with a mean of spread / E or more.
-    # Twice that share leaves room for other distributions.
+    # Among E random logits, the gap between neighbours is about exponential with a mean of spread / E or
+    # more. Twice that share leaves room for other distributions.
     ordinary = -2 * math.expm1(-TIE_GAP / spread) if spread > _INDIFFERENT_SPREAD else 0.5
     if detail.near_ties > noise.most_by_chance(record.tokens, min(ordinary, 1), layer.layers):
         message = (
-            f"In layer {layer.label}, {percent(share)} of the tokens are near-tied between an expert that they "
-            "chose and one that they did not, so rounding or a small update can reroute them."
+            f"In layer {layer.label}, {percent(share)} of the tokens are near-tied between an expert that "
+            "they chose and one that they did not, so rounding or a small update can reroute them."
         )
         yield layer.finding("info", "near_ties", share, message)

@@ -37,7 +37,7 @@ def most_matches_by_chance(pairs: int, num_experts: int, top_k: int, crowding: f
     """How many experts `pairs` pairs of tokens can have in common, at `crowding` times the even rate.
 
     Within one set of tokens this is a shifted χ² with E - 1 degrees of freedom, and the bound is Laurent and
-    Massart's (2000). Several sets have a lighter tail. The last term covers sets so small that matches are rare.
+    Massart's (2000). Several sets have a lighter tail. The last term covers very small sets.
     """
     rate, surprise = top_k / num_experts, math.log(tests / FALSE_ALARMS)
     freedom = max(num_experts - 1, 1)

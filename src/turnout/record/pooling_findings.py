@@ -59,9 +59,9 @@ def pooled_tokens(layer: JudgedLayer, domains: Mapping[str, LayerRecord]) -> Ite
         part = domains[name]
         expert = part.counts.index(max(part.counts))
         message = (
-            f"In layer {layer.label}, pooling the domains hides their imbalance. Pooled, S is {record.score:.3f} "
-            f"and the busiest expert gets {record.max_load:.2f}× the mean load. {name!r} alone has "
-            f"S = {part.score:.3f} and {part.max_load:.2f}×."
+            f"In layer {layer.label}, pooling the domains hides their imbalance. Pooled, S is "
+            f"{record.score:.3f} and the busiest expert gets {record.max_load:.2f}× the mean load. "
+            f"{name!r} alone has S = {part.score:.3f} and {part.max_load:.2f}×."
         )
         yield layer.finding(_level(hidden[name]), "pooled_domains", hidden[name], message, [expert])
     elif (detail := record.detail) and (

@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 from plotly.colors import sample_colorscale
 
 from turnout.audit.audit import OwnLoss
-from turnout.audit.patterns import specialisation
 from turnout.record.layer import LayerRecord
-from turnout.record.record import Record
 from turnout.report.history import History
 
 _BLUE, _ORANGE, _RED, _GREY = "#2563a8", "#e08a1e", "#b3261e", "#6b7280"
@@ -83,8 +81,9 @@ def layer_scores(names: Sequence[str], layers: Sequence[LayerRecord], own: OwnLo
     return _by_layer(traces, names).add_hline(y=1, line={"color": _GREY, "dash": "dot", "width": 1})
 
 
-def domain_specialisation(names: Sequence[str], record: Record) -> go.Figure:
-    measured, by_chance = specialisation(record)
+def domain_specialisation(
+    names: Sequence[str], measured: Sequence[float], by_chance: Sequence[float]
+) -> go.Figure:
     bars = go.Bar(
         y=measured, name="choices that depend on the domain", marker={"color": _BLUE, "line_width": 0}
     )

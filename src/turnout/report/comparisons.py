@@ -38,8 +38,8 @@ def show_comparison(result: Comparison, a: str, b: str) -> None:
         console.print("No change in routing shows in any layer's S.")
     if result.changed_routes is not None and result.changed_in_any_layer is not None:
         console.print(
-            f"Of {result.compared_tokens:,} tokens, {percent(result.changed_routes)} changed experts in the mean "
-            f"layer, and {percent(result.changed_in_any_layer)} in at least one."
+            f"Of {result.compared_tokens:,} tokens, {percent(result.changed_routes)} changed experts "
+            f"in the mean layer, and {percent(result.changed_in_any_layer)} in at least one."
         )
     for warning in result.warnings:
         console.print(printable(f"Warning: {warning}."))

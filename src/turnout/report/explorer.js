@@ -47,7 +47,9 @@ function drawLayer() {
   document.getElementById("typical").replaceChildren(...busiestFirst.map(expert => row(
     expertButton(expert),
     `${(layer.counts[expert] / mean).toFixed(2)}×`,
-    layer.typical[expert].map(word => element("code", {}, visible(words[word]))),
+    layer.typical[expert].length
+      ? layer.typical[expert].map(word => element("code", {}, visible(words[word])))
+      : element("i", {}, layer.counts[expert] ? "none stands out" : "unused"),
   )));
   document.getElementById("pairs").replaceChildren(...layer.pairs.map(([first, second, tokens, lift]) =>
     row([expertButton(first), " ", expertButton(second)], tokens.toLocaleString("en"), `${lift.toFixed(1)}×`)));

@@ -7,6 +7,7 @@ from plotly.offline import get_plotlyjs
 
 from turnout._files import write_text
 from turnout._version import __version__
+from turnout.audit.patterns import specialisation
 from turnout.record.finding import by_kind
 from turnout.record.layer import short_names
 from turnout.record.record import Record
@@ -41,6 +42,9 @@ def _render(summary: Summary) -> str:
     )
     domains = {name: record.domains[name] for name in record.domains if name in largest[:_MOST_DOMAINS]}
 
+    by_domain, by_chance = specialisation(record) if domains else ([], [])
+    most_specialised = sorted(range(len(by_domain)), key=lambda index: -by_domain[index])
+
     environment = Environment(
         loader=PackageLoader("turnout.report", "."),
         autoescape=True,
@@ -62,6 +66,8 @@ def _render(summary: Summary) -> str:
         short_names=[labels[layer.name] for layer in layers],
         most_uneven=most_uneven[0] if layers else None,
         detailed=sorted(most_uneven[:_MOST_LAYERS_IN_DETAIL]),
+        specialisation=(by_domain, by_chance),
+        specialised=sorted(most_specialised[:_MOST_LAYERS_IN_DETAIL]),
         audit=audit,
         sentences=audits,
         findings=by_kind(judgement.findings),

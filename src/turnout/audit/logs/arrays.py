@@ -153,7 +153,8 @@ def _layers(
         raise ValueError(f"{what} holds something other than numbers")
     if values.ndim > 4 or not values.size:
         raise ValueError(
-            f"{what} has the shape {list(values.shape)}: expected [tokens, experts], with layers or sequences before them"
+            f"{what} has the shape {list(values.shape)}: expected [tokens, experts], "
+            "with layers or sequences before them"
         )
     has_layers = values.ndim == 4 or (values.ndim == 3 and is_alone and not batched)
     if has_layers and values.ndim == 3 and "layer" not in labels:

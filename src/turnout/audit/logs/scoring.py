@@ -55,7 +55,7 @@ class _Tokens:
     def values(self) -> NDArray[np.float64]:
         return np.asarray(self.block.rows[self.rows], np.float64)
 
-    def check(self, is_right: NDArray[np.bool_], fault: str) -> None:
+    def check(self, is_right: NDArray[np.bool_] | np.bool_, fault: str) -> None:
         if not is_right.all():
             raise ValueError(f"{self.block.place(self.rows[is_right.argmin()])} {fault}")
 

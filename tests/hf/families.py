@@ -57,6 +57,7 @@ _SPECIAL = {
     },
     "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "moe"], "moe_latent_size": 16},
     "beam": _ALL_SPARSE,
+    "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_vision_encoder": None,  # it takes no text
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [24, 24], "head_dim": 16, **_sections(3, 3, 2)},

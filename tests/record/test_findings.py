@@ -1,3 +1,4 @@
+from collections import Counter
 from itertools import combinations
 
 import numpy as np
@@ -80,7 +81,8 @@ def test_false_alarms_are_as_rare_as_stated(tokens, num_experts):
     draws = np.random.default_rng(0).multinomial(
         tokens, [1 / num_experts] * num_experts, 20_000 // num_experts
     )
-    assert not any(kinds(counted(counts.tolist())) for counts in draws)
+    alarms = Counter(kind for counts in draws for kind in kinds(counted(counts.tolist())))
+    assert max(alarms.values(), default=0) <= stats.poisson.isf(0.001, len(draws) * noise.FALSE_ALARMS)
 
 
 def test_the_same_load_counts_only_with_enough_tokens():

@@ -103,7 +103,8 @@ def _collapse(layer: JudgedLayer) -> Iterator[Finding]:
     busiest = [expert for expert in order if record.counts[expert] == record.counts[order[0]]]
     share = record.counts[order[0]] / record.tokens
     message = (
-        f"Layer {layer.label} has {extent}: {listed('expert', busiest)} {'each get' if busiest[1:] else 'gets'} "
+        f"Layer {layer.label} has {extent}: {listed('expert', busiest)} "
+        f"{'each get' if busiest[1:] else 'gets'} "
         f"{'every token' if share == 1 else f'{percent(share)} of the tokens'}, where an even share is "
         f"{percent(layer.rate)}. In effect it uses {in_effect:.3g} of its {record.num_experts} experts."
     )

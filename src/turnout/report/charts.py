@@ -16,6 +16,7 @@ from turnout.report.history import History
 _BLUE, _ORANGE, _RED, _GREY = "#2563a8", "#e08a1e", "#b3261e", "#6b7280"
 _MOST_LEGEND_ENTRIES, _MOST_LABELLED_EXPERTS, _LONGEST_LABEL = 8, 16, 32
 _MOST_LAYER_TICKS = 32
+_MOST_BARS = 128  # more are thinner than a pixel, and slow to draw
 
 
 def loss_over_time(history: History) -> go.Figure:
@@ -110,18 +111,24 @@ def _by_layer(traces: Sequence[Any], names: Sequence[str]) -> go.Figure:
 
 def counts_beside_probs(layer: LayerRecord) -> go.Figure:
     shares = np.array(layer.loads) / layer.num_experts
+
+    def series(values: Any, name: str, color: str, **options: Any) -> Any:
+        if layer.num_experts <= _MOST_BARS:
+            return go.Bar(y=values, name=name, marker={"color": color, "line_width": 0}, **options)
+        return go.Scatter(y=values, name=name, line={"color": color, "width": 1, "shape": "hvh"}, **options)
+
     bars = [
-        go.Bar(
-            y=shares,
-            name="share of choices, f",
-            marker={"color": _BLUE, "line_width": 0},
+        series(
+            shares,
+            "share of choices, f",
+            _BLUE,
             customdata=layer.counts,
             hovertemplate="expert %{x}: %{customdata:,} choices, %{y:.2%}<extra></extra>",
         ),
-        go.Bar(
-            y=layer.mean_probs,
-            name="mean probability, P",
-            marker={"color": _ORANGE, "line_width": 0},
+        series(
+            layer.mean_probs,
+            "mean probability, P",
+            _ORANGE,
             hovertemplate="expert %{x}: mean probability %{y:.2%}<extra></extra>",
         ),
     ]

@@ -42,6 +42,15 @@ def test_the_readme_runs():
     assert sum(names["layer"].counts) == names["layer"].tokens * names["layer"].top_k > 0
 
 
+def test_the_hugging_face_page_runs(workspace, capsys):
+    saved_model(workspace / "model")
+    page = (ROOT / "docs/transformers.md").read_text(encoding="utf-8")
+    batch = byte_tokenizer()(["All aboard", "Go"], padding=True, padding_side="left", return_tensors="pt")
+    names = {"name": "model", "batch": batch}
+    exec(re.findall("```python\n(.*?)```", page, re.DOTALL)[0], names)
+    assert names["seen"].record().layers[0].tokens == 12 + 2 * 7
+
+
 def test_the_manual_lists_the_defaults():
     assert tomllib.loads(code_in("docs/training.md", "toml")) == RunConfig().model_dump()
 

@@ -116,8 +116,8 @@ def test_drops_and_divergence():
 def test_the_tokens_that_a_note_asks_for_are_enough():
     (note,) = counted([2] * 64).judge().notes
     needed = int(note.split("about ")[1].split()[0].replace(",", ""))
-    assert counted([needed // 64] * 64).judge().enough_tokens
-    assert not counted([needed // 128] * 64).judge().enough_tokens
+    assert counted([needed // 64 + 1] * 64).judge().enough_tokens
+    assert not counted([needed // 80] * 64).judge().enough_tokens
     assert "No token reached layer ffn" in counted([0, 0]).judge().notes[0]
 
 

@@ -48,6 +48,7 @@ def judge(record: "Record") -> Judgement:
     if noisy := [layer for layer in layers.values() if layer.chance_load > layer.serious_load]:
         where = "" if len(noisy) == len(layers) else f" {listed('layer', [layer.label for layer in noisy])}"
         worst = max(noisy, key=lambda layer: layer.chance_load / layer.serious_load)
+        where = " milder imbalance" + (where and f" in{where}") if findings else where
         tokens = worst.record.tokens
         notes.append(
             f"{'1 token is' if tokens == 1 else f'{tokens:,} tokens are'} too few to judge{where}: "
@@ -58,7 +59,8 @@ def judge(record: "Record") -> Judgement:
 
 
 def _tokens_needed(layer: JudgedLayer) -> int:
-    tokens = 1 << layer.record.tokens.bit_length()
+    tokens = layer.record.tokens
     while noise.most_by_chance(tokens, layer.rate, layer.tests) > layer.serious_load * layer.rate * tokens:
-        tokens *= 2
-    return tokens
+        tokens += tokens // 16 + 1
+    unit = 10 ** max(len(str(tokens)) - 2, 0)
+    return (tokens // unit + 1) * unit

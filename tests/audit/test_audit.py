@@ -7,7 +7,13 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    CLIPVisionConfig,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+)
 
 from tests.hf.families import MAIN, TOP_K, byte_tokenizer, saved_model, with_experts_interface
 from tests.runs import PROSE, error_of, json_of, output_of, train, turnout
@@ -25,8 +31,8 @@ def model(workspace):
     return saved_model(workspace / "model")
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
+def edit_config(folder, name="config.json", **changes):
+    path = folder / name
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
@@ -79,8 +85,55 @@ def test_every_family_can_be_audited(family, workspace, capsys):
     assert any(finding["kind"] == "dropped" for finding in result["findings"]) == (
         family == "switch_transformers"
     )
-    if own := result["source"]["own_loss"]:
-        assert 0.7 < own["value"] / own["even"] < 1.9
+    tokens = torch.arange(8)[None]
+    decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    stock = model(tokens, output_router_logits=True, use_cache=False, **decoder).get("aux_loss")
+    own = result["source"]["own_loss"]
+    assert (own is not None) == torch.is_tensor(stock)
+    assert own is None or 0.7 < own["value"] / own["even"] < 1.9
+
+
+def test_switchs_own_loss_gets_no_padding(model, workspace, capsys):
+    switch = saved_model(workspace / "switch", "switch_transformers", num_layers=4, num_decoder_layers=4)
+    rows = [torch.tensor([byte_tokenizer()(text)["input_ids"]]) for text in DOCUMENTS]
+    outputs = [switch(row, decoder_input_ids=row, output_router_logits=True) for row in rows]
+    total = sum(
+        r.numel() * (o.encoder_aux_loss + o.decoder_aux_loss) / 2 for r, o in zip(rows, outputs, strict=True)
+    )
+    own = json_of(capsys, "audit", "switch", "docs.jsonl")["source"]["own_loss"]
+    assert own == {"value": pytest.approx(total.item() / sum(row.numel() for row in rows)), "even": 1}
+
+
+def test_the_text_part_of_a_vision_model(model, workspace, capsys):
+    vision = CLIPVisionConfig(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    LlavaForConditionalGeneration(
+        LlavaConfig(vision_config=vision, text_config=model.config)
+    ).save_pretrained("llava")
+    byte_tokenizer().save_pretrained("llava")
+    assert json_of(capsys, "audit", "llava", "prose.txt", "--max-tokens", 9)["layers"][1]["tokens"] == 9
+
+
+def test_an_adapter_is_applied_or_refused(model, workspace, capsys):
+    lora = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    get_peft_model(AutoModel.from_pretrained("model"), lora).save_pretrained("adapter")
+    assert json_of(capsys, "compare", "model", "adapter", "docs.jsonl")["changed_routes"] > 0
+    edit_config(workspace / "adapter", "adapter_config.json", auto_mapping=None)
+    assert "missing adapter keys" in error_of(capsys, "audit", "adapter", "docs.jsonl")
+    edit_config(workspace / "adapter", "adapter_config.json", num_virtual_tokens=4, peft_type="PROMPT_TUNING")
+    assert "PROMPT_TUNING adapter" in error_of(capsys, "audit", "adapter", "docs.jsonl")
+
+
+def test_printed_audits_keep_their_coefficient_and_dtype(model, workspace, capsys):
+    for name, coefficient, dtype in (("a.json", 0.01, "float32"), ("b.json", 0.001, "bfloat16")):
+        edit_config(workspace / "model", router_aux_loss_coef=coefficient)
+        (workspace / name).write_text(
+            json.dumps(json_of(capsys, "audit", "model", "docs.jsonl", "--dtype", dtype))
+        )
+    result = json_of(capsys, "compare", "a.json", "b.json")
+    assert result["loss"]["coefficient"] == pytest.approx(
+        -0.009 * (result["score"]["a"] + result["score"]["b"]) / 2
+    )
+    assert "dtypes differ" in result["warnings"][0]
 
 
 def test_domains_share_the_tokens(model, capsys):

@@ -24,9 +24,11 @@ def test_popular_experts_are_no_pair_but_linked_ones_are():
 
 
 def test_typical_tokens_are_not_merely_frequent():
-    words = np.array([0] * 60 + [1] * 8 + [2] * 3 + [3] + [-1] * 9)
-    choices = np.array([0] * 30 + [1] * 30 + [0] * 8 + [1] * 3 + [0] + [1] * 9)[:, None]
+    words = np.array([0] * 60 + [1] * 8 + [2] * 3 + [3] + [-1] * 9).repeat(10)
+    choices = np.array([0] * 30 + [1] * 30 + [0] * 8 + [1] * 3 + [0] + [1] * 9).repeat(10)[:, None]
     assert typical_tokens(choices, words, 3, 1) == [[1], [2], []]
+    unbiased = torch.randn(8000, 64).topk(4).indices.numpy()
+    assert sum(map(bool, typical_tokens(unbiased, np.arange(8000) % 300, 64, 6))) <= 3
 
 
 def test_specialisation_beside_chance():

@@ -46,6 +46,12 @@ def each_line(form, header):
         "Router log, layer 3;\n;\n" + SEMICOLONS.replace("\n", "\n;\n\n"),
         "Exported,2026\nby,the router\n\n" + CLEAN,
         "A title\n" + BODY,
+        "Model;granite\nLayer;3;Step;1000\n\n" + SEMICOLONS,
+        "A,B\n-,-\n" + BODY,
+        "# p0,p1\n" + BODY,
+        "# p0 p1\n" + BODY.replace(",", " "),
+        "text,code\n" + BODY,
+        "e10,e9\n" + "0.49,0.51\n" * 3 + "0.99,0.01\n",
         CLEAN.replace("\n", ",,\n"),
         "0,1\n" + BODY,
         each_line("{},{}", ",0,1\n"),
@@ -75,6 +81,12 @@ def test_a_table_as_people_save_it(text, log, capsys):
         (CLEAN.replace("0.01", "0.o1"), "line 5, column 'A' holds '0.o1'"),
         ("A,B\n0.5x,0.49\n" + BODY, "line 2, column 'A' holds '0.5x'"),
         ("0.5x,0.49\n" + BODY, "line 1, column 1 holds '0.5x'"),
+        (BODY.replace(".", ","), "separate the cells by semicolons"),
+        ("token,expert,logit\n0,0,0.3\n0,1,-2\n", "pivot it"),
+        ("L0_E0,L0_E1,L1_E0,L1_E1\n0.9,0.1,0.1,0.9\n", "add a layer column"),
+        (each_line("1,{1}", "is_pad,p0,p1\n"), "unclear what column 'is_pad' means"),
+        (each_line("{},{}", "position,A,B\n") + "Mean,0.385,0.615\n", "line 6 is a summary"),
+        ("".join(f"{n},{63 - n}\n" for n in range(30)), "numbers of the chosen experts"),
         (CLEAN + "0.5\n", "line 6, column 'B' is empty"),
         (CLEAN + "0,5,0,5\n", "line 6 has 4 cells"),
         (CLEAN + "nan,0.5\n", "line 6 holds NaN"),
@@ -125,6 +137,10 @@ def test_every_format_gives_the_textbook_result(tmp_path, log, capsys):
     log({key: [row[key] for row in flat] for key in flat[0]}, "e.json")
     log([{"layer": n, "probs": LOGITS[n, mask].softmax(-1).tolist()} for n in range(2)], "f.json")
     log("\n".join(map(json.dumps, rows)), "a.jsonl")
+    log({key: {n: row[key] for n, row in enumerate(flat)} for key in flat[0]}, "g.json")
+    log({"layers": [{"moe_layer": n, "logits": LOGITS[n, mask].tolist()} for n in range(2)]}, "h.json")
+    log([{"id": 0, "router_logits": part.tolist()} for part in LOGITS[:, mask].split(5, 1)], "i.json")
+    np.savez(tmp_path / "c.npz", router_logits=LOGITS[:, mask].numpy(), hidden_states=np.ones((2, 16, 7)))
     log("\n".join(",".join(map(str, cells)) for cells in [flat[0], *(row.values() for row in flat)]))
     for file in sorted(tmp_path.iterdir()):
         layers = json_of(capsys, "score", file, "--top-k", 2)["layers"]
@@ -138,10 +154,42 @@ def test_what_the_numbers_are_can_be_said(tmp_path, capsys):
     np.save(tmp_path / "scores.npy", LOGITS.sigmoid().numpy())
     expected = torch.nn.functional.normalize(LOGITS.sigmoid(), p=1, dim=-1).mean((0, 1)).tolist()
     for name, values in (("logits.npy", "sigmoid-logits"), ("scores.npy", "scores")):
-        result = json_of(capsys, "score", tmp_path / name, "--top-k", 1, "--values", values, "--batched")
+        result = json_of(
+            capsys, "score", tmp_path / name, "--top-k", 1, "--values", values, "--axes", "sequences,tokens"
+        )
         (layer,) = result["layers"]
         assert layer["mean_probs"] == pytest.approx(expected)
         assert layer["detail"]["pairs"] == 2 * 24 * 23 // 2
+
+
+def test_axes_in_any_order(tmp_path, log, capsys):
+    expected = pytest.approx([textbook_score(logits, 1).item() for logits in LOGITS])
+    np.save(tmp_path / "a.npy", LOGITS.view(2, 4, 6, 4).permute(2, 0, 1, 3).numpy())
+    by_token = log([{"token": "a", "logits": rows} for rows in LOGITS.transpose(0, 1).tolist()], "a.json")
+    by_layer = log([{"logits": rows} for rows in LOGITS.tolist()], "b.json")
+    np.savez(tmp_path / "flat.npz", logits=LOGITS.numpy(), attention_mask=np.ones((4, 6), int))
+    for file, axes, pairs in (
+        (tmp_path / "a.npy", "tokens,layers,sequences", 4 * 15),
+        (tmp_path / "flat.npz", "layers,tokens", 4 * 15),
+        (by_token, "tokens,layers", 0),
+        (by_layer, "layers,tokens", 0),
+    ):
+        layers = json_of(capsys, "score", file, "--top-k", 1, "--axes", axes)["layers"]
+        assert [layer["score"] for layer in layers] == expected
+        assert layers[0]["detail"]["pairs"] == pairs
+
+
+def test_rounding_is_not_blamed_on_the_router_in_silence(tmp_path, capsys):
+    logits = torch.randn(4000, 256).double()
+    np.save(tmp_path / "rounded.npy", (0.3 * logits[:, :32]).softmax(-1).numpy().round(3))
+    assert "the last choice is an exact tie" in output_of(
+        capsys, "score", tmp_path / "rounded.npy", "--top-k", 4
+    )
+    np.save(tmp_path / "sigmoid.npy", (3 * logits).sigmoid().numpy())
+    assert (
+        json_of(capsys, "score", tmp_path / "sigmoid.npy", "--top-k", 8, "--values", "scores")["findings"]
+        == []
+    )
 
 
 def test_broken_arrays_name_their_cause(tmp_path, log, capsys):
@@ -150,6 +198,9 @@ def test_broken_arrays_name_their_cause(tmp_path, log, capsys):
     causes = {
         tmp_path / "objects.npy": "objects",
         tmp_path / "mask.npz": "the mask has the shape [2]",
+        log([{"topk_ids": [3, 1], "topk_weights": [0.6, 0.4]}], "top.json"): "only each token's top k",
+        log([{"logits": [[1, 0], [0, 1]]}], "axes.json"): "--axes tokens,layers",
+        log({"probs": [[1, 0], [0, 1]], "padding_mask": [0, 1]}, "pad.json"): "unclear what 'padding_mask'",
         tmp_path / "absent.npy": "No such file",
         log(b"PK\x03\x04", "cut.npz"): "damaged",
         log(b"\x10\0\0\0", "cut.safetensors"): "damaged",

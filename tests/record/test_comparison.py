@@ -43,6 +43,13 @@ def test_the_causes_add_up_to_the_change_in_the_real_loss(scope):
     assert any("scopes differ" in warning for warning in result.warnings) == (scope != "sequence")
 
 
+def test_a_missing_coefficient_and_a_diverged_router_get_a_warning():
+    warnings = compare(
+        weighted(record_of(torch.randn(9, 4)), 0.01), record_of(torch.randn(9, 4) / 0)
+    ).warnings
+    assert [warning[:22] for warning in warnings] == ["B has no coefficient, ", "the probabilities in B"]
+
+
 @pytest.mark.parametrize(("field", "value"), [("stage", "training"), ("convention", "transformers")])
 def test_records_that_mean_different_things_get_a_warning(field, value):
     record = record_of(torch.randn(9, 4))

@@ -19,6 +19,7 @@ ROWS = {
     (0.99, 0.99, 0.49, 0.49): {"near_ties"},
     (0.9,) * 4: COLLAPSED,
     (0.51,) * 4: COLLAPSED | {"misleading_score", "near_ties"},
+    (0.511,) * 4: COLLAPSED | {"misleading_score", "near_ties"},
     (0.5001,) * 4: COLLAPSED | {"misleading_score", "near_ties"},
     (0.51, 0.51, 0.51, 0.01): {"overloaded", "underused", "misleading_score", "near_ties"},
     (0.6, 0.6, 0.6, 0.2): {"overloaded", "underused", "misleading_score"},
@@ -67,8 +68,8 @@ def test_an_unbiased_router_raises_nothing(num_experts, top_k, sequences, length
     def domain():
         shape = (sequences, length, num_experts)
         return record_of(
-            torch.randn(shape),
-            0.1 * torch.randn(shape),
+            torch.randn(shape).bfloat16().float(),
+            0.02 * torch.randn(shape),
             3 * torch.empty(shape).exponential_().log(),
             top_k=top_k,
         )
@@ -102,6 +103,10 @@ def test_an_expert_that_gets_every_token_comes_first():
     assert (worst.level, worst.kind) == ("critical", "collapse")
     assert "partly collapsed: expert 0 gets every token" in worst.message
     assert {finding.level for finding in others} == {"warning"}
+
+
+def test_a_quarter_of_the_experts_is_collapse_however_they_share():
+    assert "collapse" in kinds(counted([500, 500] + [0] * 6))
 
 
 def test_drops_and_divergence():

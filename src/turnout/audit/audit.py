@@ -28,13 +28,15 @@ class Source(BaseModel):
     """
     Attributes:
         name: the model or the log, as it was given.
-        values: what a log's numbers were read as. The other fields are a model's.
+        values: what a log's numbers were read as.
+        exact_ties: a log's rows whose last choice had to be settled by the experts' order.
         cut_domains: those of which only the start was read.
     """
 
     format: FormatNumber = 1
     name: str
     values: str | None = None
+    exact_ties: int = 0
     dtype: str | None = None
     context: int | None = None
     cut_domains: list[str] = []

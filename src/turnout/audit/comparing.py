@@ -1,11 +1,21 @@
 """Comparing two audits, which can also know each token's experts."""
 
 from pathlib import Path
+from typing import Any
 
+from pydantic import BaseModel, Field
+
+from turnout._validation import reading
 from turnout.audit.audit import Audit, Source
 from turnout.record.comparison import Comparison, compare
 from turnout.record.record import Record
 from turnout.train.folder import RunFolder
+
+
+class _Printed(BaseModel):
+    """What `--json` adds to a record. Another program may use the key for anything."""
+
+    source: Source | Any = Field(default=None, union_mode="left_to_right")
 
 
 def saved_audits(a: Path, b: Path) -> list[Audit] | None:
@@ -24,7 +34,10 @@ def _saved_audit(file: Path) -> Audit:
     folder = RunFolder(file.parent)
     if file == folder.record and folder.sample.exists():
         return Audit.load(folder)
-    return Audit(Source(name=str(file)), Record.load(file))
+    record = Record.load(file)
+    with reading(file):
+        source = _Printed.model_validate_json(file.read_text(encoding="utf-8-sig")).source
+    return Audit(source if isinstance(source, Source) else Source(name=str(file)), record)
 
 
 def compare_audits(a: Audit, b: Audit) -> Comparison:

@@ -41,7 +41,7 @@ def audit_model(
         layers = find_layers(model)
         sampled = min(_MOST_SAMPLED_TOKENS, _MOST_SAMPLED_CHOICES // sum(layer.top_k for layer in layers))
         for text, room in zip(texts, shares(sizes, sampled), strict=True):
-            for tokens, mask in text.batches():
+            for tokens, mask in text.batches(can_pad=subject.can_pad):
                 with watch(model) as seen:
                     own_loss = subject.run(model, tokens, mask)
                 record, count = seen.record(detail=True), int(mask.sum())

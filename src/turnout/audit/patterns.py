@@ -11,6 +11,7 @@ from turnout.record.noise import FALSE_ALARMS
 from turnout.record.record import Record
 
 Choices = NDArray[np.signedinteger]  # [tokens, top_k], with -1 for none
+_TYPICAL_ODDS = 20  # against an unbiased expert having any typical token
 
 
 class Pair(NamedTuple):
@@ -89,7 +90,8 @@ def typical_tokens(choices: Choices, words: NDArray[np.intp], num_experts: int, 
     codes, visits = np.unique(experts * vocabulary + visitors, return_counts=True)
     expert, word = np.divmod(codes, vocabulary)
     expected = np.bincount(experts)[expert] * np.bincount(visitors)[word] / len(experts)
-    order = np.lexsort((-_surprise(visits, expected), expert))
-    order = order[((visits > 1) & (visits > expected))[order]]
+    surprise = _surprise(visits, expected)
+    order = np.lexsort((-surprise, expert))
+    order = order[((visits > 1) & (surprise > math.log(_TYPICAL_ODDS * vocabulary)))[order]]
     bounds = np.searchsorted(expert[order], np.arange(1, num_experts))
     return [own[:most].tolist() for own in np.split(word[order], bounds)]

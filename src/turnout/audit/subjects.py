@@ -35,6 +35,7 @@ class Subject(Protocol):
 
     Attributes:
         opening: the tokens that start every sequence.
+        can_pad: whether all that it reports leaves padding out.
         settings: what its record should say about it.
     """
 
@@ -42,6 +43,7 @@ class Subject(Protocol):
     opening: list[int]
     usual_context: int
     longest_context: int | None
+    can_pad: bool
     settings: dict[str, Any]
 
     def encode(self, text: str) -> Sequence[int]: ...
@@ -70,7 +72,7 @@ class _Run:
             raise ValueError(f"{name} is a dense model: it has no MoE layers")
         self._tokenizer = restore_tokenizer(state.tokenizer)
         self._device, self._dtype = resolve_device(loading.device), loading.chosen_dtype or torch.float32
-        self.name, self.opening = name, list[int]()
+        self.name, self.opening, self.can_pad = name, list[int](), True
         self.usual_context = state.config.model.context
         self.longest_context: int | None = self.usual_context
         self.settings = {"step": state.step} | state.config.balance.model_dump(
@@ -101,6 +103,10 @@ class _Pretrained:
         self._top_k = find_layers(skeleton)[0].top_k
         self._vocabulary = skeleton.get_input_embeddings().num_embeddings
         self.name, self.settings = name, dict[str, Any]()
+        self.can_pad = not skeleton.config.is_encoder_decoder  # Switch's own loss ignores the mask
+        coefficient = getattr(skeleton.config.get_text_config(), "router_aux_loss_coef", None)
+        if self._pretrained.has_own_loss and coefficient:
+            self.settings = {"coefficient": float(coefficient), "convention": "transformers"}
         marked = tokenizer("a")["input_ids"]
         self.opening = marked[: marked.index(self.encode("a")[0])]
         self.longest_context = getattr(skeleton.config.get_text_config(), "max_position_embeddings", None)
@@ -123,7 +129,9 @@ class _Pretrained:
     def run(self, model: Any, tokens: Tensor, mask: Tensor) -> OwnLoss | None:
         device = self._device if model.device.type == "meta" else model.device  # offloaded weights
         tokens, mask = tokens.to(device), mask.long().to(device)
-        options: dict[str, Any] = {"use_cache": False, "output_router_logits": True}
+        options: dict[str, Any] = {"use_cache": False}
+        if self._pretrained.has_own_loss:
+            options["output_router_logits"] = True
         if self._pretrained.accepts("logits_to_keep"):
             options["logits_to_keep"] = 1
         if model.config.is_encoder_decoder:

@@ -27,12 +27,13 @@ class TokenizedDomain:
     file: IO[bytes]
     start: int
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, *, can_pad: bool) -> Iterator[tuple[Tensor, Tensor]]:
         """Tokens, and a mask that is True for the real ones."""
         rows: list[Tensor] = []
         longest = 0
         for row in self._windows():
-            if rows and (len(rows) + 1) * max(longest, len(row)) > _BATCH_TOKENS:
+            is_full = (len(rows) + 1) * max(longest, len(row)) > _BATCH_TOKENS
+            if rows and (is_full or not (can_pad or len(row) == longest)):
                 yield _padded(rows)
                 rows, longest = [], 0
             rows.append(row)

@@ -25,9 +25,12 @@ def score(
             help="What the numbers are. Scores are normalised. By default the names or the numbers decide."
         ),
     ] = None,
-    batched: Annotated[
-        bool, Option("--batched", help="The first of an array's three axes is sequences, and not layers.")
-    ] = False,
+    axes: Annotated[
+        str | None,
+        Option(
+            metavar="NAMES", help="An array's axes before the experts'. By default layers,sequences,tokens."
+        ),
+    ] = None,
     out: options.Out = None,
     fail_on: options.FailOn = None,
     as_json: options.Json = False,
@@ -37,4 +40,4 @@ def score(
 
     from turnout.audit.logs.scoring import score_log
 
-    conclude(score_log(file, top_k, values=values, batched=batched), out, fail_on, as_json)
+    conclude(score_log(file, top_k, values=values, axes=axes), out, fail_on, as_json)

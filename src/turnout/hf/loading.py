@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import textwrap
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from turnout.hf.layers import check_not_quantized, find_layers
 from turnout.hf.linears import speed_up_linears
 
+_LONGEST_REASON = 300
 _LOADERS = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText", "AutoModel")
 
 
@@ -33,10 +36,15 @@ class Pretrained:
 
     @classmethod
     def open(cls, name: str, *, trust_remote_code: bool = False) -> "Pretrained":
-        base = _adapted_model(name) or name
+        adapter = _adapter_settings(name)
+        base = str(adapter.get("base_model_name_or_path", name))
         config = _config(base, trust_remote_code)
         check_not_quantized(config)
-        loader = _loader(config)
+        # An adapter's keys are those of the class that it was trained on.
+        trained_on = (adapter.get("auto_mapping") or {}).get("base_model_class")
+        loader = _loader(
+            config, [trained_on] if trained_on else config.architectures or [] if adapter else []
+        )
         with _loading(f"cannot build {base}"), torch.device("meta"):
             skeleton = loader.from_config(config, trust_remote_code=trust_remote_code)
         if not find_layers(skeleton):
@@ -70,9 +78,17 @@ class Pretrained:
         if self.name != self.base:
             from peft import PeftModel
 
-            with _loading(f"cannot load the adapter {self.name}"):
+            with _loading(f"cannot load the adapter {self.name}"), warnings.catch_warnings():
+                warnings.filterwarnings("error", "Found missing adapter keys")  # they would change nothing
                 model = PeftModel.from_pretrained(model, self.name)
         return model.eval()
+
+    @property
+    def has_own_loss(self) -> bool:
+        """A wrapper that has none may fail when it is asked for the routers' logits."""
+        return any(
+            "aux_loss" in name for name in inspect.unwrap(type(self.skeleton).forward).__code__.co_varnames
+        )
 
     def accepts(self, argument: str) -> bool:
         return argument in inspect.signature(self.skeleton.forward).parameters
@@ -88,25 +104,30 @@ def _loading(failure: str) -> Iterator[None]:
         yield
     except Exception as error:
         reason = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
-        raise ValueError(f"{failure}: {reason}") from error
+        raise ValueError(f"{failure}: {textwrap.shorten(reason, _LONGEST_REASON)}") from error
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
 
 
-def _adapted_model(name: str) -> str | None:
+def _adapter_settings(name: str) -> dict[str, Any]:
+    """Empty for a model that is no adapter."""
     if Path(name).is_file():
         raise ValueError(f"{name} is a file: a model is a folder, or a Hugging Face name")
     with _loading(f"there is no folder {name}, and no model of that name"):
         adapter = find_adapter_config_file(name)
     if adapter is None:
-        return None
+        return {}
     with _loading(f"cannot read {adapter}"):
-        base = json.loads(Path(adapter).read_text(encoding="utf-8-sig")).get("base_model_name_or_path")
-    if not base:
+        settings = dict(json.loads(Path(adapter).read_text(encoding="utf-8-sig")))
+    if settings.get("num_virtual_tokens"):
+        raise ValueError(
+            f"{name} is a {settings.get('peft_type')} adapter: its added tokens cannot be audited"
+        )
+    if not settings.get("base_model_name_or_path"):
         raise ValueError(f"{adapter} does not name the model that it adapts, in base_model_name_or_path")
-    return str(base)
+    return settings
 
 
 def _config(name: str, trust_remote_code: bool) -> Any:
@@ -129,11 +150,15 @@ def _config(name: str, trust_remote_code: bool) -> Any:
         return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
-def _loader(config: Any) -> Any:
-    for name in _LOADERS:
-        loader = getattr(transformers, name)
-        if name in getattr(config, "auto_map", {}) or type(config) in loader._model_mapping:
-            return loader
+def _loader(config: Any, preferred_classes: list[str]) -> Any:
+    built = {}  # by loader, the name of the class that it builds
+    for loader in (getattr(transformers, name) for name in _LOADERS):
+        if loader.__name__ in getattr(config, "auto_map", {}):
+            built[loader] = config.auto_map[loader.__name__].rpartition(".")[2]
+        elif type(config) in loader._model_mapping:
+            built[loader] = getattr(loader._model_mapping[type(config)], "__name__", "")
+    if built:
+        return max(built, key=lambda loader: built[loader] in preferred_classes)
     raise ValueError(f"transformers cannot run a {config.model_type} model on text alone")
 
 

@@ -113,6 +113,11 @@ def _differences(a: Record, b: Record, compared_layers: int) -> Iterator[str]:
         values = ((getattr(x, field), getattr(y, field)) for x, y in zip(a.layers, b.layers, strict=True))
         if difference := next((pair for pair in values if pair[0] != pair[1]), None):
             yield f"the layers' {what} differ ({difference[0]} in A, {difference[1]} in B)"
+    if bool(a.coefficient) != bool(b.coefficient):
+        yield f"{'B' if a.coefficient else 'A'} has no coefficient, so its loss counts as 0"
+    for side, record in (("A", a), ("B", b)):
+        if not all(abs(sum(layer.mean_probs) - 1) < 0.01 for layer in record.layers if layer.tokens):
+            yield f"the probabilities in {side} are NaN or do not sum to 1, so its S means nothing"
     drops = [any(layer.dropped for layer in record.layers) for record in (a, b)]
     if drops[0] != drops[1]:
         yield f"only {'A' if drops[0] else 'B'} dropped choices: S counts them before any capacity limit"

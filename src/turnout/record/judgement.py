@@ -19,7 +19,8 @@ class Judgement:
     Attributes:
         findings: worst first.
         notes: sentences on what could not be judged.
-        enough_tokens: whether an overload that would be a warning stands out from chance in every layer.
+        enough_tokens: whether an overload that would be a warning stands out from chance in every layer
+            that saw tokens.
     """
 
     findings: list[Finding]
@@ -44,7 +45,7 @@ def judge(record: "Record") -> Judgement:
 
     notes = []
     if idle := [labels[layer.name] for layer in record.layers if not any(layer.counts)]:
-        notes.append(f"No token reached {listed('layer', idle)}, which is too few to judge.")
+        notes.append(f"No token reached {listed('layer', idle)}, so there is nothing to judge there.")
     if noisy := [layer for layer in layers.values() if layer.chance_load > layer.serious_load]:
         where = "" if len(noisy) == len(layers) else f" {listed('layer', [layer.label for layer in noisy])}"
         worst = max(noisy, key=lambda layer: layer.chance_load / layer.serious_load)
@@ -55,7 +56,7 @@ def judge(record: "Record") -> Judgement:
             f"chance alone can give an expert {worst.chance_load:.2f}× the mean load. "
             f"It takes about {_tokens_needed(worst):,} to show {worst.serious_load:.2f}×."
         )
-    return Judgement(worst_first(findings), notes, not notes)
+    return Judgement(worst_first(findings), notes, bool(layers) and not noisy)
 
 
 def _tokens_needed(layer: JudgedLayer) -> int:

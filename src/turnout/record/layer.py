@@ -134,7 +134,7 @@ class LayerRecord(BaseModel):
     def _accept_means(cls, fields: Any) -> Any:
         """Other programs may write `mean_probs` alone."""
         match fields:
-            case {"mean_probs": [*means], "tokens": int(tokens)} if "prob_sums" not in fields:
+            case {"mean_probs": [*means], "tokens": int(tokens) | float(tokens)} if "prob_sums" not in fields:
                 return {
                     **fields,
                     "prob_sums": [p * tokens if isinstance(p, int | float) else p for p in means],

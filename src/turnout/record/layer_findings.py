@@ -11,7 +11,9 @@ from turnout.record.layer import TIE_GAP, LayerRecord
 
 _SERIOUS_LOAD, _STARVED_LOAD = 1.5, 0.25
 _NEAR_ONE = 1.1
-_INDIFFERENT_SPREAD = 0.03  # of the logits: probabilities then differ by about 3%
+_NARROW_CROWDING = 3.8  # under 4, so that noise does not decide for exactly a quarter of the experts
+# Rounding to bfloat16 alone ties a quarter of the tokens at 16 of 896. No working router ties nearly all.
+_FEWEST_NOTABLE_TIES, _MOST_ORDINARY_TIES = 1 / 3, 0.99
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def _collapse(layer: JudgedLayer) -> Iterator[Finding]:
     nearly_all = max((0.9 + 0.1 * layer.rate) * record.tokens, layer.most_by_chance + 1)
     always_on = [expert for expert in order if record.counts[expert] >= nearly_all]
     crowding = layer.crowding(*layer.pairs_and_matches)
-    is_narrow = crowding >= 4 and layer.is_more_crowded(*layer.pairs_and_matches, than=2)
+    is_narrow = crowding >= _NARROW_CROWDING and layer.is_more_crowded(*layer.pairs_and_matches, than=2)
     if not (always_on or is_narrow):
         return
     in_effect = record.num_experts / crowding
@@ -188,10 +190,11 @@ def _near_ties(layer: JudgedLayer) -> Iterator[Finding]:
     if detail is None or not detail.near_ties:
         return
     spread, share = detail.spread_sum / record.tokens, detail.near_ties / record.tokens
-    # Among E random logits, the gap between neighbours is about exponential with a mean of spread / E or
-    # more. Twice that share leaves room for other distributions.
-    ordinary = -2 * math.expm1(-TIE_GAP / spread) if spread > _INDIFFERENT_SPREAD else 0.5
-    if detail.near_ties > noise.most_by_chance(record.tokens, min(ordinary, 1), layer.layers):
+    # Among E random logits, the gap between neighbours is about exponential, with a mean of spread / E or
+    # more. Half as much again leaves room for other distributions.
+    ordinary = -math.expm1(-1.5 * TIE_GAP / spread) if spread > 0 else 1
+    ordinary = min(max(ordinary, _FEWEST_NOTABLE_TIES), _MOST_ORDINARY_TIES)
+    if detail.near_ties > noise.most_by_chance(record.tokens, ordinary, layer.layers):
         message = (
             f"In layer {layer.label}, {percent(share)} of the tokens are near-tied between an expert that "
             "they chose and one that they did not, so rounding or a small update can reroute them."

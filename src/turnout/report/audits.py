@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from turnout.audit.audit import Audit
-from turnout.record.finding import listed
+from turnout.record.finding import listed, percent
 from turnout.record.layer import short_names
 from turnout.report.terminal import (
     domain_table,
@@ -17,6 +17,7 @@ from turnout.report.terminal import (
 from turnout.train.folder import RunFolder
 
 _MOST_EXPERT_ROWS, _MOST_DOMAIN_ROWS = 16, 16
+_NOTABLE_TIES = 0.001
 
 
 def audit_json(audit: Audit, folder: RunFolder | None) -> dict[str, Any]:
@@ -39,6 +40,11 @@ def description(audit: Audit) -> str:
         if len(layers) == 1
         else f"{len(layers)} layers take {shapes} experts."
     )
+    if (tied := source.exact_ties / max(sum(layer.tokens for layer in layers), 1)) >= _NOTABLE_TIES:
+        text += (
+            f" In {percent(tied)} of the rows the last choice is an exact tie, which goes to the lower "
+            "expert. If the log is rounded, that makes the load look more uneven than it was."
+        )
     if source.cut_domains:
         cut = listed("domain", list(map(repr, source.cut_domains)))
         text += f" Only the start of {cut} was read: --max-tokens takes more."

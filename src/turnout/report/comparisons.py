@@ -1,5 +1,7 @@
 """A comparison for the terminal."""
 
+import math
+
 from turnout.record.comparison import Change, Comparison
 from turnout.record.finding import percent
 from turnout.record.layer import short_names
@@ -33,7 +35,7 @@ def show_comparison(result: Comparison, a: str, b: str) -> None:
     console.print(layers)
     console.print(f"\n{_sentence('The mean S', result.score)}")
     if result.loss.a or result.loss.b:
-        console.print(_sentence("The balancing loss", result.loss))
+        console.print(_sentence("The loss, as the coefficient times S,", result.loss))
     if not any(_is_visible(cause, layer.score) for layer in result.layers for cause in _CAUSES):
         console.print("No change in routing shows in any layer's S.")
     if result.changed_routes is not None and result.changed_in_any_layer is not None:
@@ -51,6 +53,8 @@ def _is_visible(cause: str, change: Change) -> bool:
 
 
 def _sentence(what: str, change: Change) -> str:
+    if math.isnan(change.change):
+        return f"{what} went from {change.a:.5g} to {change.b:.5g}."
     parts = [
         f"{getattr(change, key):+.4g} from {words}"
         for key, words in _CAUSES.items()

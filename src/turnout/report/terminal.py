@@ -46,6 +46,9 @@ def load_table(record: "Record") -> Table:
     as_numbers = all(layer.num_experts <= _MOST_NUMBERS for layer in record.layers)
     rows = table("layer", "S", "max/mean", "unused", Column("each expert's load, 1 = even", overflow="fold"))
     for layer in record.layers:
+        if not layer.tokens:
+            rows.add_row(printable(labels[layer.name]), "", "", "", "no tokens")
+            continue
         loads = " ".join(f"{load:.2f}" for load in layer.loads) if as_numbers else _bars(layer.loads)
         figures = (f"{layer.score:.3f}", f"{layer.max_load:.2f}", f"{layer.unused}/{layer.num_experts}")
         rows.add_row(printable(labels[layer.name]), *figures, loads)

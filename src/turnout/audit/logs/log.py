@@ -1,7 +1,8 @@
 """What every reader of logs returns, and the names that they all know."""
 
 import re
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ Role = Literal["layer", "group", "sequence", "mask", "ignored"]
 MOST_BYTES, MOST_LAYERS, MOST_EXPERTS = 1 << 31, 1024, 1 << 16
 
 _ROLES: dict[Role, str] = {
-    "layer": "layer",
+    "layer": "layer moe_layer router_layer block module",
     "group": "group domain",
     "sequence": "sequence seq",
     "mask": "mask attention_mask",
@@ -36,7 +37,7 @@ class Block:
 
 def role_of(name: str) -> Role | None:
     word = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
-    stem = re.sub(r"_?(ids?|idx|index|name|number|no|s)$", "", word)
+    stem = re.sub(r"_?(ids?|idx|index|name|number|num|no|s)$", "", word)
     return next((role for role, names in _ROLES.items() if {word, stem} & set(names.split())), None)
 
 
@@ -46,6 +47,18 @@ def values_named(names: Iterable[str]) -> Values | None:
     if re.search(r"logit|log[\W_]?prob", text):
         return "logits"
     return "probabilities" if "prob" in text else None
+
+
+def leave_out(names: Sequence[str]) -> None:
+    """Nothing is left out in silence, and nothing at all that would change the result."""
+    for name in names:
+        if re.search(r"mask|pad|valid|layer", name, re.IGNORECASE):
+            raise ValueError(
+                f"it is unclear what {name} means: name it layer, or mask (1 for real tokens), or delete it"
+            )
+    if names:
+        shown = ", ".join(names[:8])
+        warnings.warn(f"left out, as neither scores nor a layer, group or mask: {shown}", stacklevel=1)
 
 
 def real_rows(block: Block) -> NDArray[np.bool_]:

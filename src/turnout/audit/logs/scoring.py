@@ -1,8 +1,9 @@
 """From a log's file to its audit."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -60,16 +61,16 @@ class _Tokens:
             raise ValueError(f"{self.block.place(self.rows[is_right.argmin()])} {fault}")
 
 
-def score_log(path: Path, top_k: int, *, values: Values | None = None, batched: bool = False) -> Audit:
+def score_log(path: Path, top_k: int, *, values: Values | None = None, axes: str | None = None) -> Audit:
     """The record of a router that takes each row's `top_k` largest values. Ties go to the lower expert."""
     if (size := path.stat().st_size) > MOST_BYTES:
         raise ValueError(f"{path} has {size / 2**30:.1f} GiB, past the limit of {MOST_BYTES >> 30} GiB")
     with reading(path), _naming(path):
-        blocks = _read(path, batched)
+        blocks = _read(path, None if axes is None else arrays.parse_axes(axes))
         layers = _by_layer(blocks)
         values = values or values_named(blocks[0].headings) or _recognised(next(iter(layers.values())))
-        record = _record(layers, top_k, values)
-    return Audit(Source(name=str(path), values=values), record)
+        record, exact_ties = _record(layers, top_k, values)
+    return Audit(Source(name=str(path), values=values, exact_ties=exact_ties), record)
 
 
 @contextmanager
@@ -82,13 +83,13 @@ def _naming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _read(path: Path, batched: bool) -> list[Block]:
+def _read(path: Path, axes: arrays.Axes) -> list[Block]:
     suffix = path.suffix.lower()
     if suffix in _TABLE_SUFFIXES:
         return [tables.read_csv(path)]
     if suffix not in _ARRAY_READERS:
         raise ValueError(f"save it as one of {', '.join((*_TABLE_SUFFIXES, *_ARRAY_READERS))}")
-    return _ARRAY_READERS[suffix](path, batched=batched)
+    return _ARRAY_READERS[suffix](path, axes)
 
 
 def _split(labels: NDArray[Any]) -> Iterator[tuple[str, NDArray[np.intp]]]:
@@ -131,6 +132,12 @@ def _recognised(parts: list[_Tokens]) -> Values:
         return "probabilities"
     if _sums_to(values, 100).all():
         return "scores"
+    distinct = np.unique(values)
+    if (distinct == distinct.round()).all() and distinct[0] >= -1 and len(distinct) > 2 * values.shape[1]:
+        raise ValueError(
+            "it looks like the numbers of the chosen experts, and S needs the score of every expert: "
+            "if these are logits, pass --values logits"
+        )
     if values.min() < 0 or np.mean(values.max(1) > 1) > 0.5:
         return "logits"
     raise ValueError(
@@ -143,14 +150,15 @@ def _sums_to(values: NDArray[np.float64], total: float) -> NDArray[np.bool_]:
     return (values >= 0).all(1) & (np.abs(values.sum(1) / total - 1) <= _SUM_TOLERANCE)
 
 
-def _record(layers: dict[str, list[_Tokens]], top_k: int, values: Values) -> Record:
+def _record(layers: dict[str, list[_Tokens]], top_k: int, values: Values) -> tuple[Record, int]:
+    """Also the rows in which the last choice ties with the next."""
     groups: dict[str, None] = {}
     for part in (part for parts in layers.values() for part in parts if "group" in part.block.labels):
         groups |= dict.fromkeys(
             name for name, _ in islice(_split(part.block.labels["group"][part.rows]), _MOST_DOMAINS + 1)
         )
     domains: dict[str, list[LayerRecord]] = {name: [] for name in groups if len(groups) <= _MOST_DOMAINS}
-    records = []
+    records, exact_ties = [], 0
     for name, parts in layers.items():
         if len(widths := {part.block.rows.shape[1] for part in parts}) > 1:
             raise ValueError(f"layer {name} has rows of different lengths")
@@ -160,9 +168,19 @@ def _record(layers: dict[str, list[_Tokens]], top_k: int, values: Values) -> Rec
             torch.cat(side) for side in zip(*(_scores(part, values) for part in parts), strict=True)
         )
         experts = best_experts(order, top_k)
+        if top_k < min(widths):
+            exact_ties += int((order.topk(top_k + 1).values[:, -2:].diff() == 0).sum())
+        else:
+            warnings.warn(
+                f"every token takes all {top_k} experts: is this a log of only the top k?", stacklevel=1
+            )
         fields = (logits, probs, experts, probs.gather(-1, experts))
         whole = Routing(*fields, rule="top_k")
-        records.append(_layer_record(name, whole, measure_detail(whole, _sequences(parts))))
+        # Sigmoids crowd together near 1, so ties are judged on the logits behind them.
+        ranked = (
+            replace(whole, logits=order.logit(1e-12)) if values == "scores" and order.max() <= 1 else whole
+        )
+        records.append(_layer_record(name, whole, measure_detail(ranked, _sequences(parts))))
         if domains:
             rows = dict(_split(np.concatenate([part.block.labels["group"][part.rows] for part in parts])))
             for domain, domain_layers in domains.items():
@@ -170,7 +188,8 @@ def _record(layers: dict[str, list[_Tokens]], top_k: int, values: Values) -> Rec
                 domain_layers.append(
                     _layer_record(name, Routing(logits, probs, experts, gates, rule="top_k"))
                 )
-    return Record(layers=records, domains={name: Record(layers=own) for name, own in domains.items()})
+    parts_of_whole = {name: Record(layers=own) for name, own in domains.items()}
+    return Record(layers=records, domains=parts_of_whole), exact_ties
 
 
 def _layer_record(name: str, routing: Routing, detail: Detail | None = None) -> LayerRecord:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from turnout.audit.logs.log import Block, Role, mask_meaning, role_of
+from turnout.audit.logs.log import Block, Role, leave_out, mask_meaning, role_of
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
@@ -26,13 +26,15 @@ def read_csv(path: Path) -> Block:
         if any("\0" in line for line in head):
             raise ValueError("it holds NUL bytes: save it as CSV in UTF-8")
         file.seek(0)
-        rows = _filled_rows(file, max("\t;,", key=lambda delimiter: _split_rows(head, delimiter)))
+        delimiter = max("\t;,", key=lambda delimiter: _split_rows(head, delimiter))
+        rows = _filled_rows(file, delimiter if _split_rows(head, delimiter) else _sole_delimiter(head))
         first_rows = list(islice(rows, _HEAD_ROWS))
         header, start = _header(first_rows)
         return table_block(header, chain(first_rows[start:], rows), "line")
 
 
 def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    lines = (line.removeprefix("# ") for line in lines)  # as NumPy writes a header
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
@@ -46,6 +48,11 @@ def _split_rows(lines: list[str], delimiter: str) -> int:
     """How many of the lines it splits into two numbers or more."""
     rows = (line.replace('"', "").split(delimiter) for line in lines)
     return sum(len(_numbers_in(cells)) > 1 for cells in rows)
+
+
+def _sole_delimiter(lines: list[str]) -> str:
+    """Spaces, as NumPy writes them. Titles have spaces too, so they are the last resort."""
+    return " " if _split_rows(lines, " ") else ","
 
 
 def _number(cell: str) -> float | None:
@@ -72,9 +79,9 @@ def _header(rows: list[Row]) -> tuple[list[str] | None, int]:
             if len(numbers) == filled == 2:
                 warnings.warn(f"line {line} is read as a header that numbers the experts", stacklevel=1)
             header = cells
-        elif len(numbers) > 1 or (numbers and _is_data(cells, header)):
+        elif numbers and not _is_title(rows[index:], header):
             return header, index
-        elif filled > 1:
+        elif not numbers and filled > 1 and not (header and len(set(cells) - {""}) == 1):  # nor units
             header = cells
     raise ValueError(
         f"its first {_HEAD_ROWS} rows have none with a number for each of two or more experts"
@@ -88,10 +95,16 @@ def _may_name_columns(cells: list[str], header: list[str] | None) -> bool:
     return header is None or sum(map(bool, header)) < sum(map(bool, cells)) - 1
 
 
-def _is_data(cells: list[str], header: list[str] | None) -> bool:
-    """A title may hold a year. A row with a typing error must not pass for one."""
-    is_fraction = any(not cell.isdigit() for cell in _numbers_in(cells))
-    return is_fraction or (header is not None and not _numbers_in(header))
+def _is_title(rows: list[Row], header: list[str] | None) -> bool:
+    """Whether the first row is. Words beside whole numbers are, as in "Layer;3", if a header comes next."""
+    for _, cells in rows:
+        numbers, filled = _numbers_in(cells), sum(map(bool, cells))
+        if not numbers and filled > 1:
+            return True
+        if not all(map(str.isdigit, numbers)) or len(numbers) == filled:
+            break
+    numbers = _numbers_in(rows[0][1])
+    return header is None and len(numbers) == 1 and numbers[0].isdigit()
 
 
 def table_block(header: list[str] | None, rows: Iterator[Row], unit: str) -> Block:
@@ -120,9 +133,11 @@ def table_block(header: list[str] | None, rows: Iterator[Row], unit: str) -> Blo
             ]
         numbers.extend(values)
         lines.append(line)
-    if _SUMMARY.fullmatch(cells[0]) and role_of(names[0]) != "ignored":
+    if _SUMMARY.fullmatch(cells[0]) and names[0].lower() not in ("token", "text", "word"):
         raise ValueError(f"{unit} {line} is a summary ({cells[0]}) and not a token: delete it")
     table = np.frombuffer(numbers).reshape(len(lines), -1)
+    if header is None and table.shape[1] % 2 == 0 and not table[:, ::2].any() and table.max() > 1:
+        raise ValueError("every other column is 0: with decimal commas, separate the cells by semicolons")
     _check_no_labels_among(table, [titles[column] for column in experts])
     columns = {role: np.array(cells, object) for role, cells in labels.items()}
     return Block(
@@ -145,6 +160,14 @@ def _columns(names: list[str], titles: list[str], head: list[list[str]]) -> tupl
     for column, name in enumerate(names):
         cells = [row[column] for row in head if column < len(row) and row[column]]
         role = role_of(name)
+        if (
+            role == "ignored"
+            and _numbers_in(cells) == cells
+            and any(re.search(r"\d[.,]\d*[1-9]", c) for c in cells)
+        ):
+            role = None  # an expert may be called "text"
+        if re.fullmatch(r"expert\W?_?(id|idx|index)?", name, re.IGNORECASE) and len(_spare(names)) == 2:
+            raise ValueError("it has a row for each token and expert: pivot it, to give each expert a column")
         if role in roles:
             raise ValueError(
                 f"columns {titles[roles[role]]} and {titles[column]} both give the {role}: keep one"
@@ -157,22 +180,33 @@ def _columns(names: list[str], titles: list[str], head: list[list[str]]) -> tupl
             numeric.append(column)
         else:
             left_out.append(column)
-    # Where most names differ only in a number, as in p0, p1 and p2, those are the experts.
-    stems = [re.sub(r"\d+", "#", names[column]) for column in numeric]
-    for stem, count in Counter(stem for stem in stems if "#" in stem).most_common(1):
-        if count >= max(2, len(stems) / 2):
-            left_out += [column for column, own in zip(numeric, stems, strict=True) if own != stem]
-            numeric = [column for column, own in zip(numeric, stems, strict=True) if own == stem]
-            if broken := [column for column in left_out if re.sub(r"\d+", "#", names[column]) == stem]:
-                raise ValueError(f"column {titles[broken[0]]} holds no numbers")
-    if len(numeric) < 2:
+    experts = _numbered(names, numeric, left_out) or numeric
+    if len(experts) < 2:
         raise ValueError("it needs a column of numbers for each of two or more experts")
-    if left_out:
-        unknown = ", ".join(titles[column] for column in sorted(left_out)[:8])
-        warnings.warn(
-            f"left out, as neither an expert nor the layer, group or mask: column {unknown}", stacklevel=1
-        )
-    return roles, numeric
+    leave_out([f"column {titles[column]}" for column in sorted({*left_out, *numeric} - {*experts})])
+    return roles, experts
+
+
+def _spare(names: list[str]) -> list[str]:
+    return [name for name in names if name and not role_of(name)]
+
+
+def _numbered(names: list[str], numeric: list[int], others: list[int]) -> list[int]:
+    """Where most names differ only in a number, as in p0, p1 and p2, those columns in that order."""
+    stems = {column: re.sub(r"\d+", "#", names[column]) for column in (*numeric, *others)}
+    for stem, count in Counter(stems[column] for column in numeric if "#" in stems[column]).most_common(1):
+        if count < max(2, len(numeric) / 2):
+            break
+        if broken := [column for column in others if stems[column] == stem]:
+            raise ValueError(f"column {names[broken[0]]!r} holds no numbers")
+        numbers = {c: [*map(int, re.findall(r"\d+", names[c]))] for c in numeric if stems[c] == stem}
+        if sum(len(set(values)) > 1 for values in zip(*numbers.values(), strict=True)) > 1:
+            raise ValueError(
+                f"columns such as {names[max(numbers)]!r} number more than the experts: "
+                "give each layer its own rows, and add a layer column"
+            )
+        return sorted(numbers, key=lambda column: numbers[column])
+    return []
 
 
 def _check_no_labels_among(table: np.ndarray, titles: list[str]) -> None:

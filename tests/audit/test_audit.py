@@ -15,7 +15,7 @@ from transformers import (
     LlavaForConditionalGeneration,
 )
 
-from tests.hf.families import MAIN, TOP_K, byte_tokenizer, saved_model, with_experts_interface
+from tests.hf.families import MAIN, TOP_K, byte_tokenizer, saved_model, switch_drops, with_experts_interface
 from tests.runs import PROSE, error_of, json_of, output_of, train, turnout
 from turnout import Record, watch
 from turnout.audit.audit import Audit
@@ -83,7 +83,7 @@ def test_every_family_can_be_audited(family, workspace, capsys):
     result = json_of(capsys, "audit", "model", "prose.txt", "--max-tokens", 40, "--context", 24)
     assert {layer["tokens"] for layer in result["layers"]} == {40}
     assert any(finding["kind"] == "dropped" for finding in result["findings"]) == (
-        family == "switch_transformers"
+        family == "switch_transformers" and switch_drops()
     )
     tokens = torch.arange(8)[None]
     decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
@@ -93,6 +93,7 @@ def test_every_family_can_be_audited(family, workspace, capsys):
     assert own is None or 0.7 < own["value"] / own["even"] < 1.9
 
 
+@pytest.mark.skipif(not switch_drops(), reason="in this version of transformers it raises")
 def test_switchs_own_loss_gets_no_padding(model, workspace, capsys):
     switch = saved_model(workspace / "switch", "switch_transformers", num_layers=4, num_decoder_layers=4)
     rows = [torch.tensor([byte_tokenizer()(text)["input_ids"]]) for text in DOCUMENTS]

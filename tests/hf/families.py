@@ -134,6 +134,12 @@ def call(model, tokens, mask=None, **options):
     return model(input_ids=tokens, attention_mask=mask, use_cache=False, **options)[0]
 
 
+def switch_drops():
+    config = tiny_config("switch_transformers", expert_capacity=1)
+    outputs = transformers.SwitchTransformersTop1Router(config).eval()(torch.ones(1, 3, WIDTH))
+    return next(output for output in outputs if not output.is_floating_point()).sum() < 3
+
+
 def byte_tokenizer():
     """One token for each byte, after four special ones."""
     alphabet = ["<pad>", "<s>", "<unk>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]

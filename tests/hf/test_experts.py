@@ -110,3 +110,14 @@ def test_linears_keep_their_results_and_their_names():
         assert relative_error(fast.get_parameter(name).grad, plain.get_parameter(name).grad) < 1e-5
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         fast.lm_head(torch.ones(1, 31))
+
+
+def test_forward_mode_derivatives_reach_through_unfused_experts():
+    x, experts, gates = torch.randn(5, 32), torch.rand(5, 8).topk(2).indices, torch.rand(5, 2)
+
+    def tangent(implementation):
+        model = tiny_model("gpt_oss")
+        model.set_experts_implementation(implementation)
+        return torch.func.jvp(lambda x: model.model.layers[0].mlp.experts(x, experts, gates), (x,), (x,))[1]
+
+    assert relative_error(tangent("turnout"), tangent("eager")) < 1e-5

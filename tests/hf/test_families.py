@@ -93,7 +93,7 @@ def check_kernels(family):
         if value.norm() > 1e-4 * largest or name == "output" or ".experts." in name:
             assert relative_error(actual[name], value) < 2e-4, name
     bank = next(iter(banks(model).values()))
-    is_fused = bool(fused_activation(bank)) and not getattr(bank, "has_post_expert_norm", False)
+    is_fused = bool(fused_activation(bank))
     operations = {event.name for event in profile.events() if event.name.startswith("turnout::")}
     assert operations == {"turnout::experts_forward" if is_fused else "turnout::grouped_linear"}
     return "fused" if is_fused else "two products"

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.multiprocessing as mp
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import Trainer, TrainingArguments
+from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments, default_data_collator
 
 import turnout.hf
 from tests.hf.families import tiny_model
@@ -113,6 +113,56 @@ def test_the_load_is_logged_and_the_loss_stays_the_tasks(tmp_path):
     assert json.loads((tmp_path / "checkpoint-1/config.json").read_text())["router_aux_loss_coef"] == 3.0
     with pytest.raises(ValueError, match="already balanced"):
         turnout.hf.balance(trainer)
+
+
+def test_packed_rows_are_split_into_their_sequences(tmp_path):
+    rows = [{"input_ids": row["input_ids"][row["attention_mask"].bool()].tolist()} for row in UNEVEN]
+    losses = []
+    for dataset, collator in ((UNEVEN, default_data_collator), (rows, DataCollatorWithFlattening())):
+        trainer = new_trainer(tiny_model("mixtral", use_cache=False), dataset, tmp_path, batch=4)
+        trainer.data_collator = collator
+        turnout.hf.balance(trainer, scope="sequence")
+        trainer.train()
+        losses.append(trainer.state.log_history[0]["moe/weighted_loss"])
+    assert losses[0] == pytest.approx(losses[1])
+
+
+def test_a_subclass_with_a_reference_pass_and_evaluation(tmp_path):
+    class WithReference(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            with torch.no_grad():
+                model(inputs["input_ids"].flip(-1))
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    model, rows = tiny_model("mixtral"), UNEVEN[2:3]
+    before = model.get_parameter(ROUTER).detach().clone()
+    arguments = new_trainer(model, rows, tmp_path, eval_strategy="steps", eval_on_start=True).args
+    trainer = WithReference(model, arguments, train_dataset=rows, eval_dataset=rows)
+    turnout.hf.balance(trainer, coefficient=COEFFICIENT)
+    trainer.train()
+    assert relative_error(before - model.get_parameter(ROUTER), expected_gradient(rows)) < 1e-4
+
+
+def test_the_z_loss_and_drops_of_switch(tmp_path):
+    def first_log(own_z_coefficient):
+        settings = {
+            "num_layers": 4,
+            "num_decoder_layers": 4,
+            "expert_capacity": 1,
+            "output_router_logits": True,
+        }
+        model = tiny_model("switch_transformers", router_z_loss_coef=own_z_coefficient, **settings)
+        with turnout.watch(model) as seen:
+            model(**torch.utils.data.default_collate(UNEVEN))
+        trainer = new_trainer(model, UNEVEN, tmp_path, batch=4)
+        turnout.hf.balance(trainer, z_coefficient=0.1)
+        trainer.train()
+        return trainer.state.log_history[0], seen.record()
+
+    (logged, record), (without_own, _) = first_log(5.0), first_log(0.0)
+    assert logged == without_own
+    dropped = sum(layer.dropped for layer in record.layers) / sum(layer.tokens for layer in record.layers)
+    assert (logged["moe/z_loss"], logged["moe/dropped_share"]) == pytest.approx((record.z_loss, dropped))
 
 
 def test_reentrant_checkpointing_is_an_error(tmp_path):

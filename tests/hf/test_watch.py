@@ -1,18 +1,19 @@
 """`watch` and `Balancer` on transformers models."""
 
-import copy
 import pickle
+from collections import OrderedDict
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch._dynamo.testing import CompileCounterWithBackend
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, CompileConfig, LlamaForCausalLM, StaticCache
 
-import turnout.hf  # noqa: F401
-from tests.hf.families import call, saved_model, tiny_config, tiny_model
+import turnout.hf
+from tests.hf.families import call, saved_model, switch_drops, tiny_config, tiny_model
 from tests.routers import assert_same_gradients, textbook_score
 from turnout import Balancer, MoE, watch
+from turnout.hf.linears import KernelLinear
 
 ROWS = [[5, 9, 17, 30, 41, 8, 99], [70, 71, 120]]
 LEFT = torch.tensor([ROWS[0], [0] * 4 + ROWS[1]])
@@ -73,6 +74,36 @@ def test_beam_search_counts_every_beam():
     assert record.layers[0].tokens == 3 * (10 + 2 * 3)
 
 
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_second_turn_on_a_static_cache(window):
+    model, first = tiny_model("mixtral", sliding_window=window), torch.tensor([[5, 6, 7], [8, 9, 10]])
+    cache, tokens = StaticCache(config=model.config, max_cache_len=40), torch.cat([first, LEFT], 1)
+    with torch.no_grad():
+        model(first, past_key_values=cache)
+    options = {
+        "attention_mask": tokens != 0,
+        "past_key_values": cache,
+        "min_new_tokens": 3,
+        "max_new_tokens": 3,
+    }
+    assert record_of(model, lambda: model.generate(tokens, **options)).layers[0].tokens == 10 + 2 * 2
+
+
+def test_a_mask_that_is_shared_and_not_causal():
+    model, mask = tiny_model("mixtral"), torch.ones(1, 1, 7, 7, dtype=torch.bool)
+    assert record_of(model, lambda: model(LEFT, attention_mask=mask)).layers[0].tokens == 14
+
+
+def test_labels_mark_a_decoders_padding():
+    model, labels = (
+        tiny_model("switch_transformers"),
+        torch.tensor([[-100, 5, 6, -100], [5, -100, -100, -100]]),
+    )
+    record = record_of(model, lambda: model(RIGHT, attention_mask=RIGHT != 0, labels=labels))
+    assert [layer.tokens for layer in record.layers] == [10, 10, 4, 4]
+
+
+@pytest.mark.skipif(not switch_drops(), reason="this version of transformers ignores Switch's capacity")
 def test_switch_has_a_mask_for_each_stack_and_reports_its_drops():
     model = tiny_model("switch_transformers", expert_capacity=1)
     same = torch.full((2, 5), 7)
@@ -132,6 +163,7 @@ def test_offloaded_layers_give_the_same_record(tmp_path):
         experts_implementation="turnout",
     )
     assert spread.model.layers[1].mlp.experts.down_proj.is_meta
+    assert turnout.hf.speed_up_linears(spread).lm_head._old_forward.__func__ is KernelLinear.forward
     records = [record_of(m, lambda m=m: m(RIGHT, attention_mask=RIGHT != 0)) for m in (spread, model)]
     assert counts(records[0]) == counts(records[1])
     assert records[0].score == pytest.approx(records[1].score)
@@ -152,29 +184,45 @@ def test_peft_changes_neither_names_nor_counts():
 
 def test_a_watch_leaves_nothing_behind():
     model = tiny_model("mixtral")
-    before = pickle.dumps(copy.deepcopy(model))
     with pytest.raises(KeyError), watch(model), watch(model):  # noqa: PT012
         model(LEFT)
         raise KeyError
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-    assert b"turnout" not in pickle.dumps(model) + before
+    assert b"turnout" not in pickle.dumps(model)
 
 
-def test_a_compiled_model_is_watched_without_compiling_again(fresh_compiler):
+def test_a_compiled_model_compiles_once_watched_and_once_not(fresh_compiler):
     model, counter = tiny_model("mixtral", num_hidden_layers=1), CompileCounterWithBackend("aot_eager")
     model.set_experts_implementation("turnout")
     expected = counts(one_by_one(model, model))
     compiled = torch.compile(model, fullgraph=True, backend=counter)
-    for _ in range(4):
+    for _ in range(3):
+        call(compiled, RIGHT, RIGHT != 0)
         assert counts(record_of(compiled, lambda: call(compiled, RIGHT, RIGHT != 0))) == expected
-    assert counter.frame_count == 1
+    assert counter.frame_count == 2
+
+
+def test_generate_that_has_compiled_itself_loses_no_token(fresh_compiler):
+    model, compiling = tiny_model("mixtral", num_hidden_layers=1), CompileConfig(backend="eager", mode=None)
+    compiling._compile_all_devices = True
+    options = {
+        "cache_implementation": "static",
+        "compile_config": compiling,
+        "min_new_tokens": 4,
+        "max_new_tokens": 4,
+    }
+    model.generate(LEFT, attention_mask=LEFT != 0, **options)
+    assert (
+        record_of(model, lambda: model.generate(LEFT, attention_mask=LEFT != 0, **options)).layers[0].tokens
+        == 16
+    )
 
 
 def test_turnout_layers_inside_a_dense_model_are_found():
     model = LlamaForCausalLM(tiny_config("llama"))
     with pytest.raises(ValueError, match="LlamaForCausalLM holds no MoE layer"), watch(model):
         pass
-    model.model.layers[1].mlp = MoE(32, 8, 4, 2)
+    model.model.layers[1].mlp = torch.nn.Sequential(OrderedDict(experts=MoE(32, 8, 4, 2)))
     assert record_of(model, lambda: model(LEFT, attention_mask=LEFT != 0)).layers[0].tokens == 10
 
 

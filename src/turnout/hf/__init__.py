@@ -1,6 +1,10 @@
 """All that knows about transformers. Importing it registers `experts_implementation="turnout"`."""
 
-from transformers.integrations.moe import ExpertsInterface
+try:
+    from transformers.integrations.moe import ExpertsInterface
+except ModuleNotFoundError as error:
+    message = "turnout.hf needs transformers 5.17 or later: install Turnout with its 'hf' extra"
+    raise ModuleNotFoundError(message, name=error.name) from error
 
 from turnout.hf.experts import experts_forward
 from turnout.hf.linears import speed_up_linears

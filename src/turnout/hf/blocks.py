@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from turnout.hf.calls import replaced
 from turnout.layer.tap import Tap
 from turnout.routing.routing import NO_EXPERT, Routing
 
@@ -54,7 +55,7 @@ class Block:
     # The child of the router whose output is the logits, where the router does not return them.
     logits_from = ""
     # The router's attribute that counts its choices, where some of them are not experts.
-    choices_from = ""
+    choices_from: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
         self.tap = Tap()
@@ -67,6 +68,8 @@ class Block:
         sources = [child for child in children if child is not None] if self.logits_from else [self.router]
         for source in dict.fromkeys(sources):
             stack.callback(source.register_forward_hook(self._after_router).remove)
+        # Compiled code has no guard on hooks, but has one on this: code compiled without them will not run.
+        stack.enter_context(replaced(self.module, "forward", self.module.forward))
         stack.callback(self.module.register_forward_pre_hook(self._before_block).remove)
         stack.callback(self.experts.register_forward_pre_hook(self._before_experts).remove)
 

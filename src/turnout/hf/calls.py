@@ -13,6 +13,8 @@ from transformers import StoppingCriteriaList
 from turnout.layer.tap import Tap
 from turnout.observe.masks import ModelCall, columns_of_call
 
+_IGNORED_LABEL = -100
+
 
 @contextmanager
 def replaced(holder: object, name: str, value: object) -> Iterator[None]:
@@ -41,12 +43,18 @@ class FinishedRows:
         for model in self._generators:
             reporting = partial(self._criteria, model._get_stopping_criteria)
             stack.enter_context(replaced(model, "_get_stopping_criteria", reporting))
+            # On a GPU it would replay a CUDA graph, and each step would overwrite what the last published.
+            stack.enter_context(replaced(model, "_valid_auto_compile_criteria", _never))
 
     def _criteria(self, make: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any) -> Any:
         criteria = make(generation_config, *args, **kwargs)
         pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         # Beam search asks about candidates, and not about rows.
         return _Reporting(criteria, self) if pads and (generation_config.num_beams or 1) == 1 else criteria
+
+
+def _never(*_: object, **__: object) -> bool:
+    return False
 
 
 class _Reporting(StoppingCriteriaList):
@@ -63,31 +71,48 @@ class _Reporting(StoppingCriteriaList):
 
 
 class ModelCalls:
-    """Tells the taps of one model's blocks about each call of that model."""
+    """Tells the taps of one model's blocks about each call of that model.
 
-    def __init__(self, model: nn.Module, finished: FinishedRows) -> None:
-        self._model, self._finished = model, finished
+    `caller` is the encoder-decoder model whose decoder this is. Its labels may be all that marks the padding.
+    """
+
+    def __init__(self, model: nn.Module, finished: FinishedRows, caller: nn.Module | None = None) -> None:
+        self._model, self._finished, self._caller = model, finished, caller
         self._parameters: list[str] = []
+        self._labelled: Tensor | None = None  # for the next call alone
         self.taps: list[Tap] = []
 
     def attach(self, stack: ExitStack) -> None:
         self._parameters = list(inspect.signature(self._model.forward).parameters)
         stack.callback(self._model.register_forward_pre_hook(self._announce, with_kwargs=True).remove)
+        if self._caller is not None:
+            stack.callback(self._caller.register_forward_pre_hook(self._note_labels, with_kwargs=True).remove)
+
+    def _note_labels(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        labels = kwargs.get("labels")
+        # Labels that are ignored before the last one belong to real tokens, such as a prompt's.
+        self._labelled = (
+            None if labels is None else (labels != _IGNORED_LABEL).flip(-1).cumsum(-1).flip(-1) > 0
+        )
 
     def _announce(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
         inputs = [given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None]
-        mask = columns_of_call(_flat_mask(given.get("attention_mask")), inputs)
+        mask, labelled, self._labelled = given.get("attention_mask"), self._labelled, None
+        cache = given.get("cache", given.get("past_key_values"))  # its older name
+        mask = _flat_mask(labelled if mask is None else mask, inputs, cache)
+        mask = columns_of_call(mask, inputs)
         finished, self._finished.rows = self._finished.rows, None
         if finished is not None and inputs and len(finished) == len(inputs[0]):
             going = ~finished[:, None].expand(inputs[0].shape[:2])
             mask = mask.bool() & going.to(mask.device) if isinstance(mask, Tensor) else mask or going
         call = ModelCall(mask)
         for tap in self.taps:
-            tap.push(call)
+            if tap.is_open:  # a copy of a watched model keeps this hook
+                tap.push(call)
 
 
-def _flat_mask(mask: object) -> object:
+def _flat_mask(mask: object, inputs: Sequence[Tensor], cache: Any) -> object:
     """[batch, length] from the forms that transformers prepares, as `generate` does for a static cache."""
     if isinstance(mask, Mapping):
         mask = mask.get("full_attention", next(iter(mask.values()), None))
@@ -97,10 +122,10 @@ def _flat_mask(mask: object) -> object:
         return mask != 0  # in transformers, 0 is padding in any dtype
     # An additive mask forbids with the lowest number of its dtype, or with one that softmax takes for it.
     allowed = mask[:, 0] > -1e3 if mask.is_floating_point() else mask[:, 0].bool()
+    if inputs:
+        allowed = allowed.expand(*inputs[0].shape[:2], -1)
+    # A real token attends to itself. Its key follows the cached ones, or is among the last of a full window.
     queries, keys = allowed.shape[1:]
-    if queries == keys:
-        return allowed.diagonal(dim1=1, dim2=2)
-    # With a cache the diagonal is shifted. A real token attends to itself, so it reaches further
-    # than every token before it.
-    reach = (allowed * torch.arange(1, keys + 1, device=mask.device)).amax(-1).cummax(-1).values
-    return reach.diff(prepend=reach.new_zeros(len(reach), 1)) > 0
+    cached = torch.as_tensor(keys if cache is None else cache.get_seq_length(), device=mask.device)
+    tokens = torch.arange(queries, device=mask.device)
+    return allowed[:, tokens, tokens + cached.clamp(max=keys - queries)]

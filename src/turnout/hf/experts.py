@@ -40,17 +40,21 @@ def experts_forward(
     x = hidden_states if torch._C._is_any_autocast_enabled() else hidden_states.to(w_in.dtype)
     operands = (x, experts, top_k_weights, w_in, w_out, b_in, b_out)
 
-    finish = module._apply_post_expert_norm if getattr(module, "has_post_expert_norm", False) else None
-    if finish is None and (activation := fused_activation(module)):
+    if activation := fused_activation(module):
         y = apply_experts(*operands, activation=activation)
     else:
+        finish = module._apply_post_expert_norm if _has_norm(module) else None
         y = apply_unfused(*operands, module._apply_gate if module.has_gate else module.act_fn, finish)
     return y.to(hidden_states.dtype)
 
 
+def _has_norm(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
+
+
 def fused_activation(module: Any) -> str | None:
     """None where the fused kernel would have to copy the weights, or compute something else."""
-    if module.is_transposed or not module.is_concatenated:
+    if module.is_transposed or not module.is_concatenated or _has_norm(module):
         return None
     if module.has_gate and getattr(module._apply_gate, "__func__", None) is not _default_apply_gate:
         return None

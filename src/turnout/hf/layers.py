@@ -27,7 +27,8 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
     modules = dict(model.named_modules())
     models = {name: module for name, module in modules.items() if isinstance(module, PreTrainedModel)}
     finished = FinishedRows([module for module in models.values() if isinstance(module, GenerationMixin)])
-    calls = {name: ModelCalls(module, finished) for name, module in models.items()}
+    callers = {model.get_decoder(): model for model in reversed(models.values()) if _is_seq2seq(model)}
+    calls = {name: ModelCalls(module, finished, callers.get(module)) for name, module in models.items()}
     layers = []
     for name, module in modules.items():
         if not _holds_experts(module):
@@ -60,6 +61,10 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
     return layers
 
 
+def _is_seq2seq(model: Any) -> bool:
+    return model.config.is_encoder_decoder and isinstance(model, GenerationMixin)
+
+
 def check_not_quantized(config: Any) -> None:
     """Quantised models swap their experts, and some their routers, for modules that run another way."""
     if settings := getattr(config, "quantization_config", None):
@@ -74,7 +79,7 @@ def check_not_quantized(config: Any) -> None:
 
 def _holds_experts(module: nn.Module) -> bool:
     children = module._modules
-    if isinstance(module, MoE) or not children:
+    if isinstance(module, MoE) or isinstance(children.get("experts"), MoE) or not children:
         return False
     if children.get("experts") is not None:
         return True
@@ -91,7 +96,7 @@ def _block(module: nn.Module, family: str) -> Block:
     if experts is None or not isinstance(router, nn.Module):
         raise refusal(f"{type(module).__name__} does not hold a router beside its experts")
     # Wrappers such as PEFT's stand in for the real modules, so look through all the parts.
-    routers, banks = list(router.modules()), list(experts.modules())
+    routers, banks = list(router.modules()), [p for p in experts.modules() if not hasattr(p, "base_layer")]
     names = [type(part).__name__ for part in routers]
     kind = next((k for start, k in SPECIAL_BLOCKS.items() if any(n.startswith(start) for n in names)), Block)
     is_switch = kind is SPECIAL_BLOCKS["SwitchTransformers"]
@@ -100,7 +105,7 @@ def _block(module: nn.Module, family: str) -> Block:
     if _first(banks, "_is_expert_parallel"):
         raise refusal("their experts are spread over ranks")
 
-    num_experts = _first(routers, kind.choices_from) or _first(banks, "num_experts")
+    num_experts = _first(routers, kind.choices_from) if kind.choices_from else _first(banks, "num_experts")
     holders = [*routers, module, _first(banks, "config")]
     top_k = 1 if is_switch else _first(holders, "top_k", "top_k_experts", "num_experts_per_tok")
     scoring = _scoring(routers, module)

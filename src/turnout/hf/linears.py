@@ -1,5 +1,6 @@
 """The opt-in that also runs a model's dense projections on the CPU kernel."""
 
+from types import MethodType
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -17,10 +18,12 @@ class KernelLinear(nn.Linear):
 def speed_up_linears(model: Model) -> Model:
     """Run every plain `nn.Linear` of `model` on the CPU kernel. It changes the model, and returns it.
 
-    The parameters and the saved files stay as they are. On other devices, under autocast and under
-    `torch.compile`, the layers run as before.
+    The parameters and the saved files stay as they are. On other devices, under autocast, under
+    `torch.compile` and while their weights are being trained, the layers run as before.
     """
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = KernelLinear
+            if "_old_forward" in vars(module):  # a device_map's hook has kept the method of the old class
+                vars(module)["_old_forward"] = MethodType(KernelLinear.forward, module)
     return model

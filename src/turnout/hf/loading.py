@@ -20,6 +20,7 @@ from turnout.hf.layers import check_not_quantized, find_layers
 from turnout.hf.linears import speed_up_linears
 
 _LONGEST_REASON = 300
+_SWITCH_LOSS_WORKS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)  # 5.17's raises
 _LOADERS = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText", "AutoModel")
 
 
@@ -86,6 +87,8 @@ class Pretrained:
     @property
     def has_own_loss(self) -> bool:
         """A wrapper that has none may fail when it is asked for the routers' logits."""
+        if self.skeleton.config.is_encoder_decoder and not _SWITCH_LOSS_WORKS:
+            return False
         return any(
             "aux_loss" in name for name in inspect.unwrap(type(self.skeleton).forward).__code__.co_varnames
         )

@@ -55,6 +55,7 @@ def balance(
         (trainer, "training_step", balancing.training_step),
         (trainer, "compute_loss", balancing.compute_loss),
         (trainer, "log", balancing.log),
+        (trainer, "call_model_init", balancing.call_model_init),
     ):
         original = getattr(holder, name)
         setattr(holder, name, update_wrapper(partial(wrapper, original), original))
@@ -73,8 +74,13 @@ class _Balancing(TrainerCallback):
             layer.router.requires_grad_(False)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.adopt(self._trainer.model)  # `model_init` makes a new one
+        self.adopt(self._trainer.model)
         self._since_log = None
+
+    def call_model_init(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Routers must be frozen before DDP wraps the new model."""
+        self.adopt(model := original(*args, **kwargs))
+        return model
 
     def weigh_micro_batches(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batches, items = original(*args, **kwargs)
@@ -110,8 +116,10 @@ class _Balancing(TrainerCallback):
         with _zeroed(self._model, names):
             if self._losses is None:  # evaluation
                 return original(*args, **kwargs)
-            with watch(self._model) as seen:
+            inputs = args[1] if args[1:] else kwargs.get("inputs")
+            with watch(self._model, sequence_ids=_packed_sequences(inputs)) as seen:
                 result = original(*args, **kwargs)
+        seen._skips_reference_passes = True
         self._losses.append(self._balancer.loss(seen))
         return result
 
@@ -123,7 +131,7 @@ class _Balancing(TrainerCallback):
         if self._since_log is not None and ("loss" in logs or "train_loss" in logs):
             record, self._since_log = self._since_log, None
             chosen = sum(sum(layer.counts) for layer in record.layers)
-            logs = logs | {
+            logs |= {
                 "moe/score": record.score,
                 "moe/max_load": max(layer.max_load for layer in record.layers),
                 "moe/unused": sum(layer.unused for layer in record.layers if layer.tokens),
@@ -132,6 +140,12 @@ class _Balancing(TrainerCallback):
                 "moe/z_loss": record.z_loss,
             }
         return original(logs, *args, **kwargs)
+
+
+def _packed_sequences(batch: object) -> Tensor | None:
+    """In a packed row, positions start again with each sequence."""
+    positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
+    return (positions == 0).cumsum(-1) if isinstance(positions, Tensor) and positions.dim() == 2 else None
 
 
 def _real_tokens(batch: object) -> int:
@@ -150,6 +164,6 @@ def _zeroed(model: nn.Module, names: tuple[str, ...]) -> Iterator[None]:
         for holder in {
             id(holder): holder for module in models for holder in (module, module.config)
         }.values():
-            for name in vars(holder).keys() & names:
+            for name in getattr(holder, "__dict__", {}).keys() & names:
                 stack.enter_context(replaced(holder, name, 0.0))
         yield

@@ -1,6 +1,7 @@
 """`apply_experts`: dispatch, experts and combine as one differentiable operation."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int64
@@ -58,10 +59,12 @@ def apply_unfused(
     finish: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`apply_experts` with the caller's own functions around the products. Weights may be transposed."""
+    bank = [w_in, w_out, b_in, b_out]
     if dtype := autocast_dtype(x):
-        x, w_in, w_out = (narrow(tensor, dtype) for tensor in (x, w_in, w_out))
-        b_in, b_out = (None if bias is None else narrow(bias, dtype) for bias in (b_in, b_out))
-    native = choose_backend(x, experts, w_out).backend == "native"
-    return unfused_experts(
-        x, experts, gates, w_in, w_out, b_in, b_out, activate, native=native, finish=finish
-    )
+        x = narrow(x, dtype)
+        if finish is None:
+            experts, bank = narrow_bank(experts, bank, dtype)
+        else:  # it needs the experts' own numbers
+            bank = [None if tensor is None else narrow(tensor, dtype) for tensor in bank]
+    operands: Any = (x, experts, gates, *bank, activate)
+    return unfused_experts(*operands, backend=choose_backend(x, experts, w_out).backend, finish=finish)

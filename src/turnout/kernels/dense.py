@@ -20,6 +20,8 @@ def linear(
     operands = (x, weight, bias)
     if torch._C._is_any_autocast_enabled() or not can_bypass_torch(operands) or not _fits(x, weight, bias):
         return F.linear(x, weight, bias)
+    if weight.requires_grad and torch.is_grad_enabled():
+        return F.linear(x, weight, bias)  # for one large group, each of the kernel's threads would copy dY
     if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)):
         return native_calls.linear(x, weight, bias, None)
     rows = x.reshape(-1, x.shape[-1])

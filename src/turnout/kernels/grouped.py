@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from turnout.kernels.activations import ACTIVATIONS
@@ -21,7 +22,9 @@ def grouped_experts(
     activation: str,
 ) -> Tensor:
     """The `torch` back end."""
-    return unfused_experts(x, experts, gates, w_in, w_out, b_in, b_out, ACTIVATIONS[activation], native=False)
+    return unfused_experts(
+        x, experts, gates, w_in, w_out, b_in, b_out, ACTIVATIONS[activation], backend="torch"
+    )
 
 
 def unfused_experts(
@@ -34,7 +37,7 @@ def unfused_experts(
     b_out: Tensor | None,
     activate: Callable[[Tensor], Tensor],
     *,
-    native: bool,
+    backend: str,
     finish: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
     """`finish` gets the experts' outputs before the gates apply, and the expert of each row."""
@@ -46,14 +49,29 @@ def unfused_experts(
     numbers = torch.arange(num_experts, device=x.device)
     ends = torch.searchsorted(sorted_experts, numbers, right=True, out_int32=True)
 
+    def product(rows: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+        if backend == "reference":
+            return _plain_product(rows, weights, bias, sorted_experts)
+        return grouped_linear(rows, weights, bias, ends, backend == "native")
+
     # Both moves are permutations of the slots. No gradient is scattered onto another, so the
     # order of every sum is fixed, also on a GPU.
     rows = x[:, None].expand(-1, top_k, -1).reshape(-1, d_model).index_select(0, order)
-    hidden = activate(grouped_linear(rows, w_in, b_in, ends, native))
-    outputs = grouped_linear(hidden.to(x.dtype), w_out, b_out, ends, native)
+    hidden = activate(product(rows, w_in, b_in))
+    outputs = product(hidden.to(x.dtype), w_out, b_out)
     if finish is not None:
         outputs = finish(outputs, sorted_experts.clamp(max=num_experts - 1))
     outputs = outputs.index_select(0, order.argsort())
 
     wide_gates = gates.masked_fill(empty, 0).to(torch.promote_types(x.dtype, torch.float32))
     return (outputs.view(tokens, top_k, d_model) * wide_gates[..., None]).sum(1).to(x.dtype)
+
+
+def _plain_product(rows: Tensor, weights: Tensor, bias: Tensor | None, owners: Tensor) -> Tensor:
+    """Every expert on every row. `torch.func` can see through this, and not the custom operation."""
+    out = rows.new_zeros(len(rows), weights.shape[1])
+    for expert, weight in enumerate(weights):
+        out = F.linear(rows, weight, None if bias is None else bias[expert]).where(
+            owners[:, None] == expert, out
+        )
+    return out

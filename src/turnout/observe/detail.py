@@ -17,7 +17,7 @@ def measure_detail(routing: Routing, sequences: Int64[Tensor, "*tokens"] | None)
     if not real.any():
         return Detail()
     ranking = None if routing.ranking is None else routing.ranking[real]
-    sums = _ties(routing.logits[real], ranking, routing.top_k)
+    sums = _ties(routing.logits[real], ranking, routing.experts[real])
     if sequences is not None:
         sums |= _within_sequences(
             *(values[real].cpu() for values in (routing.experts, routing.probs, sequences))
@@ -25,15 +25,18 @@ def measure_detail(routing: Routing, sequences: Int64[Tensor, "*tokens"] | None)
     return Detail.model_validate(sums)
 
 
-def _ties(logits: Tensor, ranking: Tensor | None, top_k: int) -> dict[str, float]:
+def _ties(logits: Tensor, ranking: Tensor | None, experts: Tensor) -> dict[str, float]:
     num_experts = logits.shape[-1]
-    if top_k == num_experts:
+    if experts.shape[-1] == num_experts:
         return {}
     spreads = logits.clamp(min=logits.amax(-1, keepdim=True) - _DEEPEST_LOGIT).std(-1)
     # Biased scores are stretched to the logits' spread, so that one gap suits both.
     scores = logits if ranking is None else ranking * (spreads / ranking.std(-1).clamp(min=1e-30))[:, None]
-    last_in, first_out = scores.topk(top_k + 1).values[:, -2:].unbind(-1)
-    is_tied = (last_in - first_out < TIE_GAP / num_experts) | (last_in == first_out)
+    chosen = experts.where(experts != NO_EXPERT, experts.amax(-1, keepdim=True))
+    last_in = scores.gather(-1, chosen).amin(-1, keepdim=True)
+    # An expert that scored higher and was not chosen lay outside the allowed groups.
+    is_close = (scores <= last_in) & (scores >= last_in - TIE_GAP / num_experts)
+    is_tied = is_close.scatter_(-1, chosen, False).any(-1)
     return {"near_ties": int(is_tied.sum()), "spread_sum": float(spreads.cpu().double().sum())}
 
 

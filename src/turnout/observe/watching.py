@@ -41,6 +41,7 @@ class Seen:
         self._heads_at_start = [layer.tap.head for layer in layers]
         self._final_entries: list[list[Any]] | None = None
         self._stage: Stage | None = None
+        self._skips_reference_passes = False  # those under no_grad, in a layer that also has others
 
     @property
     def routings(self) -> dict[str, list[Routing]]:
@@ -82,11 +83,10 @@ class Seen:
     def _passes(self) -> list[list[Pass]]:
         # Masks are applied here and not as layers run, where a checkpoint would count the operations.
         passes = [list(self._masked(*pair)) for pair in zip(self._layers, self._entries(), strict=True)]
+        if self._skips_reference_passes:
+            passes = [[one for one in own if one.grad_was_enabled] or own for own in passes]
         if not any(passes):
-            raise RuntimeError(
-                "watch saw no MoE layer run: call the watched model inside the `with` block. "
-                "A compiled transformers model must be watched when it is first called"
-            )
+            raise RuntimeError("watch saw no MoE layer run: call the watched model inside the `with` block")
         return passes
 
     def _masked(self, layer: WatchedLayer, entries: list[Any]) -> Iterator[Pass]:

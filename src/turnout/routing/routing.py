@@ -24,8 +24,8 @@ class Routing:
         mask: True for real tokens. None if there is no padding.
         dropped: True for choices that a capacity limit turned away. None if there is no limit.
         rule: the name of the routing rule.
-        ranking: the scores by which experts were chosen, if a selection bias makes their order
-            differ from that of the logits.
+        ranking: the scores with their selection bias, if there is one. A router may also limit its
+            choice to some groups of experts, which this does not show.
     """
 
     logits: Float[Tensor, "*tokens num_experts"]

@@ -17,6 +17,6 @@ def opened(path):
             page.on(event, lambda what: events.append(what))
         page.on("request", lambda request: events.append(request.url))
         page.goto(address)
-        page.wait_for_function("!document.querySelector('.plotly-graph-div:not(.js-plotly-plot)')")
+        page.wait_for_function("!document.querySelector('.chart:not(.js-plotly-plot)')")
         yield page
     assert [event for event in events if not str(event).startswith("data:")] == [address]

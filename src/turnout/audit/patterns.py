@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 from scipy.special import gammainc
 
 from turnout.record.noise import FALSE_ALARMS
@@ -43,14 +44,18 @@ def specialisation(record: Record) -> tuple[list[float], list[float]]:
 
 def frequent_pairs(choices: Choices, num_experts: int, most: int) -> list[Pair]:
     """The pairs that are chosen together more often than chance explains, the least likely first."""
-    ordered = np.sort(choices).astype(np.int64)
-    lower, upper = (ordered[:, columns] for columns in np.triu_indices(choices.shape[1], 1))
-    codes, together = np.unique((lower * num_experts + upper)[lower >= 0], return_counts=True)
-    if not len(codes):
+    tokens, experts = (choices >= 0).nonzero()[0], choices[choices >= 0]
+    visits = sparse.csr_array(
+        (np.ones(len(tokens), np.int64), (tokens, experts)), (len(choices), num_experts)
+    )
+    pairs = sparse.triu(visits.T @ visits, 1)
+    if not pairs.nnz:
         return []
-    first, second = np.divmod(codes, num_experts)
-    expected = _independent_pairs(np.bincount(ordered[ordered >= 0]), int(together.sum()), first, second)
-    best = np.argsort(-_surprise(together, expected), kind="stable")[:most]
+    first, second, together = pairs.row, pairs.col, pairs.data
+    expected = _independent_pairs(np.bincount(experts), int(together.sum()), first, second)
+    surprise = _surprise(together, expected)
+    candidates = np.flatnonzero(surprise > 2)  # sorting the rest would take most of the time
+    best = candidates[np.argsort(-surprise[candidates], kind="stable")[:most]]
     stands_out = gammainc(together[best], expected[best]) < FALSE_ALARMS / math.comb(
         num_experts, 2
     )  # Poisson

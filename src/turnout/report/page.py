@@ -78,5 +78,7 @@ def _render(summary: Summary) -> str:
 
 
 def _draw(figure: go.Figure) -> Markup:
-    config = {"displayModeBar": False, "responsive": True}
-    return Markup(figure.to_html(config, include_plotlyjs=False, full_html=False))
+    """The page's last script draws it. Plotly's JSON has no "<" that could end the element."""
+    return Markup(
+        '<div class="chart" style="height: {}px"><script type="application/json">{}</script></div>'
+    ).format(figure.layout.height, Markup(figure.to_json()))

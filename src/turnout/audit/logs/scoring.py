@@ -16,7 +16,7 @@ from torch import Tensor
 
 from turnout._validation import reading
 from turnout.audit.audit import Audit, Source
-from turnout.audit.logs import arrays, tables
+from turnout.audit.logs import arrays, dumps, spreadsheets
 from turnout.audit.logs.log import (
     MOST_BYTES,
     MOST_EXPERTS,
@@ -36,12 +36,12 @@ from turnout.routing.selection import best_experts
 _MOST_DOMAINS = 64
 _SUM_TOLERANCE = 0.02  # for rounded probabilities
 _ARRAY_READERS = {
-    ".json": arrays.read_json,
-    ".jsonl": arrays.read_json,
-    ".ndjson": arrays.read_json,
-    ".npy": arrays.read_numpy,
-    ".npz": arrays.read_numpy,
-    ".safetensors": arrays.read_safetensors,
+    ".json": dumps.read_json,
+    ".jsonl": dumps.read_json,
+    ".ndjson": dumps.read_json,
+    ".npy": dumps.read_numpy,
+    ".npz": dumps.read_numpy,
+    ".safetensors": dumps.read_safetensors,
 }
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
@@ -86,7 +86,7 @@ def _naming(path: Path) -> Iterator[None]:
 def _read(path: Path, axes: arrays.Axes) -> list[Block]:
     suffix = path.suffix.lower()
     if suffix in _TABLE_SUFFIXES:
-        return [tables.read_csv(path)]
+        return [spreadsheets.read_csv(path)]
     if suffix not in _ARRAY_READERS:
         raise ValueError(f"save it as one of {', '.join((*_TABLE_SUFFIXES, *_ARRAY_READERS))}")
     return _ARRAY_READERS[suffix](path, axes)

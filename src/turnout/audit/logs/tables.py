@@ -1,13 +1,10 @@
-"""Logs as tables: CSV as spreadsheets save it, and rows of JSON."""
+"""A table of text cells as a block: which columns are experts, and which are labels."""
 
-import csv
 import re
-import warnings
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from pathlib import Path
 
 import numpy as np
 
@@ -15,44 +12,9 @@ from turnout.audit.logs.log import Block, Role, leave_out, mask_meaning, role_of
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
-_HEAD_ROWS = 50  # they decide the table's layout
+HEAD_ROWS = 50  # they decide the table's layout
 _NUMBER_FORMS = str.maketrans({",": ".", "\N{MINUS SIGN}": "-"})
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average)\W*", re.IGNORECASE)
-
-
-def read_csv(path: Path) -> Block:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        head = list(islice(filter(str.strip, file), _HEAD_ROWS))
-        if any("\0" in line for line in head):
-            raise ValueError("it holds NUL bytes: save it as CSV in UTF-8")
-        file.seek(0)
-        delimiter = max("\t;,", key=lambda delimiter: _split_rows(head, delimiter))
-        rows = _filled_rows(file, delimiter if _split_rows(head, delimiter) else _sole_delimiter(head))
-        first_rows = list(islice(rows, _HEAD_ROWS))
-        header, start = _header(first_rows)
-        return table_block(header, chain(first_rows[start:], rows), "line")
-
-
-def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    lines = (line.removeprefix("# ") for line in lines)  # as NumPy writes a header
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise ValueError(f"line {reader.line_num} is not CSV: {error}") from error
-
-
-def _split_rows(lines: list[str], delimiter: str) -> int:
-    """How many of the lines it splits into two numbers or more."""
-    rows = (line.replace('"', "").split(delimiter) for line in lines)
-    return sum(len(_numbers_in(cells)) > 1 for cells in rows)
-
-
-def _sole_delimiter(lines: list[str]) -> str:
-    """Spaces, as NumPy writes them. Titles have spaces too, so they are the last resort."""
-    return " " if _split_rows(lines, " ") else ","
 
 
 def _number(cell: str) -> float | None:
@@ -63,52 +25,12 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def _numbers_in(cells: Sequence[str]) -> list[str]:
+def numbers_in(cells: Sequence[str]) -> list[str]:
     return [cell for cell in cells if _number(cell) is not None]
 
 
-def _header(rows: list[Row]) -> tuple[list[str] | None, int]:
-    """The names of the columns, and the first row of data. Rows above the header are titles."""
-    header = None
-    for index, (line, cells) in enumerate(rows):
-        numbers, filled = _numbers_in(cells), sum(map(bool, cells))
-        numbers_experts = len(numbers) > 1 and any(
-            numbers == [str(first + n) for n in range(len(numbers))] for first in (0, 1)
-        )
-        if numbers_experts and _may_name_columns(cells, header):
-            if len(numbers) == filled == 2:
-                warnings.warn(f"line {line} is read as a header that numbers the experts", stacklevel=1)
-            header = cells
-        elif numbers and not _is_title(rows[index:], header):
-            return header, index
-        elif not numbers and filled > 1 and not (header and len(set(cells) - {""}) == 1):  # nor units
-            header = cells
-    raise ValueError(
-        f"its first {_HEAD_ROWS} rows have none with a number for each of two or more experts"
-        if rows
-        else "it is empty"
-    )
-
-
-def _may_name_columns(cells: list[str], header: list[str] | None) -> bool:
-    """Under a header of its own width, 0 and 1 are data."""
-    return header is None or sum(map(bool, header)) < sum(map(bool, cells)) - 1
-
-
-def _is_title(rows: list[Row], header: list[str] | None) -> bool:
-    """Whether the first row is. Words beside whole numbers are, as in "Layer;3", if a header comes next."""
-    for _, cells in rows:
-        numbers, filled = _numbers_in(cells), sum(map(bool, cells))
-        if not numbers and filled > 1:
-            return True
-        if not all(map(str.isdigit, numbers)) or len(numbers) == filled:
-            break
-    numbers = _numbers_in(rows[0][1])
-    return header is None and len(numbers) == 1 and numbers[0].isdigit()
-
-
 def table_block(header: list[str] | None, rows: Iterator[Row], unit: str) -> Block:
-    head = list(islice(rows, _HEAD_ROWS))
+    head = list(islice(rows, HEAD_ROWS))
     names = header or [""] * len(head[0][1])
     titles = [repr(name) if name else str(column + 1) for column, name in enumerate(names)]
     roles, experts = _columns(names, titles, [cells for _, cells in head])
@@ -162,7 +84,7 @@ def _columns(names: list[str], titles: list[str], head: list[list[str]]) -> tupl
         role = role_of(name)
         if (
             role == "ignored"
-            and _numbers_in(cells) == cells
+            and numbers_in(cells) == cells
             and any(re.search(r"\d[.,]\d*[1-9]", c) for c in cells)
         ):
             role = None  # an expert may be called "text"
@@ -176,7 +98,7 @@ def _columns(names: list[str], titles: list[str], head: list[list[str]]) -> tupl
             left_out += [column] * bool(column and cells and not name)  # the first is an index
         elif role:
             roles[role] = column
-        elif _numbers_in(cells) or not cells:
+        elif numbers_in(cells) or not cells:
             numeric.append(column)
         else:
             left_out.append(column)

@@ -1,0 +1,123 @@
+"""Reading what programs dump: NumPy, safetensors and JSON."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from turnout.audit.logs.arrays import USUAL_AXES, Axes, array_blocks, cell_text
+from turnout.audit.logs.log import MOST_BYTES, Block, role_of
+from turnout.audit.logs.tables import table_block
+
+
+def read_numpy(path: Path, axes: Axes) -> list[Block]:
+    try:
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return array_blocks({"": loaded}, axes)
+        with loaded:
+            if sum(member.file_size for member in loaded.zip.infolist()) > MOST_BYTES:
+                raise MemoryError(f"{path} unpacks to more than the limit of {MOST_BYTES >> 30} GiB")
+            return array_blocks(dict(loaded), axes)
+    except (BadZipFile, EOFError) as error:
+        raise ValueError(f"it is damaged: {error}") from error
+
+
+def read_safetensors(path: Path, axes: Axes) -> list[Block]:
+    try:
+        tensors = load_file(path)
+    except SafetensorError as error:
+        raise ValueError(f"it is damaged: {error}") from error
+    # NumPy has neither bfloat16 nor float8.
+    wide = {name: t.float() if t.is_floating_point() and t.itemsize < 4 else t for name, t in tensors.items()}
+    return array_blocks({name: wide[name].numpy() for name in sorted(wide, key=_natural_order)}, axes)
+
+
+def read_json(path: Path, axes: Axes) -> list[Block]:
+    text = path.read_text(encoding="utf-8-sig")
+    try:
+        if path.suffix.lower() == ".json":
+            content = json.loads(text)
+        else:
+            content = [json.loads(line) for line in text.split("\n") if line.strip()]
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from error
+    match content:
+        case {"format": _, "layers": _}:
+            raise ValueError(
+                "it is a record already: pass it to turnout compare, or its folder to turnout report"
+            )
+        case [dict(), *_]:
+            return _json_objects(content, axes)
+        case dict() if len(tables := [v for v in content.values() if _is_objects(v)]) == 1:
+            return _json_objects(tables[0], axes)
+        case dict():
+            return array_blocks({name: _array(name, value) for name, value in _flattened(content)}, axes)
+    return array_blocks({"": _array("it", content)}, axes)
+
+
+def _is_objects(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _json_objects(objects: list[Any], axes: Axes) -> list[Block]:
+    """The objects are the first of the axes."""
+    if stranger := next(
+        (n for n, row in enumerate(objects) if not isinstance(row, dict) or row.keys() != objects[0].keys()),
+        0,
+    ):
+        raise ValueError(f"entry {stranger + 1} has other keys than the first")
+    lists = [name for name, value in objects[0].items() if isinstance(value, list) and not role_of(name)]
+    if not lists:
+        rows = ((n, [cell_text(row[name]) for name in objects[0]]) for n, row in enumerate(objects, start=1))
+        return [table_block(list(objects[0]), rows, "entry")]
+    depth = max(_array(name, objects[0][name]).ndim for name in lists)
+    if depth > 1 and axes is None:
+        if depth == 2 and "layer" not in map(role_of, objects[0]):
+            raise ValueError(
+                "each entry holds several rows: say what they are, with --axes tokens,layers or "
+                "--axes sequences,tokens or --axes layers,tokens"
+            )
+        axes = ("sequences", *USUAL_AXES.get(depth, ()))
+    if axes is None or axes[0] == "tokens":
+        return array_blocks({name: _array(name, [row[name] for row in objects]) for name in objects[0]}, axes)
+    # Sequences differ in length, so each becomes an array of its own.
+    blocks = []
+    for number, row in enumerate(objects):
+        is_unnamed_layer = axes[0] == "layers" and "layer" not in map(role_of, row)
+        arrays = {name: _array(name, value) for name, value in row.items()}
+        for block in array_blocks(
+            arrays | ({"layer": np.array(number)} if is_unnamed_layer else {}), axes[1:]
+        ):
+            if axes[0] == "sequences" and "layer" not in map(role_of, row):
+                block.labels.setdefault("sequence", np.zeros(len(block.rows), np.int8))
+            blocks.append(block)
+    return blocks
+
+
+def _flattened(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in content.items():
+        if isinstance(value, dict) and not any(isinstance(cell, list | dict) for cell in value.values()):
+            yield prefix + name, list(value.values())  # a column, as pandas writes it
+        elif isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _array(name: str, value: object) -> NDArray[Any]:
+    try:
+        return np.array(value)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of different lengths") from error
+
+
+def _natural_order(name: str) -> list[int | str]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]

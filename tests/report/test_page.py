@@ -40,7 +40,7 @@ def test_the_page_draws_the_saved_figures_offline(workspace):
             """[...document.querySelectorAll('.js-plotly-plot')].map(({_fullData: [trace]}) =>
                 trace.z ? trace.z.map(row => [...row]) : [...trace.y])"""
         )
-        assert page.locator(".js-plotly-plot").count() == 8
+        assert page.locator(".js-plotly-plot").count() == 9  # 3 over time, 1 map, 2 layers, 3 of domains
         labels = page.locator(".ytick").all_text_contents()
     assert loss == pytest.approx([row["loss"] for row in metrics(workspace / "run")])
     counts = np.array([layer.counts for layer in Record.load(workspace / "run/record.json").layers])

@@ -156,6 +156,15 @@ def test_ties_are_judged_on_what_chose_the_experts():
     assert measure_detail(Routing(**routing, ranking=torch.tensor([[0.9, 0.899, 0.1]])), None).near_ties == 1
 
 
+def test_experts_outside_the_allowed_groups_are_no_rivals():
+    def near_ties(*values):
+        logits = torch.tensor([values])
+        routing = Routing(logits, logits.softmax(-1), torch.tensor([[2]]), torch.ones(1, 1))
+        return measure_detail(routing, None).near_ties
+
+    assert (near_ties(3.0, 3.0, 1.0, -1.0), near_ties(3.0, 2.0, 1.0, 0.999)) == (0, 1)
+
+
 def test_short_names_stay_distinct():
     long = ["model.layers.1.block_sparse_moe", "model.layers.11.block_sparse_moe"]
     assert list(short_names(long).values()) == ["1", "11"]

@@ -49,12 +49,8 @@ def audit_model(
                 own_sum += own_loss.value * count if own_loss else 0
                 if room:
                     choices = _choices(layers, seen.routings, mask)
-                    for row, length in enumerate(mask.sum(1).tolist()):
-                        if length := min(length, room):
-                            kept = tokens[row, :length].tolist()
-                            pieces = list(_pieces(subject, kept))
-                            passages.append(Passage(text.name, kept, pieces, choices[:, row, :length].copy()))
-                            room -= length
+                    passages += _passages(subject, text.name, tokens, mask, choices, room)
+                    room = max(room - count, 0)
                 on_progress(done := done + count, sum(sizes))
     source = Source(
         name=subject.name,
@@ -89,6 +85,17 @@ def _choices(
             experts = routing.experts.gather(-1, order).reshape(*mask.shape, routing.top_k)
             layer_choices[..., : routing.top_k] = experts.cpu().numpy()
     return choices
+
+
+def _passages(
+    subject: Subject, domain: str, tokens: Tensor, mask: Tensor, choices: NDArray[np.int32], room: int
+) -> Iterator[Passage]:
+    """The batch's rows, up to `room` tokens in all."""
+    for row, length in enumerate(mask.sum(1).tolist()):
+        if length := min(length, room):
+            kept = tokens[row, :length].tolist()
+            yield Passage(domain, kept, list(_pieces(subject, kept)), choices[:, row, :length].copy())
+            room -= length
 
 
 def _pieces(subject: Subject, tokens: list[int]) -> Iterator[str]:

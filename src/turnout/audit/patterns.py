@@ -56,9 +56,8 @@ def frequent_pairs(choices: Choices, num_experts: int, most: int) -> list[Pair]:
     surprise = _surprise(together, expected)
     candidates = np.flatnonzero(surprise > 2)  # sorting the rest would take most of the time
     best = candidates[np.argsort(-surprise[candidates], kind="stable")[:most]]
-    stands_out = gammainc(together[best], expected[best]) < FALSE_ALARMS / math.comb(
-        num_experts, 2
-    )  # Poisson
+    poisson_tails = gammainc(together[best], expected[best])
+    stands_out = poisson_tails < FALSE_ALARMS / math.comb(num_experts, 2)
     return [
         Pair(int(first[i]), int(second[i]), int(together[i]), float(together[i] / expected[i]))
         for i in best[stands_out]

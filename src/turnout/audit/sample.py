@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, PositiveInt
-from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from turnout._files import replacing
+from turnout._files import open_tensors, replacing
 from turnout._validation import FormatNumber, reading
 from turnout.record.record import Record
 
@@ -79,12 +78,9 @@ class Sample:
 
     @classmethod
     def load(cls, path: Path, record: Record) -> "Sample":
-        try:
-            with reading(path), safe_open(path, framework="np") as file:
-                text = SampleText.model_validate_json((file.metadata() or {}).get("turnout", "{}"))
-                experts = file.get_tensor("experts")
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged: {error}") from error
+        with reading(path), open_tensors(path, "np") as file:
+            text = SampleText.model_validate_json((file.metadata() or {}).get("turnout", "{}"))
+            experts = file.get_tensor("experts")
         tokens = sum(length for _, length in text.passages)
         fits = experts.shape[:-1] == (len(record.layers), tokens) and len(text.pieces) == tokens
         if not fits or (experts.max((1, 2)) >= [layer.num_experts for layer in record.layers]).any():

@@ -94,13 +94,11 @@ class _Run:
 
 class _Pretrained:
     def __init__(self, name: str, loading: Loading) -> None:
-        from turnout.hf.layers import find_layers
         from turnout.hf.loading import Pretrained
 
         self._loading, self._device = loading, resolve_device(loading.device)
         self._pretrained = Pretrained.open(name, trust_remote_code=loading.trust_remote_code)
         skeleton, tokenizer = self._pretrained.skeleton, self._pretrained.tokenizer
-        self._top_k = find_layers(skeleton)[0].top_k
         self._vocabulary = skeleton.get_input_embeddings().num_embeddings
         self.name, self.settings = name, dict[str, Any]()
         self.can_pad = not skeleton.config.is_encoder_decoder  # Switch's own loss ignores the mask
@@ -139,4 +137,4 @@ class _Pretrained:
         output = model(input_ids=tokens, attention_mask=mask, **options)
         losses = [output.get(name) for name in ("aux_loss", "encoder_aux_loss", "decoder_aux_loss")]
         reported = [float(loss) for loss in losses if isinstance(loss, Tensor)]
-        return OwnLoss(value=sum(reported) / len(reported), even=self._top_k) if reported else None
+        return OwnLoss(value=sum(reported) / len(reported), even=self._pretrained.top_k) if reported else None

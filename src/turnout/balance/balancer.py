@@ -11,14 +11,14 @@ import torch.distributed as dist
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from turnout.balance.losses import score_sum, sequence_score_sum
+from turnout.balance.losses import sequence_score_sum
 from turnout.observe.layers import find_layers
 from turnout.observe.masks import sequence_numbers
 from turnout.observe.tally import counts_of, layer_record, tally, tokens_of
 from turnout.observe.watching import Pass, Seen
 from turnout.record.record import Record, Scope
 from turnout.routing.routing import Routing
-from turnout.routing.sums import sum_probs, sum_z
+from turnout.routing.sums import score_sum, sum_probs, sum_z
 
 
 class Balancer:

@@ -5,7 +5,7 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
 from turnout.routing.routing import NO_EXPERT, Routing, check_expert_range, check_mask
-from turnout.routing.sums import count_choices, sum_dtype, sum_probs, sum_z
+from turnout.routing.sums import count_choices, score_sum, sum_dtype, sum_probs, sum_z
 
 
 def balance_loss(
@@ -51,14 +51,6 @@ def z_loss(
     check_mask(mask, logits.shape[:-1])
     tokens = max(logits.shape[:-1].numel(), 1) if mask is None else mask.sum().clamp(min=1)
     return (sum_z(logits, mask) / tokens).to(torch.promote_types(logits.dtype, torch.float32))
-
-
-def score_sum(counts: Tensor, counted_tokens: Tensor, top_k: int, prob_sums: Tensor) -> Tensor:
-    """E·Σ fᵢ·(sum of pᵢ), which is S times the number of tokens in `prob_sums`.
-
-    The counts may cover more tokens than the probabilities do. Leading axes are separate groups.
-    """
-    return (counts * prob_sums).sum(-1) * (counts.shape[-1] / top_k) / counted_tokens.clamp(min=1)
 
 
 def sequence_score_sum(routing: Routing, sequences: Int64[Tensor, "*tokens"]) -> Tensor:

@@ -56,7 +56,7 @@ def conclude(audit: "Audit", out: Path | None, fail_on: "Level | None", as_json:
         from turnout.report.page import write_report
 
         audit.save(folder)
-        write_report(folder)
+        write_report(folder, audit)
     if as_json:
         print(json.dumps(audit_json(audit, folder)))
     else:

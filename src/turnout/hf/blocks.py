@@ -92,10 +92,8 @@ class Block:
         experts, dropped = self.choices(captured, logits)
         if experts.shape != (len(logits), self.top_k):
             raise self._unreadable(f"its choices are {list(experts.shape)}, not {[len(logits), self.top_k]}")
-        tokens = (
-            captured.shape if captured.shape and torch.Size(captured.shape).numel() == len(logits) else ()
-        )
-        tokens = tokens or (len(logits),)
+        is_whole_input = captured.shape and torch.Size(captured.shape).numel() == len(logits)
+        tokens = captured.shape if is_whole_input else (len(logits),)
 
         def shaped(tensor: Tensor) -> Tensor:
             return tensor.to(logits.device).reshape(*tokens, tensor.shape[-1])

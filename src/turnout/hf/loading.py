@@ -32,6 +32,7 @@ class Pretrained:
     base: str
     loader: Any
     skeleton: Any
+    top_k: int
     tokenizer: Any
     trust_remote_code: bool
 
@@ -41,18 +42,14 @@ class Pretrained:
         base = str(adapter.get("base_model_name_or_path", name))
         config = _config(base, trust_remote_code)
         check_not_quantized(config)
-        # An adapter's keys are those of the class that it was trained on.
-        trained_on = (adapter.get("auto_mapping") or {}).get("base_model_class")
-        loader = _loader(
-            config, [trained_on] if trained_on else config.architectures or [] if adapter else []
-        )
+        loader = _loader(config, _adapted_classes(adapter, config) if adapter else [])
         with _loading(f"cannot build {base}"), torch.device("meta"):
             skeleton = loader.from_config(config, trust_remote_code=trust_remote_code)
-        if not find_layers(skeleton):
+        if not (layers := find_layers(skeleton)):
             raise ValueError(f"{name} is a dense {config.model_type} model: it has no MoE layers")
         has_own_tokenizer = Path(name, "tokenizer_config.json").exists()
         tokenizer = _tokenizer(name if has_own_tokenizer else base, trust_remote_code)
-        return cls(name, base, loader, skeleton, tokenizer, trust_remote_code)
+        return cls(name, base, loader, skeleton, layers[0].top_k, tokenizer, trust_remote_code)
 
     def load(self, device: torch.device, dtype: torch.dtype | None, device_map: str | None) -> Any:
         """In the checkpoint's dtype by default. On the CPU it runs on Turnout's kernels."""
@@ -131,6 +128,12 @@ def _adapter_settings(name: str) -> dict[str, Any]:
     if not settings.get("base_model_name_or_path"):
         raise ValueError(f"{adapter} does not name the model that it adapts, in base_model_name_or_path")
     return settings
+
+
+def _adapted_classes(adapter: dict[str, Any], config: Any) -> list[str]:
+    """An adapter's keys are those of the class that it was trained on."""
+    trained_on = (adapter.get("auto_mapping") or {}).get("base_model_class")
+    return [trained_on] if trained_on else config.architectures or []
 
 
 def _config(name: str, trust_remote_code: bool) -> Any:

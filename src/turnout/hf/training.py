@@ -50,15 +50,15 @@ def balance(
     balancing.adopt(model)
     trainer.add_callback(balancing)
     # Wrapping the instance's methods, where a subclass would not, also serves Trainer's own subclasses.
-    for holder, name, wrapper in (
-        (trainer, "get_batch_samples", balancing.weigh_micro_batches),
-        (trainer, "training_step", balancing.training_step),
-        (trainer, "compute_loss", balancing.compute_loss),
-        (trainer, "log", balancing.log),
-        (trainer, "call_model_init", balancing.call_model_init),
+    for name, wrapper in (
+        ("get_batch_samples", balancing.weigh_micro_batches),
+        ("training_step", balancing.training_step),
+        ("compute_loss", balancing.compute_loss),
+        ("log", balancing.log),
+        ("call_model_init", balancing.call_model_init),
     ):
-        original = getattr(holder, name)
-        setattr(holder, name, update_wrapper(partial(wrapper, original), original))
+        original = getattr(trainer, name)
+        setattr(trainer, name, update_wrapper(partial(wrapper, original), original))
 
 
 class _Balancing(TrainerCallback):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from turnout.record.layer import TIE_GAP, Detail
 from turnout.routing.routing import NO_EXPERT, Routing
+from turnout.routing.sums import score_sum
 
 _DEEPEST_LOGIT = 12  # below the best. Without it a probability of 0 would make the spread infinite.
 
@@ -49,5 +50,5 @@ def _within_sequences(experts: Tensor, probs: Tensor, sequences: Tensor) -> dict
     return {
         "pairs": int((lengths * (lengths - 1)).sum()) // 2,
         "matches": int((counts * (counts - 1)).sum()) // 2,
-        "sequence_score_sum": float(((counts * prob_sums).sum(-1) / lengths).sum()) * num_experts / top_k,
+        "sequence_score_sum": float(score_sum(counts, lengths, top_k, prob_sums).sum()),
     }

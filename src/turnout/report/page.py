@@ -7,6 +7,7 @@ from plotly.offline import get_plotlyjs
 
 from turnout._files import write_text
 from turnout._version import __version__
+from turnout.audit.audit import Audit
 from turnout.audit.patterns import specialisation
 from turnout.record.finding import by_kind
 from turnout.record.layer import short_names
@@ -21,8 +22,9 @@ from turnout.train.folder import RunFolder
 _MOST_LAYERS_IN_DETAIL, _MOST_DOMAINS = 12, 24
 
 
-def write_report(folder: RunFolder) -> Summary:
-    summary = Summary.read(folder)
+def write_report(folder: RunFolder, audit: Audit | None = None) -> Summary:
+    """An `audit` that has just been saved there is not read again."""
+    summary = Summary.of_audit(folder, audit) if audit else Summary.read(folder)
     write_text(folder.report, _render(summary))
     return summary
 
@@ -34,9 +36,9 @@ def _render(summary: Summary) -> str:
         range(len(layers)), key=lambda index: (-layers[index].max_load, -layers[index].score)
     )
     labels = short_names([layer.name for layer in layers])
-    names = [labels[layer.name] for layer in layers]
+    names = names_over_time = [labels[layer.name] for layer in layers]
     if history and len(names) != len(history.scores):
-        names = [f"layer {index}" for index in range(len(history.scores))]
+        names_over_time = [f"layer {index}" for index in range(len(history.scores))]
     largest = sorted(
         record.domains, key=lambda name: -sum(layer.tokens for layer in record.domains[name].layers)
     )
@@ -54,7 +56,7 @@ def _render(summary: Summary) -> str:
     environment.filters["draw"] = _draw
     environment.filters["printable"] = printable
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    audit, judgement = summary.audit, record.judge()
+    audit, judgement = summary.audit, summary.judgement
     return environment.get_template("page.html").render(
         title=printable(audit.source.name if audit else summary.folder.path.resolve().name),
         version=__version__,
@@ -62,8 +64,8 @@ def _render(summary: Summary) -> str:
         charts=charts,
         history=history,
         record=record,
-        layer_names=names,
-        short_names=[labels[layer.name] for layer in layers],
+        layer_names=names_over_time,
+        short_names=names,
         most_uneven=most_uneven[0] if layers else None,
         detailed=sorted(most_uneven[:_MOST_LAYERS_IN_DETAIL]),
         specialisation=(by_domain, by_chance),

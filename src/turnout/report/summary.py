@@ -1,9 +1,11 @@
 """What a folder's saved files say, for the terminal and as JSON."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from turnout.audit.audit import Audit
+from turnout.record.judgement import Judgement
 from turnout.record.record import Record
 from turnout.report.audits import show_audit
 from turnout.report.history import History
@@ -24,8 +26,7 @@ class Summary:
     @classmethod
     def read(cls, folder: RunFolder) -> "Summary":
         if folder.audit in folder.written():
-            audit = Audit.load(folder)
-            return cls(folder, None, audit.record, audit)
+            return cls.of_audit(folder, Audit.load(folder))
         history = History.of(read_metrics(folder.metrics)) if folder.metrics.exists() else None
         record = Record.load(folder.record) if folder.record.exists() else None
         if history is None and record is None:
@@ -35,6 +36,14 @@ class Summary:
             )
         return cls(folder, history, record)
 
+    @classmethod
+    def of_audit(cls, folder: RunFolder, audit: Audit) -> "Summary":
+        return cls(folder, None, audit.record, audit)
+
+    @cached_property
+    def judgement(self) -> Judgement:
+        return self.audit.judgement if self.audit else (self.record or Record(layers=[])).judge()
+
     def as_json(self) -> dict[str, Any]:
         last = (
             self.history.last.model_dump(include={"step", "loss", "val_loss", "seconds"})
@@ -42,7 +51,7 @@ class Summary:
             else {}
         )
         record = self.record.model_dump(mode="json") if self.record else None
-        judgement = self.record.judge().as_json() if self.record else {}
+        judgement = self.judgement.as_json() if self.record else {}
         return last | judgement | {"report": str(self.folder.report.resolve()), "record": record}
 
     def show(self) -> None:
@@ -56,7 +65,7 @@ class Summary:
             console.print(f"\nWhere {self.record.layers[0].tokens:,} {kind} went{when}:\n")
             console.print(load_table(self.record))
             console.print()
-            show_judgement(console, self.record, self.record.judge())
+            show_judgement(console, self.record, self.judgement)
             console.print()
         if self.history:
             last = self.history.last

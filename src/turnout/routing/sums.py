@@ -33,3 +33,11 @@ def sum_z(
         return logits.logsumexp(-1).square().sum(dtype=sum_dtype(logits.device))
     sizes = logits.masked_fill(~mask[..., None], 0).logsumexp(-1) * mask
     return sizes.square().sum(dtype=sum_dtype(logits.device))
+
+
+def score_sum(counts: Tensor, counted_tokens: Tensor, top_k: int, prob_sums: Tensor) -> Tensor:
+    """E·Σ fᵢ·(sum of pᵢ), which is S times the number of tokens in `prob_sums`.
+
+    The counts may cover more tokens than the probabilities do. Leading axes are separate groups.
+    """
+    return (counts * prob_sums).sum(-1) * (counts.shape[-1] / top_k) / counted_tokens.clamp(min=1)

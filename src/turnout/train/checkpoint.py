@@ -1,18 +1,16 @@
 """A run's state as one safetensors file, so that one rename replaces all of it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import NonNegativeInt
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from turnout._files import replacing
+from turnout._files import open_tensors, replacing
 from turnout._validation import FormatNumber, Settings, reading
 from turnout._version import __version__
 from turnout.model.decoder import Decoder
@@ -58,7 +56,7 @@ class Checkpoint:
         path = RunFolder(folder).checkpoint
         if not path.is_file():
             raise FileNotFoundError(f"{folder} is not a Turnout run: it holds no {path.name}")
-        with _opened(path) as file:
+        with open_tensors(path) as file:
             metadata = file.metadata() or {}
         if "turnout" not in metadata:
             raise ValueError(f"{path} was not written by Turnout")
@@ -87,7 +85,7 @@ class Checkpoint:
 
     def _tensors(self, section: str, expected: dict[str, Any]) -> dict[str, Tensor]:
         prefix = f"{section}."
-        with _opened(self.path) as file:
+        with open_tensors(self.path) as file:
             names = [key.removeprefix(prefix) for key in file.offset_keys() if key.startswith(prefix)]
             # Copies are aligned as in a new model. MKL's sums depend on that, and so do resumed bits.
             tensors = {name: file.get_tensor(prefix + name).clone() for name in names}
@@ -95,12 +93,3 @@ class Checkpoint:
             if name not in tensors or name not in expected or tensors[name].shape != expected[name].shape:
                 raise ValueError(f"{self.path} is damaged: {prefix}{name} does not match the run's settings")
         return tensors
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error

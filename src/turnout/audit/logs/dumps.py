@@ -79,8 +79,9 @@ def _json_objects(objects: list[Any], axes: Axes) -> list[Block]:
         rows = ((n, [cell_text(row[name]) for name in objects[0]]) for n, row in enumerate(objects, start=1))
         return [table_block(list(objects[0]), rows, "entry")]
     depth = max(_array(name, objects[0][name]).ndim for name in lists)
+    names_layer = "layer" in map(role_of, objects[0])
     if depth > 1 and axes is None:
-        if depth == 2 and "layer" not in map(role_of, objects[0]):
+        if depth == 2 and not names_layer:
             raise ValueError(
                 "each entry holds several rows: say what they are, with --axes tokens,layers or "
                 "--axes sequences,tokens or --axes layers,tokens"
@@ -91,12 +92,11 @@ def _json_objects(objects: list[Any], axes: Axes) -> list[Block]:
     # Sequences differ in length, so each becomes an array of its own.
     blocks = []
     for number, row in enumerate(objects):
-        is_unnamed_layer = axes[0] == "layers" and "layer" not in map(role_of, row)
         arrays = {name: _array(name, value) for name, value in row.items()}
-        for block in array_blocks(
-            arrays | ({"layer": np.array(number)} if is_unnamed_layer else {}), axes[1:]
-        ):
-            if axes[0] == "sequences" and "layer" not in map(role_of, row):
+        if axes[0] == "layers" and not names_layer:
+            arrays["layer"] = np.array(number)
+        for block in array_blocks(arrays, axes[1:]):
+            if axes[0] == "sequences" and not names_layer:
                 block.labels.setdefault("sequence", np.zeros(len(block.rows), np.int8))
             blocks.append(block)
     return blocks

@@ -27,11 +27,29 @@ struct Activated {
     Vec value, slope;
 };
 
-TURNOUT_INLINE Activated silu(Vec x) {
+TURNOUT_INLINE Activated sigmoid(Vec x) {
     const Vec decay = exp_of_negative(-magnitude(x));
     const Vec larger = 1.f / (1.f + decay), smaller = decay * larger;
-    const Vec sigmoid = x < 0.f ? smaller : larger;
-    return {x * sigmoid, fma(x, smaller * larger, sigmoid)};
+    return {x < 0.f ? smaller : larger, smaller * larger};
+}
+
+TURNOUT_INLINE Activated silu(Vec x) {
+    const auto [value, slope] = sigmoid(x);
+    return {x * value, fma(x, slope, value)};
+}
+
+// cap * tanh(x / cap). Near 0 the exponential form cancels, so a series takes over.
+TURNOUT_INLINE Activated soft_cap(Vec x, float cap) {
+    const Vec u = x * (1 / cap), decay = exp_of_negative(-2.f * magnitude(u));
+    const Vec share = 1.f / (1.f + decay), far = cap * (1.f - decay) * share;
+    Vec series = splat(62.f / 2835);
+    for (float term : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f}) series = fma(series, u * u, splat(term));
+    return {magnitude(u) < 0.25f ? x * series : x < 0.f ? -far : far, 4.f * decay * share * share};
+}
+
+TURNOUT_INLINE Activated capped_silu(Vec x) {
+    const Activated cap = soft_cap(x, 4), gate = sigmoid(x);
+    return {cap.value * gate.value, fma(cap.slope, gate.value, cap.value * gate.slope)};
 }
 
 // The exact (erf) form, through Abramowitz and Stegun's formula 7.1.26.
@@ -55,18 +73,24 @@ TURNOUT_INLINE Activated squared_relu(Vec x) {
 }
 
 constexpr bool is_gated(Index activation) {
-    return activation == TURNOUT_SWIGLU || activation == TURNOUT_GEGLU;
+    return activation == TURNOUT_SWIGLU || activation == TURNOUT_GEGLU || activation == TURNOUT_CAPPED_SWIGLU;
 }
 
 // For a gated activation this is the function of the gate branch.
 TURNOUT_INLINE Activated activate(Index activation, Vec x) {
-    static_assert(TURNOUT_ACTIVATION_COUNT == 5, "give a new activation its case");
+    static_assert(TURNOUT_ACTIVATION_COUNT == 6, "give a new activation its case");
     switch (activation) {
         case TURNOUT_SWIGLU: return silu(x);
         case TURNOUT_RELU: return relu(x);
         case TURNOUT_RELU2: return squared_relu(x);
+        case TURNOUT_CAPPED_SWIGLU: return capped_silu(x);
         default: return gelu(x);
     }
+}
+
+// The function of a gated activation's up branch.
+TURNOUT_INLINE Activated activate_up(Index activation, Vec x) {
+    return activation == TURNOUT_CAPPED_SWIGLU ? soft_cap(x, 25) : Activated{x, splat(1.f)};
 }
 
 }  // namespace turnout

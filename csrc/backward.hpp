@@ -152,8 +152,8 @@ class Backward {
             const Vec incoming = load(grad_hidden + c, count), scaled = gate * incoming;
             auto [value, slope] = activate(activation, load(saved + c, count));
             if (is_gated(activation)) {
-                const Vec up = load(saved + d_hidden + c, count);
-                store(grad_pre + d_hidden + c, scaled * value, count);
+                const auto [up, up_slope] = activate_up(activation, load(saved + d_hidden + c, count));
+                store(grad_pre + d_hidden + c, scaled * value * up_slope, count);
                 value *= up;
                 slope *= up;
             }

@@ -112,7 +112,9 @@ class Forward {
                     return value;
                 };
                 Vec value = activate(activation, preactivation(first, unit)).value;
-                if (is_gated(activation)) value *= preactivation(second, d_hidden + unit);
+                if (is_gated(activation)) {
+                    value *= activate_up(activation, preactivation(second, d_hidden + unit)).value;
+                }
                 hidden.put(t, unit, value);
             }
         }

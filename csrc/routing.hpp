@@ -52,10 +52,12 @@ inline float log_sum_exp(const float* logits, Index count) {
     return peak + std::log(total(sum));
 }
 
-// Adds some tokens to `sums`, which is laid out as turnout_tally says.
-inline void tally_tokens(const TurnoutRouting& r, Range tokens, double* sums) {
+// Adds some tokens to `sums`, which is laid out as turnout_tally says. `best` is room for one token's
+// choices.
+inline void tally_tokens(const TurnoutRouting& r, Range tokens, double* sums, Index* best) {
     const Index size = r.num_experts;
     double *counts = sums + 2, *kept = counts + size, *prob_sums = kept + size;
+    double *first = prob_sums + size, *unbiased = first + size;
     for (Index t = tokens.begin; t < tokens.end; ++t) {
         for (Index slot = t * r.top_k; slot < (t + 1) * r.top_k; ++slot) {
             if (r.experts[slot] < 0) continue;
@@ -67,6 +69,9 @@ inline void tally_tokens(const TurnoutRouting& r, Range tokens, double* sums) {
         sums[0] += 1;
         sums[1] += z * z;
         for (Index e = 0; e < size; ++e) prob_sums[e] += r.probs[t * size + e];
+        choose_best(r.logits + t * size, size, r.top_k, best);
+        first[best[0]] += 1;
+        for (Index place = 0; place < r.top_k; ++place) unbiased[best[place]] += 1;
     }
 }
 
@@ -76,11 +81,14 @@ inline void tally(const TurnoutRouting& r, double* sums) {
     }
     // Fixed chunks, added in order, give the same bits on any number of threads.
     constexpr Index kChunk = 128;
-    const Index chunks = ceil_div(r.tokens, kChunk), length = 2 + 3 * r.num_experts;
+    const Index chunks = ceil_div(r.tokens, kChunk), length = 2 + 5 * r.num_experts;
     const Index stride = length + kLineBytes / 8;  // so that no two chunks share a cache line
     std::vector<double> partial(chunks * stride);
+    const Index best_stride = r.top_k + kLineBytes / 8;
+    std::vector<Index> best(chunks * best_stride);
     Threads(r.threads, r.parallel_for).run(chunks, r.tokens * (r.num_experts + 32), [&](Index chunk, Index) {
-        tally_tokens(r, Range{0, r.tokens}.block(chunk * kChunk, kChunk), &partial[chunk * stride]);
+        tally_tokens(r, Range{0, r.tokens}.block(chunk * kChunk, kChunk), &partial[chunk * stride],
+                     &best[chunk * best_stride]);
     });
     std::fill_n(sums, length, 0.0);
     for (Index chunk = 0; chunk < chunks; ++chunk) {

@@ -10,9 +10,17 @@ extern "C" {
 
 #define TURNOUT_API __attribute__((visibility("default")))
 
-enum { TURNOUT_INTERFACE_VERSION = 2 };
+enum { TURNOUT_INTERFACE_VERSION = 3 };
 enum { TURNOUT_FLOAT32, TURNOUT_BFLOAT16, TURNOUT_FLOAT16 };
-enum { TURNOUT_SWIGLU, TURNOUT_GEGLU, TURNOUT_GELU, TURNOUT_RELU, TURNOUT_RELU2, TURNOUT_ACTIVATION_COUNT };
+enum {
+    TURNOUT_SWIGLU,
+    TURNOUT_GEGLU,
+    TURNOUT_GELU,
+    TURNOUT_RELU,
+    TURNOUT_RELU2,
+    TURNOUT_CAPPED_SWIGLU,
+    TURNOUT_ACTIVATION_COUNT
+};
 enum { TURNOUT_OK, TURNOUT_BAD_EXPERT, TURNOUT_BAD_ARGUMENT, TURNOUT_NO_MEMORY, TURNOUT_NO_THREADS };
 
 /* The signature of torch_parallel_for. */
@@ -86,7 +94,8 @@ typedef struct {
 TURNOUT_API int turnout_choose(const TurnoutRouting* routing);
 
 /* Writes the number of real tokens and their sum of logsumexp(logits)^2, and then `num_experts`
- * each of counts, kept counts and probability sums. */
+ * each of: counts, kept counts, probability sums, and how often an expert has the largest logit and
+ * one of the `top_k` largest. */
 TURNOUT_API int turnout_tally(const TurnoutRouting* routing, double* sums);
 
 TURNOUT_API int turnout_interface_version(void);

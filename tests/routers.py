@@ -74,7 +74,9 @@ def exact_tally(routing):
         e[e >= 0].bincount(minlength=routing.num_experts) for e in (routing.experts, routing.kept_experts)
     ]
     totals = torch.tensor([len(logits), logits.logsumexp(-1).square().sum()], dtype=torch.float64)
-    return torch.cat([totals, *counts, probs.sum(0)])
+    best = logits.argsort(descending=True, stable=True)
+    plain = [best[:, :k].flatten().bincount(minlength=routing.num_experts) for k in (1, routing.top_k)]
+    return torch.cat([totals, *counts, probs.sum(0), *plain])
 
 
 def record_of(*layer_logits, top_k=1, sequence_ids=None):

@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING
 from turnout._version import __version__
 
 if TYPE_CHECKING:
+    from turnout import routers
     from turnout.balance.balancer import Balancer
     from turnout.balance.losses import balance_loss, z_loss
     from turnout.kernels.apply import apply_experts
     from turnout.kernels.backends import choose_backend
     from turnout.layer.moe import MoE
+    from turnout.observe.replaying import replay
+    from turnout.observe.routes import Routes
     from turnout.observe.watching import watch
+    from turnout.record.conventions import convert_coefficient
     from turnout.record.record import Record
     from turnout.routing.routing import Routing
 
@@ -20,10 +24,13 @@ _HOMES = {
     "Balancer": "balance.balancer",
     "MoE": "layer.moe",
     "Record": "record.record",
+    "Routes": "observe.routes",
     "Routing": "routing.routing",
     "apply_experts": "kernels.apply",
     "balance_loss": "balance.losses",
     "choose_backend": "kernels.backends",
+    "convert_coefficient": "record.conventions",
+    "replay": "observe.replaying",
     "watch": "observe.watching",
     "z_loss": "balance.losses",
 }
@@ -32,17 +39,23 @@ __all__ = [
     "Balancer",
     "MoE",
     "Record",
+    "Routes",
     "Routing",
     "__version__",
     "apply_experts",
     "balance_loss",
     "choose_backend",
+    "convert_coefficient",
+    "replay",
+    "routers",
     "watch",
     "z_loss",
 ]
 
 
 def __getattr__(name: str) -> object:
+    if name == "routers":
+        return import_module("turnout.routers")
     if name not in _HOMES:
         raise AttributeError(f"module 'turnout' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"turnout.{_HOMES[name]}"), name)

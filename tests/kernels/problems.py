@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from turnout import apply_experts
 
-ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "relu2"]
+ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "relu2", "capped_swiglu"]
 DIFFERENTIABLE = ["x", "gates", "w_in", "w_out", "b_in", "b_out"]
 # A few roundings of each format, relative to the norm of the signal.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

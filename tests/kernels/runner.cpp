@@ -1,8 +1,8 @@
 // The kernel as a program, for where Python cannot go: under the sanitizers, and under an emulator.
 //
 // Standard input holds problems: 0 for experts, 1 for routing or 2 for a linear map, the sizes, then
-// each array led by its length in bytes. For each, standard output gets the status, then the results. Every array is
-// its own allocation of exactly its size, so that AddressSanitizer sees any step past its end.
+// each array led by its length in bytes. For each, standard output gets the status, then the results. Every
+// array is its own allocation of exactly its size, so that AddressSanitizer sees any step past its end.
 #include <cstdio>
 #include <cstdlib>
 #include <span>
@@ -56,7 +56,7 @@ void solve_routing() {
         *field = Array::read_number(stdin);
     }
     const Array logits(stdin), probs(stdin);
-    const Array out[] = {Array(routing.tokens * routing.top_k * 8), Array((2 + 3 * routing.num_experts) * 8)};
+    const Array out[] = {Array(routing.tokens * routing.top_k * 8), Array((2 + 5 * routing.num_experts) * 8)};
     routing.parallel_for = parallel_for;
     routing.logits = static_cast<float*>(logits.data);
     routing.probs = static_cast<float*>(probs.data);

@@ -1,8 +1,7 @@
 """`Balancer`: the balancing loss of a whole model, and the record of each optimiser step."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from itertools import chain
 from typing import get_args
 from weakref import WeakKeyDictionary
 
@@ -11,18 +10,19 @@ import torch.distributed as dist
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from turnout.balance.losses import sequence_score_sum
+from turnout.balance.biases import BiasRule, BiasUpdate, QuantileRule, SignRule, wide_bias
+from turnout.balance.objective import Coefficients, Objective, check_scope
 from turnout.observe.layers import find_layers
-from turnout.observe.masks import sequence_numbers
-from turnout.observe.tally import counts_of, layer_record, tally, tokens_of
+from turnout.observe.tally import layer_record, part_of, tally, tokens_of
 from turnout.observe.watching import Pass, Seen
+from turnout.record.conventions import ConventionName, convention_named
 from turnout.record.record import Record, Scope
-from turnout.routing.routing import Routing
-from turnout.routing.sums import score_sum, sum_probs, sum_z
 
 
 class Balancer:
     """Turns what `watch` saw into `coefficient`·S + `z_coefficient`·z, averaged over the layers.
+
+    It also moves the selection biases of the layers that have one, once in each `step`.
 
         with turnout.watch(model) as seen:
             task_loss = model(batch)
@@ -34,6 +34,12 @@ class Balancer:
         scope: the tokens whose load should be even. "sequence" is each sequence and "micro_batch"
             each call of `loss`. "global" pools the counts of all ranks, which is exact, and of this
             step's micro-batches so far, which is an approximation: later ones have not yet run.
+        convention: whose loss the coefficients belong to: "turnout", "megatron", "deepspeed" or
+            "transformers".
+        importance_coefficient, load_coefficient: weights on CV² of each expert's summed gates, and of
+            its smooth load under the noisy top-k router (Shazeer et al. 2017).
+        bias_update: "sign" moves each bias by `bias_rate` towards even load, and "quantile" sets it to
+            what would have given even load. "auto" is "sign" if there are biases, and "none" leaves them.
         process_group: the ranks that hold these layers. By default all, if there are several. Each
             must call `step`, and at global scope `loss`, equally often.
     """
@@ -45,23 +51,56 @@ class Balancer:
         coefficient: float = 0.01,
         z_coefficient: float = 0.0,
         scope: Scope = "micro_batch",
+        convention: ConventionName = "turnout",
+        importance_coefficient: float = 0.0,
+        load_coefficient: float = 0.0,
+        bias_update: BiasUpdate = "auto",
+        bias_rate: float = 0.001,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        for name, value in (("coefficient", coefficient), ("z_coefficient", z_coefficient)):
-            if not 0 <= value < math.inf:
-                raise ValueError(f"{name} must be a finite number of at least 0, got {value}")
-        if scope not in get_args(Scope):
-            raise ValueError(f"unknown scope {scope!r}: choose from {', '.join(get_args(Scope))}")
-        self.coefficient, self.z_coefficient, self.scope = coefficient, z_coefficient, scope
+        self.coefficient, self.z_coefficient = coefficient, z_coefficient
+        self.importance_coefficient, self.load_coefficient = importance_coefficient, load_coefficient
+        self.scope, self.convention, self.bias_rate = scope, convention, bias_rate
         self._group = process_group
         self._model, self._layers = model, find_layers(model)
+        self._objective()
+        self._choose_biases(bias_update)
         # For each watch: how many passes of each layer were taken from it, and their loss.
         self._answered: WeakKeyDictionary[Seen, tuple[list[int], Tensor]] = WeakKeyDictionary()
         self._begin_step()
 
+    def _objective(self) -> Objective:
+        """Made again for each loss, so that a schedule can assign to the coefficients."""
+        weights = Coefficients(
+            self.coefficient, self.z_coefficient, self.importance_coefficient, self.load_coefficient
+        )
+        check_scope(self.scope, weights)
+        return Objective(self._layers, weights, convention_named(self.convention), self.scope)
+
+    def _choose_biases(self, update: BiasUpdate) -> None:
+        if update not in get_args(BiasUpdate):
+            raise ValueError(f"unknown bias_update {update!r}: choose from {', '.join(get_args(BiasUpdate))}")
+        if not 0 <= self.bias_rate < math.inf:
+            raise ValueError(f"bias_rate must be a finite number of at least 0, got {self.bias_rate}")
+        self._is_quantile = update == "quantile"
+        places = {index: layer.bias_place for index, layer in enumerate(self._layers) if update != "none"}
+        self._biases = {index: place for index, place in places.items() if place is not None}
+        if update in ("sign", "quantile") and not self._biases:
+            raise ValueError(
+                f"bias_update={update!r} needs a selection bias, and no layer has one: build an MoE with "
+                "selection_bias=True or router='sigmoid'"
+            )
+        if len(set(self._biases.values())) < len(self._biases):
+            raise ValueError("several layers share one selection bias: give each a router of its own")
+
+    @property
+    def _bias_rule(self) -> BiasRule:
+        return QuantileRule() if self._is_quantile else SignRule(self.bias_rate)
+
     def _begin_step(self) -> None:
-        self._sums: list[Tensor] = []  # each layer's tally on this rank, then all layers' score sums
-        self._global_sums: list[Tensor] = []  # each layer's tally on all ranks, at global scope
+        # On this rank: each layer's tally, all layers' score sums, and what the rule gathered for each bias.
+        self._sums: list[Tensor] = []
+        self._global_sums: list[Tensor] = []  # at global scope, on all ranks: the tallies, then the usages
         self._undelivered: set[object] = set()
 
     def loss(self, seen: Seen) -> Float[Tensor, ""]:
@@ -75,10 +114,11 @@ class Balancer:
         passes = [layer_passes[count:] for layer_passes, count in zip(all_passes, taken, strict=True)]
         if earlier_loss is not None and not any(passes):
             return earlier_loss
-        if self.coefficient or self.z_coefficient:
+        objective = self._objective()
+        if objective.weights:
             self._check_graph(passes)
-        loss = self._submit(passes, seen._sequence_ids)
-        if self.coefficient or self.z_coefficient:
+        loss = self._submit(objective, passes, seen._sequence_ids)
+        if objective.weights:
             undelivered, ticket = self._undelivered, object()
             undelivered.add(ticket)
             loss.register_hook(lambda _: undelivered.discard(ticket))
@@ -86,18 +126,18 @@ class Balancer:
         return loss
 
     def step(self, *, update: bool = True) -> Record:
-        """End the optimiser step, and return the record of all its micro-batches on all ranks.
+        """Move the selection biases, and return the record of this step's micro-batches on all ranks.
 
         Raises if a loss was never back-propagated. Pass `update=False` for a step that the optimiser
-        skipped, where that is no fault.
+        skipped: then that is no fault, and the biases stay.
         """
         sums = self._sums or self._zero_sums()
         # These travel with the sums, so that all ranks raise together and none is left waiting.
         status = sums[0].new_tensor([bool(self._sums), update and bool(self._undelivered)])
         self._begin_step()
-        *tallies, score_sums, (submitted, undelivered) = (
-            values.tolist() for values in self._sum_over_ranks([*sums, status])
-        )
+        status, *sums = self._sum_over_ranks([status, *sums])
+        (submitted, undelivered), count = status.tolist(), len(self._layers)
+        tallies, score_sums, gathered = sums[:count], sums[count].tolist(), sums[count + 1 :]
         if undelivered:
             raise RuntimeError(
                 "a balancing loss got no gradient: add balancer.loss(seen) to the loss before backward(), "
@@ -105,12 +145,17 @@ class Balancer:
             )
         if update and not submitted:
             raise RuntimeError("nothing was submitted: call balancer.loss(seen) before balancer.step()")
+        if update:
+            self._move_biases(tallies, gathered)
         layers = [
-            layer_record(layer.name, layer, values, None if self.scope == "global" else local_score_sum)
+            layer_record(
+                layer.name, layer, values.tolist(), None if self.scope == "global" else local_score_sum
+            )
             for layer, values, local_score_sum in zip(self._layers, tallies, score_sums, strict=True)
         ]
         return Record(
             stage="training",
+            convention=self.convention,
             scope=self.scope,
             coefficient=self.coefficient,
             z_coefficient=self.z_coefficient,
@@ -120,7 +165,17 @@ class Balancer:
     def _zero_sums(self) -> list[Tensor]:
         device = next(self._model.parameters()).device
         tallies = [tally([], layer.num_experts, device) for layer in self._layers]
-        return [*tallies, tallies[0].new_zeros(len(tallies))]
+        gathered = (
+            self._bias_rule.gather([], wide_bias(*place).flatten()) for place in self._biases.values()
+        )
+        return [*tallies, tallies[0].new_zeros(len(tallies)), *gathered]
+
+    @torch.no_grad()
+    def _move_biases(self, tallies: list[Tensor], gathered: list[Tensor]) -> None:
+        for (index, place), sums in zip(self._biases.items(), gathered, strict=True):
+            bias = wide_bias(*place)
+            counts = part_of(tallies[index], "counts").to(bias.device)
+            bias.copy_(self._bias_rule.moved(bias.flatten(), counts, sums).view_as(bias))
 
     def _own_passes(self, seen: Seen) -> list[list[Pass]]:
         if not isinstance(seen, Seen):
@@ -150,41 +205,31 @@ class Balancer:
                 "unfreeze them, or set the coefficients to 0"
             )
 
-    def _submit(self, passes: list[list[Pass]], sequence_ids: Tensor | None) -> Tensor:
+    def _submit(self, objective: Objective, passes: list[list[Pass]], sequence_ids: Tensor | None) -> Tensor:
         routings = [[routing for routing, _ in layer_passes] for layer_passes in passes]
-        example = next(layer_routings[0].probs for layer_routings in routings if layer_routings)
+        example, count = next(chain(*routings)).probs, len(routings)
         own = [
             tally(layer_routings, layer.num_experts, example.device)
             for layer, layer_routings in zip(self._layers, routings, strict=True)
         ]
-        latest, counted, ranks = own, own, 1
+        usages = objective.usages(routings, example.device)
+        latest = counted = [*own, *(usage.detach() for usage in usages)]
+        ranks = 1
         if self.scope == "global":
-            # Dividing by the mean rank's tokens makes averaged gradients those of one process.
-            latest, ranks = self._sum_over_ranks(own), self._ranks()
+            latest, ranks = self._sum_over_ranks(latest), self._ranks()
             counted = self._global_sums = _accumulate(self._global_sums, latest)
-
-        def layer_sums(term: Callable[[Routing, Tensor], Tensor]) -> Tensor:
-            """Sum a term over each layer's passes. It also gets the tally whose counts apply."""
-            sums = []
-            for layer_routings, counts in zip(routings, counted, strict=True):
-                terms = [term(routing, counts) for routing in layer_routings]
-                sums.append(sum(terms[1:], terms[0]) if terms else counts.new_zeros(()))
-            return _stack(sums)
-
-        score_sums = layer_sums(partial(self._score_sum, sequence_ids))
-        self._sums = _accumulate(self._sums, [*own, score_sums.detach()])
-        totals = self.coefficient * score_sums
-        if self.z_coefficient:
-            totals = totals + self.z_coefficient * layer_sums(lambda r, _: sum_z(r.logits, r.mask))
-        tokens = _stack([tokens_of(sums) for sums in latest])
-        busy_layers = tokens.count_nonzero().clamp(min=1)
-        return (totals @ (ranks / (busy_layers * tokens.clamp(min=1)))).to(example.dtype)
-
-    def _score_sum(self, sequence_ids: Tensor | None, routing: Routing, counted: Tensor) -> Tensor:
-        if self.scope == "sequence":
-            return sequence_score_sum(routing, sequence_numbers(routing, sequence_ids))
-        prob_sums = sum_probs(routing.probs, routing.mask)
-        return score_sum(counts_of(counted), tokens_of(counted), routing.top_k, prob_sums)
+        score_sums = objective.score_sums(routings, counted[:count], sequence_ids)
+        mean_usages = [
+            usage / tokens_of(sums).clamp(min=1)
+            for usage, sums in zip(counted[count:], counted, strict=False)
+        ]
+        loss = objective.loss(routings, score_sums, latest[:count], (usages, mean_usages), ranks)
+        rule = self._bias_rule
+        gathered = (
+            rule.gather(routings[i], wide_bias(*place).flatten()) for i, place in self._biases.items()
+        )
+        self._sums = _accumulate(self._sums, [*own, score_sums.detach(), *gathered])
+        return loss.to(example.dtype)
 
     def _ranks(self) -> int:
         return dist.get_world_size(self._group) if dist.is_available() and dist.is_initialized() else 1
@@ -201,7 +246,3 @@ class Balancer:
 
 def _accumulate(so_far: list[Tensor], latest: list[Tensor]) -> list[Tensor]:
     return [old + new for old, new in zip(so_far, latest, strict=True)] if so_far else latest
-
-
-def _stack(scalars: Sequence[Tensor]) -> Tensor:
-    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars])

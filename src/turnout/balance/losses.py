@@ -4,8 +4,8 @@ import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
-from turnout.routing.routing import NO_EXPERT, Routing, check_expert_range, check_mask
-from turnout.routing.sums import count_choices, score_sum, sum_dtype, sum_probs, sum_z
+from turnout.routing.routing import NO_EXPERT, check_expert_range, check_mask
+from turnout.routing.sums import count_choices, score_sum, sum_probs, sum_z
 
 
 def balance_loss(
@@ -38,7 +38,7 @@ def balance_loss(
     check_expert_range(experts, num_experts)
     real = (experts != NO_EXPERT).any(-1)
     tokens = real.sum()
-    total = score_sum(count_choices(experts, num_experts), tokens, top_k, sum_probs(probs, real))
+    total = score_sum(count_choices(experts, num_experts), sum_probs(probs, real))
     return (total / tokens.clamp(min=1)).to(torch.promote_types(probs.dtype, torch.float32))
 
 
@@ -51,18 +51,3 @@ def z_loss(
     check_mask(mask, logits.shape[:-1])
     tokens = max(logits.shape[:-1].numel(), 1) if mask is None else mask.sum().clamp(min=1)
     return (sum_z(logits, mask) / tokens).to(torch.promote_types(logits.dtype, torch.float32))
-
-
-def sequence_score_sum(routing: Routing, sequences: Int64[Tensor, "*tokens"]) -> Tensor:
-    """Each sequence's S, weighted by its real tokens and summed. `sequences` numbers them from 0."""
-    sequences, experts = sequences.flatten(), routing.experts.reshape(-1, routing.top_k)
-    chosen = (experts != NO_EXPERT).long()
-    # There are at most as many sequences as tokens. Reading the real number would wait for the device.
-    counts = experts.new_zeros(len(experts), routing.num_experts)
-    counts.index_put_((sequences[:, None].expand_as(experts), experts.clamp(min=0)), chosen, accumulate=True)
-    real = chosen.amax(-1)
-    lengths = torch.zeros_like(real).index_add_(0, sequences, real)
-    probs = routing.probs.reshape(counts.shape).masked_fill(real[:, None] == 0, 0)
-    return score_sum(
-        counts[sequences], lengths[sequences], routing.top_k, probs.to(sum_dtype(probs.device))
-    ).sum()

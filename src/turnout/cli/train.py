@@ -3,8 +3,8 @@
 import json
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -14,22 +14,37 @@ from typer import Option
 from turnout.cli.options import DEVICE_HELP, Json, Texts
 
 if TYPE_CHECKING:
+    from turnout.train.metrics import StepMetrics
     from turnout.train.run import Run
 
 
 def train(
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the checkpoint, metrics and report.")],
     texts: Texts = None,
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="dense, switch, mixtral, deepseek-v3 or kimi-k3.")
+    ] = None,
     config: Annotated[
-        Path | None, Option(metavar="FILE", help="A TOML file of settings. Flags override it.")
+        Path | None,
+        Option(metavar="FILE", help="A TOML file. It overrides the preset, and flags override it."),
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in DIR, bit for bit.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in DIR.")] = False,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Also log the metrics to DIR/tensorboard.")
+    ] = False,
     as_json: Json = False,
     # These default to None, so that the config file or the resumed run can speak.
     steps: Annotated[int | None, Option(help="Optimiser steps in all.")] = None,
     seed: Annotated[int | None, Option(help="For the weights and the order of the text.")] = None,
     depth: Annotated[int | None, Option(help="The model's size: its layers. Widths follow.")] = None,
+    router: Annotated[
+        str | None, Option(metavar="NAME", help="top_k, switch, gshard, noisy_top_k or sigmoid.")
+    ] = None,
+    balancer: Annotated[str | None, Option(metavar="NAME", help="none, loss, bias or quantile.")] = None,
+    capacity_factor: Annotated[
+        float | None, Option(help="Drop an expert's choices past this many times the even share.")
+    ] = None,
     tokenizer: Annotated[str | None, Option(help="bytes, or a Hugging Face name or path.")] = None,
     batch_size: Annotated[int | None, Option(help="Sequences in a micro-batch.")] = None,
     accumulate: Annotated[int | None, Option(help="Micro-batches in a step.")] = None,
@@ -49,8 +64,11 @@ def train(
         raise ValueError("--resume continues a run and --overwrite replaces it: pass one of them")
 
     from turnout.report.page import write_report
+    from turnout.train import board
+    from turnout.train.checkpoint import Checkpoint
     from turnout.train.config import merged, read_toml
     from turnout.train.folder import RunFolder
+    from turnout.train.presets import with_presets
     from turnout.train.run import new_run, resumed_run
 
     training = {
@@ -65,8 +83,14 @@ def train(
         "dtype": dtype,
         "activation_checkpointing": activation_checkpointing,
     }
-    flags = {"model": _given({"depth": depth}), "training": _given(training)}
-    overrides = merged(read_toml(config) if config else {}, flags)
+    model = {"depth": depth, "router": router, "capacity_factor": capacity_factor}
+    given = merged(
+        read_toml(config) if config else {}, {"model": _given(model), "training": _given(training)}
+    )
+    saved = Checkpoint.open(out).state.config.model_dump() if resume else None
+    overrides = with_presets(given, preset=preset, balancer=balancer, saved=saved)
+    if tensorboard:
+        board.writer_class()  # if it is missing, say so before anything is written
     folder, texts = RunFolder(out), texts or []
     opened = (
         resumed_run(folder, texts, overrides)
@@ -75,8 +99,9 @@ def train(
     )
     with opened as run:
         description = run.description()
-        with _deferred_signals() as received:
-            _train_with_progress(run, description, received)
+        logging = board.logging_to(folder.tensorboard, first_step=run.state.step + 1) if tensorboard else None
+        with logging or nullcontext() as log, _deferred_signals() as received:
+            _train_with_progress(run, description, received, log)
         summary = write_report(folder)
 
     if run.state.step < run.state.config.training.steps:
@@ -99,7 +124,9 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def _train_with_progress(run: "Run", description: dict[str, Any], signals: list[int]) -> None:
+def _train_with_progress(
+    run: "Run", description: dict[str, Any], signals: list[int], log: Callable[["StepMetrics"], None] | None
+) -> None:
     from turnout.cli.progress import progress_bar
 
     steps = run.state.config.training.steps
@@ -111,6 +138,8 @@ def _train_with_progress(run: "Run", description: dict[str, Any], signals: list[
         )
         task = progress.add_task("steps", total=steps, completed=run.state.step)
         for row in run.train(should_stop=lambda: bool(signals)):
+            if log:
+                log(row)
             progress.update(task, advance=1, description=f"steps, loss {row.loss:.3f},")
             if row.val_loss is not None:
                 load = f"  batch max/mean {max(row.max_loads):.2f}" if row.max_loads else ""

@@ -44,7 +44,8 @@ def experts_forward(
         y = apply_experts(*operands, activation=activation)
     else:
         finish = module._apply_post_expert_norm if _has_norm(module) else None
-        y = apply_unfused(*operands, module._apply_gate if module.has_gate else module.act_fn, finish)
+        activate = module._apply_gate if module.has_gate else module.act_fn
+        y = apply_unfused(*operands, lambda rows, _: activate(rows), finish)
     return y.to(hidden_states.dtype)
 
 

@@ -56,6 +56,7 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
                 read=block.read,
                 hooks=(block, call, finished) if call else (block,),
                 hooks_bring_mask=call is not None,
+                bias_place=block.bias,
             )
         )
     return layers

@@ -130,12 +130,11 @@ class _Balancing(TrainerCallback):
     def log(self, original: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         if self._since_log is not None and ("loss" in logs or "train_loss" in logs):
             record, self._since_log = self._since_log, None
-            chosen = sum(sum(layer.counts) for layer in record.layers)
             logs |= {
                 "moe/score": record.score,
                 "moe/max_load": max(layer.max_load for layer in record.layers),
                 "moe/unused": sum(layer.unused for layer in record.layers if layer.tokens),
-                "moe/dropped_share": sum(layer.dropped for layer in record.layers) / max(chosen, 1),
+                "moe/dropped_share": record.dropped_share,
                 "moe/weighted_loss": record.weighted_loss,
                 "moe/z_loss": record.z_loss,
             }

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,6 +14,7 @@ class Activation:
     function: Callable[[Tensor], Tensor]
     gated: bool
     native_code: int  # its number in csrc/turnout.h
+    up_function: Callable[[Tensor], Tensor] = lambda up: up
 
     def width(self, d_hidden: int) -> int:
         """The number of pre-activations behind `d_hidden` hidden units."""
@@ -21,11 +24,19 @@ class Activation:
         if not self.gated:
             return self.function(preactivations)
         gate, up = preactivations.chunk(2, dim=-1)
-        return self.function(gate) * up
+        return self.function(gate) * self.up_function(up)
 
 
 def _squared_relu(x: Tensor) -> Tensor:
     return F.relu(x).square()
+
+
+def _soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
+
+
+def _capped_silu(x: Tensor) -> Tensor:
+    return _soft_cap(x, 4) * x.sigmoid()
 
 
 ACTIVATIONS = {
@@ -34,6 +45,9 @@ ACTIVATIONS = {
     "gelu": Activation(F.gelu, gated=False, native_code=2),
     "relu": Activation(F.relu, gated=False, native_code=3),
     "relu2": Activation(_squared_relu, gated=False, native_code=4),
+    "capped_swiglu": Activation(
+        _capped_silu, gated=True, native_code=5, up_function=partial(_soft_cap, cap=25)
+    ),
 }
 
 

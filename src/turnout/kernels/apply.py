@@ -1,6 +1,5 @@
 """`apply_experts`: dispatch, experts and combine as one differentiable operation."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +7,9 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from turnout.kernels.autocast import autocast_dtype, narrow, narrow_bank
-from turnout.kernels.backends import backend_for, choose_backend
+from turnout.kernels.backends import BACKENDS, backend_for
 from turnout.kernels.checks import check_inputs
-from turnout.kernels.grouped import unfused_experts
+from turnout.kernels.grouped import RowFunction, unfused_experts
 
 
 def apply_experts(
@@ -35,7 +34,7 @@ def apply_experts(
         gates: the weight of each choice, in any floating-point dtype.
         w_in: for a gated activation, `d_hidden` gate rows and then `d_hidden` up rows.
             Otherwise `d_hidden` rows.
-        activation: "swiglu" or "geglu" (gated), or "gelu", "relu" or "relu2" (squared ReLU).
+        activation: "swiglu", "geglu" or "capped_swiglu" (gated), or "gelu", "relu" or "relu2".
         backend: "reference", "torch", "native", or "auto" for what `choose_backend` names.
     """
     if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(x)):
@@ -44,7 +43,8 @@ def apply_experts(
         with torch.autocast(x.device.type, enabled=False):
             return apply_experts(*operands, activation=activation, backend=backend)  # type: ignore[arg-type]
     check_inputs(x, experts, gates, w_in, w_out, b_in, b_out, activation)
-    return backend_for(backend, x, experts, w_out)(x, experts, gates, w_in, w_out, b_in, b_out, activation)
+    run = BACKENDS[backend_for(backend, x, experts, w_out)]
+    return run(x, experts, gates, w_in, w_out, b_in, b_out, activation)
 
 
 def apply_unfused(
@@ -55,16 +55,16 @@ def apply_unfused(
     w_out: Tensor,
     b_in: Tensor | None,
     b_out: Tensor | None,
-    activate: Callable[[Tensor], Tensor],
-    finish: Callable[[Tensor, Tensor], Tensor] | None = None,
+    activate: RowFunction,
+    finish: RowFunction | None = None,
+    *,
+    backend: str = "auto",
 ) -> Tensor:
     """`apply_experts` with the caller's own functions around the products. Weights may be transposed."""
-    bank = [w_in, w_out, b_in, b_out]
+    bank, renumbered, numbers = [w_in, w_out, b_in, b_out], experts, None
     if dtype := autocast_dtype(x):
         x = narrow(x, dtype)
-        if finish is None:
-            experts, bank = narrow_bank(experts, bank, dtype)
-        else:  # it needs the experts' own numbers
-            bank = [None if tensor is None else narrow(tensor, dtype) for tensor in bank]
-    operands: Any = (x, experts, gates, *bank, activate)
-    return unfused_experts(*operands, backend=choose_backend(x, experts, w_out).backend, finish=finish)
+        renumbered, bank = narrow_bank(experts, bank, dtype)
+        numbers = experts
+    operands: Any = (x, renumbered, gates, *bank, activate, finish)
+    return unfused_experts(*operands, backend=backend_for(backend, x, experts, w_out), numbers=numbers)

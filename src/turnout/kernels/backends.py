@@ -66,19 +66,19 @@ def check_backend_name(name: str) -> None:
         raise ValueError(f"unknown back end {name!r}: choose from auto, {', '.join(BACKENDS)}")
 
 
-def backend_for(name: str, x: Tensor, experts: Tensor, w_out: Tensor) -> Callable[..., Tensor]:
+def backend_for(name: str, x: Tensor, experts: Tensor, w_out: Tensor) -> str:
     """A back end asked for by name runs or raises. Only `auto` falls back."""
     if name == "auto":
         name = choose_backend(x, experts, w_out).backend
         if name == "torch" and x.is_cpu:
             _warn_if_kernel_is_missing()
-        return BACKENDS[name]
+        return name
     check_backend_name(name)
     if name == "native" and (obstacle := _native_obstacle(x)):
         raise RuntimeError(f"the native back end cannot run: {obstacle}")
     if name != "reference" and is_transformed():
         raise RuntimeError(f"the {name} back end cannot run under torch.func or forward-mode differentiation")
-    return BACKENDS[name]
+    return name
 
 
 def _native_obstacle(x: Tensor) -> str | None:

@@ -10,6 +10,8 @@ from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.products import grouped_linear
 from turnout.routing.routing import NO_EXPERT, check_expert_range
 
+RowFunction = Callable[[Tensor, Tensor], Tensor]  # of [pairs, width] rows, and the expert of each
+
 
 def grouped_experts(
     x: Tensor,
@@ -22,9 +24,8 @@ def grouped_experts(
     activation: str,
 ) -> Tensor:
     """The `torch` back end."""
-    return unfused_experts(
-        x, experts, gates, w_in, w_out, b_in, b_out, ACTIVATIONS[activation], backend="torch"
-    )
+    operands = (x, experts, gates, w_in, w_out, b_in, b_out)
+    return unfused_experts(*operands, lambda rows, _: ACTIVATIONS[activation](rows), backend="torch")
 
 
 def unfused_experts(
@@ -35,19 +36,24 @@ def unfused_experts(
     w_out: Tensor,
     b_in: Tensor | None,
     b_out: Tensor | None,
-    activate: Callable[[Tensor], Tensor],
+    activate: RowFunction,
+    finish: RowFunction | None = None,
     *,
     backend: str,
-    finish: Callable[[Tensor, Tensor], Tensor] | None = None,
+    numbers: Tensor | None = None,
 ) -> Tensor:
-    """`finish` gets the experts' outputs before the gates apply, and the expert of each row."""
+    """`finish` gets the experts' outputs before the gates apply.
+
+    `numbers` is `experts` as the two functions know them, if the weights are those of a renumbered few.
+    """
     (tokens, top_k), (num_experts, d_model, _) = experts.shape, w_out.shape
     check_expert_range(experts, num_experts)
     empty = experts == NO_EXPERT
     # Empty slots sort last, past the end of the last group.
     sorted_experts, order = experts.masked_fill(empty, num_experts).flatten().sort(stable=True)
-    numbers = torch.arange(num_experts, device=x.device)
-    ends = torch.searchsorted(sorted_experts, numbers, right=True, out_int32=True)
+    groups = torch.arange(num_experts, device=x.device)
+    ends = torch.searchsorted(sorted_experts, groups, right=True, out_int32=True)
+    owners = (experts if numbers is None else numbers).flatten()[order].clamp(min=0)
 
     def product(rows: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         if backend == "reference":
@@ -57,10 +63,10 @@ def unfused_experts(
     # Both moves are permutations of the slots. No gradient is scattered onto another, so the
     # order of every sum is fixed, also on a GPU.
     rows = x[:, None].expand(-1, top_k, -1).reshape(-1, d_model).index_select(0, order)
-    hidden = activate(product(rows, w_in, b_in))
+    hidden = activate(product(rows, w_in, b_in), owners)
     outputs = product(hidden.to(x.dtype), w_out, b_out)
     if finish is not None:
-        outputs = finish(outputs, sorted_experts.clamp(max=num_experts - 1))
+        outputs = finish(outputs, owners)
     outputs = outputs.index_select(0, order.argsort())
 
     wide_gates = gates.masked_fill(empty, 0).to(torch.promote_types(x.dtype, torch.float32))

@@ -1,12 +1,28 @@
 """The experts' weights, stacked as `apply_experts` reads them."""
 
+import math
+
 import torch
 from jaxtyping import Float, Int64
 from torch import Tensor, nn
 
-from turnout.kernels.activations import activation_named
-from turnout.kernels.apply import apply_experts
+from turnout.kernels.activations import ACTIVATIONS
+from turnout.kernels.apply import apply_experts, apply_unfused
 from turnout.kernels.backends import check_backend_name
+from turnout.layer.polynorm import PolyNorm
+
+POLYNORM = "polynorm"
+_ROUTED_BIAS_LIMIT = 0.5
+
+
+def preactivation_width(activation: str, d_hidden: int) -> int:
+    if activation == POLYNORM:
+        return 2 * d_hidden
+    if activation not in ACTIVATIONS:
+        raise ValueError(
+            f"unknown activation {activation!r}: choose from {', '.join([*ACTIVATIONS, POLYNORM])}"
+        )
+    return ACTIVATIONS[activation].width(d_hidden)
 
 
 class ExpertBank(nn.Module):
@@ -19,13 +35,14 @@ class ExpertBank(nn.Module):
         activation: str,
         bias: bool,
         backend: str,
+        is_shared: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_backend_name(backend)
         self.activation, self.backend = activation, backend
-        width = activation_named(activation).width(d_hidden)
+        width = preactivation_width(activation, d_hidden)
 
         def stacked(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
@@ -33,6 +50,10 @@ class ExpertBank(nn.Module):
         self.w_in, self.w_out = stacked(width, d_model), stacked(d_model, d_hidden)
         self.b_in = stacked(width) if bias else None
         self.b_out = stacked(d_model) if bias else None
+        self.polynorm = None
+        if activation == POLYNORM:
+            limit = math.inf if is_shared else _ROUTED_BIAS_LIMIT
+            self.polynorm = PolyNorm(num_experts, bias_limit=limit, device=device, dtype=dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -49,8 +70,10 @@ class ExpertBank(nn.Module):
         experts: Int64[Tensor, "tokens top_k"],
         gates: Float[Tensor, "tokens top_k"],
     ) -> Float[Tensor, "tokens d_model"]:
-        weights = (self.w_in, self.w_out, self.b_in, self.b_out)
-        return apply_experts(x, experts, gates, *weights, activation=self.activation, backend=self.backend)
+        operands = (x, experts, gates, self.w_in, self.w_out, self.b_in, self.b_out)
+        if self.polynorm is not None:
+            return apply_unfused(*operands, self.polynorm, backend=self.backend)
+        return apply_experts(*operands, activation=self.activation, backend=self.backend)
 
     def extra_repr(self) -> str:
         _, d_model, d_hidden = self.w_out.shape

@@ -1,28 +1,44 @@
 """`MoE`: a sparse layer that stands where a dense FFN stood."""
 
-from numbers import Integral
+from dataclasses import replace
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from turnout._validation import check_sizes
 from turnout.layer.experts import ExpertBank
+from turnout.layer.script import Script
 from turnout.layer.tap import Tap
-from turnout.routing.routing import check_mask
-from turnout.routing.top_k import TopKRouter
+from turnout.routing.capacity import Capacity
+from turnout.routing.router import Router, normalized, zero_padding
+from turnout.routing.routing import NO_EXPERT, Routing, check_mask, with_drops, with_padding
+from turnout.routing.rules import router_named
+
+_NORM_EPSILON = 1e-6
 
 
 class MoE(nn.Module):
     """y = Σ gᵢ·Eᵢ(x) over each token's `top_k` experts (Shazeer et al. 2017, arXiv:1701.06538).
 
-    No token is dropped, and no token's result depends on the others. The layer returns y alone:
+    By default no token is dropped, and no token's result depends on the others. The layer returns y alone:
     `turnout.watch` shows its routing, and `turnout.Balancer` turns that into a loss.
 
     Args:
         d_hidden: the hidden width of each expert.
-        activation: "swiglu", "geglu", "gelu", "relu" or "relu2".
+        router: "top_k", "switch", "gshard", "noisy_top_k", "sigmoid" or "expert_choice". Or a module that
+            turns (x, mask) into a `Routing`, such as those in `turnout.routers`.
+        renormalize, selection_bias: as for `turnout.routers.Router`, if `router` is a name.
+        causal: False allows a router that lets a token's route depend on later tokens.
+        capacity_factor: each expert takes at most ceil(factor·T·k/E) choices in a call. None drops nothing.
+        drop_order: who is seated first: "position", "first_choices" or "probability".
+        renormalize_after_drop: whether the gates that are left are normalised again.
+        activation: "swiglu", "geglu", "capped_swiglu", "polynorm", "gelu", "relu" or "relu2".
         bias: whether the experts' two projections have biases.
-        renormalize: whether a token's gates are scaled to sum to 1. By default, when `top_k` > 1.
+        shared_experts: how many more experts every token takes, with a gate of 1.
+        d_latent: the routed experts work in this width, between two projections (LatentMoE).
+        latent_norm: whether their weighted sum gets an RMSNorm (Stable LatentMoE).
         backend: as for `apply_experts`.
     """
 
@@ -33,34 +49,76 @@ class MoE(nn.Module):
         num_experts: int,
         top_k: int,
         *,
+        router: str | nn.Module = "top_k",
+        renormalize: bool | None = None,
+        selection_bias: bool | None = None,
+        causal: bool = True,
+        capacity_factor: float | None = None,
+        drop_order: str | None = None,
+        renormalize_after_drop: bool = False,
         activation: str = "swiglu",
         bias: bool = False,
-        renormalize: bool | None = None,
+        shared_experts: int = 0,
+        d_latent: int | None = None,
+        latent_norm: bool = False,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_sizes(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts, top_k=top_k)
-        self.d_model, self.d_hidden, self.num_experts = d_model, d_hidden, num_experts
-        self.router = TopKRouter(
-            d_model, num_experts, top_k, renormalize=renormalize, device=device, dtype=dtype
-        )
-        self.experts = ExpertBank(
-            d_model,
-            d_hidden,
-            num_experts,
-            activation=activation,
-            bias=bias,
-            backend=backend,
-            device=device,
-            dtype=dtype,
-        )
-        self._tap = Tap()
+        check_sizes(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts, top_k=top_k)
+        check_sizes(shared_experts=shared_experts, least=0)
+        self.d_model, self.d_hidden, self.num_experts, self.top_k = d_model, d_hidden, num_experts, top_k
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.router = self._new_router(router, place, renormalize=renormalize, selection_bias=selection_bias)
+        if causal and not getattr(self.router, "is_causal", True):
+            raise ValueError(
+                f"a causal model cannot use the {self.rule} router, because a token's route would depend on "
+                "later tokens. An MoE takes it with causal=False, for a model such as an encoder"
+            )
+        self.capacity, self.renormalize_after_drop = None, renormalize_after_drop
+        if capacity_factor is not None:
+            order = (
+                getattr(self.router, "drop_order", Router.drop_order) if drop_order is None else drop_order
+            )
+            self.capacity = Capacity(capacity_factor, order)
+        elif drop_order is not None:
+            raise ValueError("drop_order needs a capacity_factor: without one nothing is dropped")
+
+        self.down = self.norm = self.up = None
+        if d_latent is not None:
+            check_sizes(d_latent=d_latent)
+            self.down = nn.Linear(d_model, d_latent, bias=False, **place)
+            self.norm = nn.RMSNorm(d_latent, _NORM_EPSILON, **place) if latent_norm else None
+            self.up = nn.Linear(d_latent, d_model, bias=False, **place)
+        elif latent_norm:
+            raise ValueError("latent_norm needs a d_latent")
+        form = {"activation": activation, "bias": bias, "backend": backend, **place}
+        self.experts = ExpertBank(d_latent or d_model, d_hidden, num_experts, **form)
+        # Side by side they are one wider expert.
+        shared_width = shared_experts * d_hidden
+        self.shared = ExpertBank(d_model, shared_width, 1, is_shared=True, **form) if shared_width else None
+        self._tap, self._script = Tap(), Script()
+
+    def _new_router(self, router: str | nn.Module, place: dict[str, Any], **options: Any) -> nn.Module:
+        sizes = {"d_model": self.d_model, "num_experts": self.num_experts, "top_k": self.top_k}
+        given = {name: value for name, value in options.items() if value is not None}
+        if isinstance(router, str):
+            return router_named(router)(*sizes.values(), **given, **place)
+        if not isinstance(router, nn.Module):
+            raise TypeError(f"router must be a name or an instance of torch.nn.Module, got {router!r}")
+        if given:
+            raise ValueError(
+                f"this router is already built: give {' and '.join(given)} to it, not to the layer"
+            )
+        for name, size in sizes.items():
+            if (own := getattr(router, name, size)) != size:
+                raise ValueError(f"the layer's {name} is {size}, but its router's is {own}")
+        return router.to(**place)
 
     @property
-    def top_k(self) -> int:
-        return self.router.top_k
+    def rule(self) -> str:
+        return getattr(self.router, "rule", Router.rule)
 
     def forward(
         self, x: Float[Tensor, "*tokens d_model"], mask: Bool[Tensor, "*tokens"] | None = None
@@ -69,13 +127,62 @@ class MoE(nn.Module):
         if x.dim() == 0 or x.shape[-1] != self.d_model:
             raise ValueError(f"x must be [..., {self.d_model}], got {list(x.shape)}")
         check_mask(mask, x.shape[:-1])
-        routing = self.router(x, mask)
+        if self.down is not None or not isinstance(self.router, Router):
+            x = zero_padding(x, mask)
+        routing = self._route(x, mask)
         self._tap.publish(routing)
-        experts, gates = routing.kept_experts.reshape(-1, self.top_k), routing.gates.reshape(-1, self.top_k)
-        return self.experts(x.reshape(-1, self.d_model), experts, gates).view_as(x)
+        rows = x.reshape(-1, self.d_model)
+        if self.down is None or self.up is None:
+            y = self._run_experts(rows, routing)
+        else:
+            latent = self._run_experts(self.down(rows), routing)
+            y = self.up(latent if self.norm is None else self.norm(latent.to(rows.dtype)))
+        if self.shared is not None:
+            everyone = rows.new_zeros(len(rows), 1, dtype=torch.int64)
+            experts = everyone if mask is None else everyone.masked_fill(~mask.reshape(-1, 1), NO_EXPERT)
+            y = y + self.shared(rows, experts, rows.new_ones(len(rows), 1))
+        return y.view_as(x)
 
+    def _route(self, x: Tensor, mask: Tensor | None) -> Routing:
+        if (route := self._script.route_for(x)) is not None:
+            routing = replace(self.router(x, mask, route.experts), replayed=True)
+            routing = routing if route.dropped is None else with_drops(routing, route.dropped)
+        else:
+            routing = self._checked(self.router(x, mask), x, mask)
+            routing = routing if self.capacity is None else self.capacity.limit(routing, self.top_k)
+        if self.renormalize_after_drop and routing.dropped is not None:
+            gates = normalized(routing.gates)
+            return replace(
+                routing, gates=self.router.weigh(gates) if isinstance(self.router, Router) else gates
+            )
+        return routing
 
-def _check_sizes(**sizes: object) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, got {size!r}")
+    def _checked(self, routing: Routing, x: Tensor, mask: Tensor | None) -> Routing:
+        """A user's router may have got the shapes wrong, or left the padding to the layer."""
+        if not isinstance(routing, Routing):
+            raise TypeError(f"a router must return a turnout.Routing, got {type(routing).__name__}")
+        tokens, slots = x.shape[:-1], routing.experts.shape[-1:]
+        scores = (*tokens, self.num_experts)
+        choices = scores if slots == (self.num_experts,) else (*tokens, self.top_k)
+        for name, shape in (("logits", scores), ("probs", scores), ("experts", choices), ("gates", choices)):
+            if (actual := getattr(routing, name).shape) != shape:
+                raise ValueError(f"the router's {name} must be {list(shape)}, got {list(actual)}")
+        return with_padding(routing, mask) if mask is not None and routing.mask is None else routing
+
+    def _run_experts(self, rows: Tensor, routing: Routing) -> Tensor:
+        experts, gates = (t.reshape(-1, routing.top_k) for t in (routing.kept_experts, routing.gates))
+        if routing.top_k == self.top_k:
+            return self.experts(rows, experts, gates)
+        # With a slot for every expert most are empty, so only the pairs are passed on.
+        most_pairs = min(len(rows) * self.top_k + self.num_experts, experts.numel())
+        is_pair = (experts != NO_EXPERT).flatten()
+        torch._assert_async(is_pair.sum() <= most_pairs, "the tokens took more than top_k experts on average")
+        slots = is_pair.nonzero_static(size=most_pairs)
+        experts = experts.flatten()[slots].masked_fill(slots < 0, NO_EXPERT)
+        tokens = slots[:, 0].clamp(min=0) // routing.top_k
+        outputs = self.experts(rows.index_select(0, tokens), experts, gates.flatten()[slots])
+        wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        return wide.new_zeros(rows.shape).index_add(0, tokens, wide).to(outputs.dtype)
+
+    def extra_repr(self) -> str:
+        return "" if self.capacity is None else repr(self.capacity)

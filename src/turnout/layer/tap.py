@@ -59,7 +59,7 @@ class Tap:
         # at run time and the reader drops the repeats.
         if torch.compiler.is_compiling():
             self.push((routing, torch.is_grad_enabled(), _kind_of_pass(routing.experts)))
-        elif not _in_backward():
+        elif not in_backward():
             self.push((routing, torch.is_grad_enabled(), _FIRST))
 
     def push(self, entry: object) -> None:
@@ -74,11 +74,11 @@ class Tap:
         return entries[::-1]
 
 
-def _in_backward() -> bool:
+def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _in_checkpoint() -> bool:
+def in_checkpoint() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
@@ -86,7 +86,7 @@ def _in_checkpoint() -> bool:
 @torch.library.custom_op("turnout::kind_of_pass", mutates_args=())
 def _kind_of_pass(anchor: Tensor) -> Tensor:
     """The unused argument keeps the compiler from taking the answer for a constant."""
-    kind = REPEAT if _in_backward() else _WILL_BE_REPEATED if _in_checkpoint() else _FIRST
+    kind = REPEAT if in_backward() else _WILL_BE_REPEATED if in_checkpoint() else _FIRST
     return torch.tensor(kind, device="cpu")
 
 

@@ -1,13 +1,30 @@
 """The decoder's shape."""
 
-from typing import Self
+from typing import Any, Self
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from turnout._validation import Settings
-from turnout.kernels.activations import activation_named
+from turnout.kernels.activations import ACTIVATIONS
+from turnout.layer.experts import preactivation_width
+from turnout.layer.moe import MoE
+from turnout.routing.rules import router_named
 
 _WIDTH_PER_LAYER = 32
+_MOE_FIELDS = {
+    *(
+        "d_model",
+        "d_hidden",
+        "num_experts",
+        "top_k",
+        "activation",
+        "shared_experts",
+        "d_latent",
+        "latent_norm",
+    ),
+    *("capacity_factor", "drop_order", "renormalize_after_drop"),
+}
 
 
 def _half_if_even(number: int) -> int:
@@ -27,17 +44,23 @@ class DecoderConfig(Settings):
 
     d_hidden: PositiveInt = Field(default_factory=lambda given: given["d_model"])  # of one expert
     num_experts: PositiveInt = 8
-    top_k: PositiveInt = 2
+    router: str = "top_k"
+    top_k: PositiveInt = Field(default_factory=lambda given: 1 if given["router"] == "switch" else 2)
+    router_options: dict[str, bool | int | float] = Field(default_factory=dict)  # the keywords of its class
+    capacity_factor: PositiveFloat | None = None
+    drop_order: str | None = None
+    renormalize_after_drop: bool = False
     activation: str = "swiglu"
-    dense_layers: NonNegativeInt = 0  # the first ones; each is as wide as top_k experts
+    shared_experts: NonNegativeInt = 0
+    d_latent: PositiveInt | None = None
+    latent_norm: bool = False
+    dense_layers: NonNegativeInt = 0  # the first ones; each is as wide as the experts that a token takes
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        activation_named(self.activation)
-        if self.top_k > self.num_experts:
-            raise ValueError(
-                f"top_k is {self.top_k}, but there are only {self.num_experts} experts to choose from"
-            )
+        self._skeleton_moe()  # the layer knows best what it takes
+        if self.dense_layers and self.activation not in ACTIVATIONS:
+            raise ValueError(f"dense layers cannot use the activation {self.activation!r}")
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
         if self.d_head % 2:
@@ -50,14 +73,36 @@ class DecoderConfig(Settings):
     def moe_layers(self) -> int:
         return self.depth - self.dense_layers
 
+    @property
+    def d_dense(self) -> int:
+        return (self.top_k + self.shared_experts) * self.d_hidden
+
+    def new_moe(self) -> MoE:
+        options: dict[str, Any] = self.router_options
+        try:
+            router = router_named(self.router)(self.d_model, self.num_experts, self.top_k, **options)
+        except TypeError as error:
+            raise ValueError(f"router_options does not suit the {self.router} router: {error}") from error
+        return MoE(**self.model_dump(include=_MOE_FIELDS), router=router)
+
+    def _skeleton_moe(self) -> MoE:
+        try:
+            with torch.device("meta"):
+                return self.new_moe()
+        except RuntimeError as error:
+            raise ValueError(f"the model is too large: {error}") from error
+
     def parameters(self, vocabulary: int, *, active: bool = False) -> int:
         """All of them, or with `active` those that one token uses. Embedding and head count in both."""
-        expert = self.d_model * (activation_named(self.activation).width(self.d_hidden) + self.d_hidden)
-        moe = self.num_experts * self.d_model + (self.top_k if active else self.num_experts) * expert
+        layer = self._skeleton_moe()
+        moe, routed = (sum(p.numel() for p in part.parameters()) for part in (layer, layer.experts))
+        if active:
+            moe -= routed // self.num_experts * (self.num_experts - self.top_k)
+        dense = self.d_model * (preactivation_width(self.activation, self.d_dense) + self.d_dense)
         attention = 2 * self.d_model * self.d_head * (self.heads + self.kv_heads)
         return (
             (2 * vocabulary + 1) * self.d_model
             + self.depth * (attention + 2 * self.d_model)
             + self.moe_layers * moe
-            + self.dense_layers * self.top_k * expert
+            + self.dense_layers * dense
         )

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from turnout.kernels.activations import activation_named
-from turnout.layer.moe import MoE
 from turnout.model.attention import Attention, KVCache, Rotation
 from turnout.model.config import DecoderConfig
 
@@ -72,7 +71,5 @@ class Decoder(nn.Module):
 
 def _ffn(config: DecoderConfig, layer: int) -> nn.Module:
     if layer < config.dense_layers:
-        return DenseFFN(config.d_model, config.top_k * config.d_hidden, config.activation)
-    return MoE(
-        config.d_model, config.d_hidden, config.num_experts, config.top_k, activation=config.activation
-    )
+        return DenseFFN(config.d_model, config.d_dense, config.activation)
+    return config.new_moe()

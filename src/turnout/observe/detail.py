@@ -14,7 +14,9 @@ _DEEPEST_LOGIT = 12  # below the best. Without it a probability of 0 would make 
 @torch.no_grad()
 def measure_detail(routing: Routing, sequences: Int64[Tensor, "*tokens"] | None) -> Detail:
     """`sequences` numbers them from 0."""
-    real = (routing.experts != NO_EXPERT).any(-1)
+    real = (
+        routing.experts.new_ones(routing.experts.shape[:-1]).bool() if routing.mask is None else routing.mask
+    )
     if not real.any():
         return Detail()
     ranking = None if routing.ranking is None else routing.ranking[real]
@@ -43,12 +45,12 @@ def _ties(logits: Tensor, ranking: Tensor | None, experts: Tensor) -> dict[str, 
 
 def _within_sequences(experts: Tensor, probs: Tensor, sequences: Tensor) -> dict[str, float]:
     _, sequences, lengths = sequences.unique(return_inverse=True, return_counts=True)
-    num_experts, top_k = probs.shape[-1], experts.shape[-1]
+    num_experts = probs.shape[-1]
     slots = (sequences[:, None] * num_experts + experts)[experts != NO_EXPERT]
     counts = slots.bincount(minlength=len(lengths) * num_experts).view(-1, num_experts)
     prob_sums = torch.zeros(counts.shape, dtype=torch.float64).index_add_(0, sequences, probs.double())
     return {
         "pairs": int((lengths * (lengths - 1)).sum()) // 2,
         "matches": int((counts * (counts - 1)).sum()) // 2,
-        "sequence_score_sum": float(score_sum(counts, lengths, top_k, prob_sums).sum()),
+        "sequence_score_sum": float(score_sum(counts, prob_sums).sum()),
     }

@@ -1,15 +1,18 @@
 """Finding a model's MoE layers: Turnout's own, and through an adapter those of another library."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import Any, Protocol
 
 from torch import nn
 
 from turnout.layer.moe import MoE
+from turnout.layer.script import Route
 from turnout.layer.tap import Tap
 from turnout.routing.routing import Routing
 
@@ -40,6 +43,8 @@ class WatchedLayer:
     read: Callable[[Any], Routing] | None = None
     hooks: tuple[Hooks, ...] = ()
     hooks_bring_mask: bool = False
+    bias_place: tuple[nn.Module, str] | None = None  # the owner and name of the selection bias
+    follow: Callable[[Route, ExitStack], None] | None = None  # makes the layer take a route until unwound
 
 
 def find_layers(model: nn.Module) -> list[WatchedLayer]:
@@ -48,11 +53,7 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     model = unwrapped(model)
     modules = dict(model.named_modules())
-    found = {
-        name: WatchedLayer(name, moe.router.rule, moe.num_experts, moe.top_k, moe, moe.router, moe._tap)
-        for name, moe in modules.items()
-        if isinstance(moe, MoE)
-    }
+    found = {name: _own_layer(name, moe) for name, moe in modules.items() if isinstance(moe, MoE)}
     for library, adapter in _ADAPTERS.items():
         if library in sys.modules and any(
             _comes_from(library, kind) for kind in set(map(type, modules.values()))
@@ -61,6 +62,31 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
     if not found:
         raise ValueError(f"{type(model).__name__} holds no MoE layer, of Turnout's or of transformers'")
     return [replace(found[name], name=_plain_name(name)) for name in modules if name in found]
+
+
+def _own_layer(name: str, moe: MoE) -> WatchedLayer:
+    bias_place = (moe.router, "selection_bias")
+    return WatchedLayer(
+        name,
+        moe.rule,
+        moe.num_experts,
+        moe.top_k,
+        moe,
+        moe.router,
+        moe._tap,
+        bias_place=None if getattr(*bias_place, None) is None else bias_place,
+        follow=partial(_follow, moe),
+    )
+
+
+def _follow(moe: MoE, route: Route, stack: ExitStack) -> None:
+    if "experts" not in inspect.signature(moe.router.forward).parameters:
+        raise TypeError(
+            f"{type(moe.router).__name__} cannot be replayed: derive it from turnout.routers.Router, "
+            "or let its forward take the `experts` to use as a third argument"
+        )
+    moe._script.open(route)
+    stack.callback(moe._script.close)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -1,12 +1,12 @@
 """Laying what the caller knows about a batch over the tokens that a router saw."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from turnout.routing.routing import NO_EXPERT, Routing
+from turnout.routing.routing import Routing, with_padding
 
 
 @dataclass
@@ -25,12 +25,7 @@ def per_token(values: Tensor, routing: Routing, what: str) -> Tensor:
 
 
 def without_padding(routing: Routing, mask: Tensor, what: str) -> Routing:
-    real = per_token(mask, routing, what).bool()
-    if routing.mask is not None:
-        real = real & routing.mask
-    padding = ~real[..., None]
-    experts, gates = routing.experts.masked_fill(padding, NO_EXPERT), routing.gates.masked_fill(padding, 0)
-    return replace(routing, experts=experts, gates=gates, mask=real)
+    return with_padding(routing, per_token(mask, routing, what).bool())
 
 
 def columns_of_call(mask: object, inputs: Sequence[object]) -> object:

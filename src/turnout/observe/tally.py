@@ -1,11 +1,11 @@
 """A layer's sums while they are still on the device, as one vector that can be added up and sent.
 
-It holds the tokens and the z sum, then the counts, kept counts and probability sums of every expert.
+It holds the tokens and the z sum, then each of `_PARTS` for every expert.
 It has no graph. float64 holds counts exactly up to 2⁵³.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from jaxtyping import Float
@@ -13,8 +13,11 @@ from torch import Tensor
 
 from turnout.record.layer import Detail, LayerRecord
 from turnout.routing import native
-from turnout.routing.routing import Routing
+from turnout.routing.routing import NO_EXPERT, Routing
+from turnout.routing.selection import best_experts
 from turnout.routing.sums import count_choices, sum_dtype, sum_probs, sum_z
+
+_PARTS = ("counts", "kept", "prob_sums", "first_counts", "unbiased_counts")  # as in a record
 
 
 class Described(Protocol):
@@ -29,7 +32,7 @@ class Described(Protocol):
 def tally(routings: Sequence[Routing], num_experts: int, device: torch.device) -> Float[Tensor, " sums"]:
     """Without routings it is zeros on `device`, so that an idle layer still takes part in collectives."""
     if not routings:
-        return torch.zeros(2 + 3 * num_experts, dtype=sum_dtype(device), device=device)
+        return torch.zeros(2 + len(_PARTS) * num_experts, dtype=sum_dtype(device), device=device)
     first, *others = (
         native.tally(routing) if native.applies_to(routing.logits, routing.probs) else _torch_tally(routing)
         for routing in routings
@@ -44,15 +47,18 @@ def _torch_tally(routing: Routing) -> Tensor:
     tokens = counts.new_full((), experts.shape[:-1].numel()) if mask is None else mask.sum()
     kept = counts if routing.dropped is None else count_choices(routing.kept_experts, len(counts))
     z_sum, prob_sums = sum_z(routing.logits, mask), sum_probs(routing.probs, mask)
-    return torch.cat([tokens[None], z_sum[None], counts, kept, prob_sums])
+    best = best_experts(routing.logits, routing.top_k)
+    best = best if mask is None else best.masked_fill(~mask[..., None], NO_EXPERT)
+    first, unbiased = count_choices(best[..., :1], len(counts)), count_choices(best, len(counts))
+    return torch.cat([tokens[None], z_sum[None], counts, kept, prob_sums, first, unbiased])
 
 
 def tokens_of(sums: Tensor) -> Tensor:
     return sums[0]
 
 
-def counts_of(sums: Tensor) -> Tensor:
-    return sums[2 : 2 + (len(sums) - 2) // 3]
+def part_of(sums: Tensor, name: str) -> Tensor:
+    return sums[2:].view(len(_PARTS), -1)[_PARTS.index(name)]
 
 
 def layer_record(
@@ -64,15 +70,14 @@ def layer_record(
 ) -> LayerRecord:
     tokens, z_sum, *per_expert = sums
     size = layer.num_experts
+    parts: dict[str, Any] = {name: per_expert[i * size : (i + 1) * size] for i, name in enumerate(_PARTS)}
     return LayerRecord(
         name=name,
         rule=layer.rule,
         num_experts=size,
         top_k=layer.top_k,
         tokens=int(tokens),
-        counts=list(map(int, per_expert[:size])),
-        kept=list(map(int, per_expert[size : 2 * size])),
-        prob_sums=per_expert[2 * size :],
+        **parts,
         z_sum=z_sum,
         local_score_sum=local_score_sum,
         detail=detail,

@@ -1,5 +1,6 @@
 """Why the balancing loss differs between two records."""
 
+import math
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -17,7 +18,8 @@ class Change(BaseModel):
         moved_tokens: E·Σ Δf·P̄, where a bar is the mean of the two records.
         confidence: E·Σ f̄·ΔP.
         coefficient: Δα·S̄. It is 0 in a change of S.
-        scope: the rest, when the loss was taken over sequences or micro-batches and not over all the tokens.
+        scope: the rest, when the loss was taken over sequences or micro-batches and not over all the tokens,
+            or in a convention that counts other choices or pools the layers.
     """
 
     a: float
@@ -61,23 +63,32 @@ def compare(a: Record, b: Record) -> Comparison:
         for old, new in pairs
     ]
     score = Change(**{key: fmean(getattr(row.score, key) for row in layers) for key in Change.model_fields})
-    old_score, new_score = (fmean(layer.scoped_score for layer in side) for side in zip(*pairs, strict=True))
-    old_loss, new_loss = a.coefficient * old_score, b.coefficient * new_score
-    weight = (a.coefficient + b.coefficient) / 2
+    sides = zip((a, b), zip(*pairs, strict=True), strict=True)
+    old, new = (record.model_copy(update={"layers": list(layers)}) for record, layers in sides)
+    # The coefficients that Turnout's convention would need, and the scores that then give the same losses.
+    old_weight, new_weight = (side.coefficient * side.even_loss_in(side.convention) for side in (old, new))
+    old_score, new_score = _applied_score(old), _applied_score(new)
+    old_loss, new_loss = old_weight * old_score, new_weight * new_score
+    weight = (old_weight + new_weight) / 2
     loss = Change(
         a=old_loss,
         b=new_loss,
         change=new_loss - old_loss,
         moved_tokens=weight * score.moved_tokens,
         confidence=weight * score.confidence,
-        coefficient=(b.coefficient - a.coefficient) * (old_score + new_score) / 2,
+        coefficient=(new_weight - old_weight) * (old_score + new_score) / 2,
         scope=weight * ((new_score - score.b) - (old_score - score.a)),
     )
     return Comparison(loss=loss, score=score, warnings=list(_differences(a, b, len(pairs))), layers=layers)
 
 
+def _applied_score(record: Record) -> float:
+    loss = record.model_copy(update={"coefficient": 1.0}).weighted_loss
+    return record.score if math.isnan(loss) else loss / record.even_loss_in(record.convention)
+
+
 def _score_change(a: LayerRecord, b: LayerRecord) -> Change:
-    shares = np.array([np.array(layer.counts, float) / (layer.tokens * layer.top_k) for layer in (a, b)])
+    shares = np.array([np.array(layer.counts, float) / max(sum(layer.counts), 1) for layer in (a, b)])
     probs = np.array([a.mean_probs, b.mean_probs])
     return Change(
         a=a.score,
@@ -103,7 +114,7 @@ def _differences(a: Record, b: Record, compared_layers: int) -> Iterator[str]:
     consequences = {
         "scope": "their losses pool different sets of tokens",
         "stage": "noise, dropout and moving weights act only in training",
-        "convention": "their coefficients do not mean the same, and the figures here are in Turnout's",
+        "convention": "each coefficient is converted to Turnout's before they are compared",
     }
     for field, consequence in consequences.items():
         old, new = getattr(a, field), getattr(b, field)

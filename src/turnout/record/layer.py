@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, compute
 RECORD_CONFIG = ConfigDict(frozen=True, extra="ignore", ser_json_inf_nan="strings")
 TIE_GAP = 0.1  # two logits are near-tied if they differ by less than this over E
 _ROUNDED_ONE = 1.001
+_PER_EXPERT = ("counts", "kept", "prob_sums", "first_counts", "unbiased_counts")
 _LONGEST_PLAIN_NAME = 20
 
 
@@ -45,6 +46,8 @@ class LayerRecord(BaseModel):
         counts: how often each expert was chosen, before any capacity limit.
         kept: how many of those choices ran.
         prob_sums: each expert's probability, summed over the tokens.
+        first_counts, unbiased_counts: how often each expert had the largest logit, and one of the `top_k`
+            largest. Other libraries' losses count these. None where they are unknown.
         z_sum: logsumexp(logits)², summed over the tokens.
         local_score_sum: the S of each token's own sequence or micro-batch, summed over the tokens.
             None unless the loss had such a scope.
@@ -61,6 +64,8 @@ class LayerRecord(BaseModel):
     counts: list[NonNegativeInt]
     kept: list[NonNegativeInt]
     prob_sums: list[float]
+    first_counts: list[NonNegativeInt] | None = None
+    unbiased_counts: list[NonNegativeInt] | None = None
     z_sum: float = 0.0
     local_score_sum: float | None = None
     detail: Detail | None = None
@@ -75,8 +80,7 @@ class LayerRecord(BaseModel):
     @property
     def score(self) -> float:
         """S = E·Σ fᵢPᵢ, where f is an expert's share of the choices. Even load gives 1, but so can uneven."""
-        overlap = sum(count * prob for count, prob in zip(self.counts, self.mean_probs, strict=True))
-        return self._mean(self.num_experts * overlap / self.top_k)
+        return self.score_with(self.counts)
 
     @computed_field
     @property
@@ -102,13 +106,13 @@ class LayerRecord(BaseModel):
 
     @property
     def dropped(self) -> int:
-        """The number of choices that a capacity limit turned away."""
+        """The number of choices that did not run."""
         return sum(self.counts) - sum(self.kept)
 
-    @property
-    def scoped_score(self) -> float:
-        """S at the scope of the loss. A mean of local scores differs from the pooled `score`."""
-        return self.score if self.local_score_sum is None else self._mean(self.local_score_sum)
+    def score_with(self, counts: Sequence[int]) -> float:
+        """S, with f from these counts."""
+        overlap = sum(count * prob for count, prob in zip(counts, self.mean_probs, strict=True))
+        return self.num_experts * overlap / max(sum(counts), 1)
 
     def _mean(self, total: float) -> float:
         return total / max(self.tokens, 1)
@@ -120,13 +124,13 @@ class LayerRecord(BaseModel):
         local = (self.local_score_sum, other.local_score_sum)
         sums = {
             "tokens": self.tokens + other.tokens,
-            "counts": list(map(add, self.counts, other.counts)),
-            "kept": list(map(add, self.kept, other.kept)),
-            "prob_sums": list(map(add, self.prob_sums, other.prob_sums)),
             "z_sum": self.z_sum + other.z_sum,
             "local_score_sum": None if None in local else add(*local),
             "detail": self.detail + other.detail if self.detail and other.detail else None,
         }
+        for field in _PER_EXPERT:
+            ours, theirs = getattr(self, field), getattr(other, field)
+            sums[field] = ours and theirs and list(map(add, ours, theirs))
         return self.model_copy(update=sums)
 
     @model_validator(mode="before")
@@ -143,12 +147,13 @@ class LayerRecord(BaseModel):
 
     @model_validator(mode="after")
     def _check_sums(self) -> Self:
-        for field in ("counts", "kept", "prob_sums"):
-            if (length := len(getattr(self, field))) != self.num_experts:
-                raise ValueError(f"{field} has {length} entries for {self.num_experts} experts")
+        for field in _PER_EXPERT:
+            if (values := getattr(self, field)) is not None and len(values) != self.num_experts:
+                raise ValueError(f"{field} has {len(values)} entries for {self.num_experts} experts")
         if self.top_k > self.num_experts:
             raise ValueError(f"top_k is {self.top_k}, but there are only {self.num_experts} experts")
-        if sum(self.counts) > self.tokens * self.top_k:
+        # Under expert choice `top_k` is a mean, and each call rounds it.
+        if sum(self.counts) > self.tokens * self.top_k and self.rule != "expert_choice":
             raise ValueError(
                 f"{self.tokens} tokens cannot make {sum(self.counts)} choices at top_k {self.top_k}"
             )

@@ -1,8 +1,9 @@
 """`Record`: where the tokens went, and its JSON file."""
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import reduce
-from operator import add
+from operator import add, mul
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self
@@ -12,6 +13,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, computed_field, model_val
 from turnout._files import write_text
 from turnout._validation import FormatNumber, reading
 from turnout._version import __version__
+from turnout.record.conventions import CONVENTIONS, ConventionName, convention_named
 from turnout.record.layer import RECORD_CONFIG, LayerRecord
 
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ class Record(BaseModel):
     version: str = __version__
     step: NonNegativeInt | None = None
     stage: Stage | None = None
-    convention: str = "turnout"
+    convention: ConventionName = "turnout"
     scope: Scope = "global"
     coefficient: _Weight = 0.0
     z_coefficient: _Weight = 0.0
@@ -57,8 +59,14 @@ class Record(BaseModel):
     @computed_field
     @property
     def weighted_loss(self) -> float:
-        """`coefficient` times the mean of the layers' S at `scope`."""
-        return self.coefficient * self._layer_mean("scoped_score")
+        """`coefficient` times the loss in its own `convention` and `scope`."""
+        if not self.coefficient:
+            return 0.0
+        layers = self._busy_layers
+        if any(layer.local_score_sum is None for layer in layers):
+            return self.coefficient * self.loss_in(self.convention)
+        scores = [(layer.local_score_sum or 0) / layer.tokens for layer in layers]
+        return self.coefficient * self._combined(self.convention, scores)
 
     @computed_field
     @property
@@ -68,7 +76,45 @@ class Record(BaseModel):
     @computed_field
     @property
     def weighted_z_loss(self) -> float:
-        return self.z_coefficient * self.z_loss
+        layers = self._busy_layers
+        weights = CONVENTIONS[self.convention].weights([layer.name for layer in layers])
+        return self.z_coefficient * sum(map(mul, weights, (layer.z_loss for layer in layers)))
+
+    @property
+    def dropped_share(self) -> float:
+        """The share of all layers' choices that did not run."""
+        chosen = sum(sum(layer.counts) for layer in self.layers)
+        return sum(layer.dropped for layer in self.layers) / max(chosen, 1)
+
+    def loss_in(self, convention: ConventionName) -> float:
+        """The loss of all these tokens together, with no coefficient, as that library computes it.
+
+        NaN if the record lacks the counts that it needs, or its layers cannot be pooled.
+        """
+        rules, layers = convention_named(convention), self._busy_layers
+        counts = [getattr(layer, rules.counted(layer.top_k)) for layer in layers]
+        if None in counts:
+            return math.nan
+        for pool in rules.pools([layer.name for layer in layers]) if rules.shares_counts else ():
+            if len({(layers[index].num_experts, layers[index].top_k) for index in pool}) > 1:
+                return math.nan
+            shared = list(map(sum, zip(*(counts[index] for index in pool), strict=True)))
+            for index in pool:
+                counts[index] = shared
+        return self._combined(convention, map(LayerRecord.score_with, layers, counts))
+
+    def even_loss_in(self, convention: ConventionName) -> float:
+        """What `loss_in` would be at even load."""
+        return self._combined(convention, [1] * len(self._busy_layers))
+
+    def _combined(self, convention: ConventionName, scores: Iterable[float]) -> float:
+        rules, layers = convention_named(convention), self._busy_layers
+        terms = zip(rules.weights([layer.name for layer in layers]), layers, scores, strict=True)
+        return sum(weight * rules.scale(layer.top_k) * score for weight, layer, score in terms)
+
+    @property
+    def _busy_layers(self) -> list[LayerRecord]:
+        return [layer for layer in self.layers if layer.tokens]
 
     def judge(self) -> "Judgement":
         """What is wrong with the routing, beyond what chance explains with this many tokens."""
@@ -84,7 +130,7 @@ class Record(BaseModel):
         return self
 
     def _layer_mean(self, figure: str) -> float:
-        values = [getattr(layer, figure) for layer in self.layers if layer.tokens]
+        values = [getattr(layer, figure) for layer in self._busy_layers]
         return sum(values) / max(len(values), 1)
 
     def __add__(self, other: "Record") -> "Record":

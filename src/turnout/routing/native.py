@@ -27,7 +27,7 @@ def best_experts(scores: Tensor, top_k: int) -> Tensor:
 
 
 def tally(routing: Routing) -> Tensor:
-    sums = routing.probs.new_empty(2 + 3 * routing.num_experts, dtype=torch.float64)
+    sums = routing.probs.new_empty(2 + 5 * routing.num_experts, dtype=torch.float64)
     call, _alive = _pack(routing.logits, routing.probs, routing.experts, routing.mask, routing.dropped)
     status = load_library().functions.turnout_tally(call, sums.data_ptr())
     if status == BAD_EXPERT:

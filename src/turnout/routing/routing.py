@@ -1,6 +1,6 @@
 """`Routing`: one layer's decisions in one pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Float, Int64
@@ -19,13 +19,16 @@ class Routing:
         logits: the router's raw scores, in float32 or wider.
         probs: each token's distribution over the experts.
         experts: the chosen experts, before any capacity limit. Padding has -1. Turnout's routers
-            put the best first.
+            put the best first. Expert choice has a slot for every expert, and -1 in those not taken.
         gates: the weight applied to each choice, and 0 for one that did not run.
         mask: True for real tokens. None if there is no padding.
-        dropped: True for choices that a capacity limit turned away. None if there is no limit.
+        dropped: True for choices that did not run, because of a capacity limit or GShard's lottery.
+            None if there is neither.
         rule: the name of the routing rule.
         ranking: the scores with their selection bias, if there is one. A router may also limit its
             choice to some groups of experts, which this does not show.
+        smooth_load: each expert's chance of being chosen under fresh noise, if the router adds noise.
+        replayed: whether the choices were given by `replay`.
     """
 
     logits: Float[Tensor, "*tokens num_experts"]
@@ -36,6 +39,8 @@ class Routing:
     dropped: Bool[Tensor, "*tokens top_k"] | None = None
     rule: str = "custom"
     ranking: Float[Tensor, "*tokens num_experts"] | None = None
+    smooth_load: Float[Tensor, "*tokens num_experts"] | None = None
+    replayed: bool = False
 
     @property
     def num_experts(self) -> int:
@@ -51,6 +56,24 @@ class Routing:
         if self.dropped is None:
             return self.experts
         return self.experts.masked_fill(self.dropped, NO_EXPERT)
+
+
+def with_padding(routing: Routing, real: Bool[Tensor, "*tokens"]) -> Routing:
+    """All but the `real` tokens become padding."""
+    padding = ~real[..., None] if routing.mask is None else ~(real & routing.mask)[..., None]
+    return replace(
+        routing,
+        experts=routing.experts.masked_fill(padding, NO_EXPERT),
+        gates=routing.gates.masked_fill(padding, 0),
+        mask=~padding[..., 0],  # a copy, because it is read later and callers reuse their buffers
+    )
+
+
+def with_drops(routing: Routing, dropped: Bool[Tensor, "*tokens top_k"]) -> Routing:
+    dropped = dropped & (routing.experts != NO_EXPERT)
+    if routing.dropped is not None:
+        dropped = dropped | routing.dropped
+    return replace(routing, gates=routing.gates.masked_fill(dropped, 0), dropped=dropped)
 
 
 def check_mask(mask: Tensor | None, token_shape: tuple[int, ...]) -> None:

@@ -35,9 +35,9 @@ def sum_z(
     return sizes.square().sum(dtype=sum_dtype(logits.device))
 
 
-def score_sum(counts: Tensor, counted_tokens: Tensor, top_k: int, prob_sums: Tensor) -> Tensor:
+def score_sum(counts: Tensor, prob_sums: Tensor) -> Tensor:
     """E·Σ fᵢ·(sum of pᵢ), which is S times the number of tokens in `prob_sums`.
 
     The counts may cover more tokens than the probabilities do. Leading axes are separate groups.
     """
-    return (counts * prob_sums).sum(-1) * (counts.shape[-1] / top_k) / counted_tokens.clamp(min=1)
+    return (counts * prob_sums).sum(-1) * counts.shape[-1] / counts.sum(-1).clamp(min=1)

@@ -3,12 +3,22 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from turnout._validation import Settings, reading
+from turnout.balance.biases import BiasUpdate
 from turnout.model.config import DecoderConfig
+from turnout.record.conventions import ConventionName
 from turnout.record.record import Scope
 
 Overrides = Mapping[str, Mapping[str, Any]]  # by section, then by key
@@ -47,12 +57,33 @@ class BalanceConfig(Settings):
     coefficient: NonNegativeFloat = 0.05
     z_coefficient: NonNegativeFloat = 0.0
     scope: Scope = "global"
+    convention: ConventionName = "turnout"
+    importance_coefficient: NonNegativeFloat = 0.0
+    load_coefficient: NonNegativeFloat = 0.0
+    bias_update: BiasUpdate = "auto"
+    bias_rate: NonNegativeFloat = 0.001
 
 
 class RunConfig(Settings):
     model: DecoderConfig = DecoderConfig()
     training: TrainingConfig = TrainingConfig()
     balance: BalanceConfig = BalanceConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_the_bias_to_move(cls, given: Any) -> Any:
+        match given:
+            case {"balance": {"bias_update": "sign" | "quantile"}}:
+                model = given.get("model", {})
+                if isinstance(model, dict) and isinstance(options := model.get("router_options", {}), dict):
+                    return {**given, "model": model | {"router_options": {"selection_bias": True} | options}}
+        return given
+
+    @model_validator(mode="after")
+    def _check_load_loss(self) -> Self:
+        if self.balance.load_coefficient and self.model.router != "noisy_top_k":
+            raise ValueError('load_coefficient needs router = "noisy_top_k"')
+        return self
 
 
 # These leave the model and the order of the text as they are.

@@ -37,6 +37,10 @@ class RunFolder:
         return self.path / "report.html"
 
     @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
     def audit(self) -> Path:
         return self.path / "audit.json"
 
@@ -79,6 +83,8 @@ class RunFolder:
             )
 
     def clear(self) -> None:
+        for events in self.tensorboard.glob("events.out.tfevents.*") if self.checkpoint.exists() else ():
+            events.unlink()
         for file in reversed(self.files):  # the checkpoint goes last, as it marks the others as a run's
             file.unlink(missing_ok=True)
 

@@ -22,6 +22,7 @@ class StepMetrics(BaseModel):
     learning_rate: float
     weighted_loss: float
     z_loss: float
+    dropped_share: float = 0.0
     scores: list[float]
     max_loads: list[float]
 

@@ -90,6 +90,7 @@ class Run:
             learning_rate=training.learning_rate_at(step),
             weighted_loss=result.record.weighted_loss,
             z_loss=result.record.z_loss,
+            dropped_share=result.record.dropped_share,
             scores=[layer.score for layer in result.record.layers],
             max_loads=[layer.max_load for layer in result.record.layers],
         )

@@ -1,8 +1,11 @@
 """`Trainer`: a model, its optimiser and its text, one step at a time. It touches no files."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,13 +35,11 @@ class Trainer:
         self.windows = TrainingWindows(parts, config.model.context, training.seed)
         model.activation_checkpointing = training.activation_checkpointing
         self.balancer = Balancer(model, **config.balance.model_dump()) if config.model.moe_layers else None
-        parameters = list(model.named_parameters())
+        parameters = dict(model.named_parameters())
+        matrices = {name: p for name, p in parameters.items() if p.dim() > 1 and ".polynorm." not in name}
         groups = [
-            {
-                "params": [(name, p) for name, p in parameters if p.dim() > 1],
-                "weight_decay": training.weight_decay,
-            },
-            {"params": [(name, p) for name, p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+            {"params": list(matrices.items()), "weight_decay": training.weight_decay},
+            {"params": [pair for pair in parameters.items() if pair[0] not in matrices], "weight_decay": 0.0},
         ]
         self.optimizer = torch.optim.AdamW(groups, betas=(training.beta1, training.beta2), fused=True)
 
@@ -65,11 +66,13 @@ class Trainer:
         size = training.accumulate * training.batch_size
         windows = self.windows.batch((step - 1) * size, size).to(self.device)
         self.optimizer.zero_grad()
-        loss = float(
-            torch.stack([self._backward(part) for part in windows.chunk(training.accumulate)]).mean()
-        )
+        with self._noise_of(step):
+            losses = [self._backward(part) for part in windows.chunk(training.accumulate)]
+        loss = float(torch.stack(losses).mean())
         grad_norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), training.clip_norm))
-        record = self.balancer.step() if self.balancer else Record(layers=[])
+        record = (
+            self.balancer.step(update=math.isfinite(loss + grad_norm)) if self.balancer else Record(layers=[])
+        )
         _check_finite(loss=loss, gradient_norm=grad_norm, z_loss=record.z_loss)
         for group in self.optimizer.param_groups:
             group["lr"] = training.learning_rate_at(step)
@@ -86,8 +89,17 @@ class Trainer:
                 max_tokens=max_tokens,
             )
         _check_finite(validation_loss=result.loss.mean)
-        weights = self.config.balance.model_dump(include={"coefficient", "z_coefficient"})
+        weights = self.config.balance.model_dump(include={"coefficient", "z_coefficient", "convention"})
         return Evaluation(result.domains, result.record.model_copy(update=weights))
+
+    @contextmanager
+    def _noise_of(self, step: int) -> Iterator[None]:
+        """The routers' noise follows from the seed and the step, so that a resumed run repeats it."""
+        seed = int(np.random.SeedSequence([self.config.training.seed, step]).generate_state(1)[0])
+        is_cpu = self.device.type == "cpu"
+        with torch.random.fork_rng([] if is_cpu else [self.device], device_type=self.device.type):
+            (torch.default_generator.manual_seed if is_cpu else torch.manual_seed)(seed)
+            yield
 
     def _backward(self, windows: Tensor) -> Tensor:
         """Add one micro-batch's share of the gradient, and return its task loss."""

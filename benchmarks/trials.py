@@ -1,0 +1,109 @@
+"""One training run of an experiment, and a store of them that survives an interruption."""
+
+import json
+import multiprocessing
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from turnout.model.decoder import Decoder
+from turnout.train.config import RunConfig
+from turnout.train.corpus import Corpus
+from turnout.train.evaluation import evaluate
+from turnout.train.text import find_domains
+from turnout.train.tokenizers import load_tokenizer
+from turnout.train.trainer import Trainer
+
+LAST_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Each max/mean is that of the worst layer. What belongs to a batch is a mean over the last steps."""
+
+    loss: float
+    tokens: int
+    max_load: float
+    unused: int
+    dropped_share: float
+    training_text_max_load: float  # on as many tokens as the validation text has
+    batch_max_load: float
+    batch_dropped_share: float
+    curve: list[tuple[int, float, float]]  # steps, seconds of training, validation loss
+
+
+def run_trial(text: Path, config: RunConfig, *, checks: int = 1) -> Outcome:
+    """It trains as `turnout train` does, and validates `checks` times on the whole validation text."""
+    training, tokenizer = config.training, load_tokenizer(config.training.tokenizer)
+    corpus = Corpus.build(find_domains([text]), tokenizer)
+    torch.manual_seed(training.seed)
+    trainer = Trainer(Decoder(config.model, tokenizer.vocabulary), config, corpus)
+    seconds, curve, batches = 0.0, [], []
+    for step in range(1, training.steps + 1):
+        start = time.perf_counter()
+        batches = [*batches[1 - LAST_STEPS :], trainer.step(step).record]
+        seconds += time.perf_counter() - start
+        if step * checks // training.steps > len(curve):
+            validation = trainer.validate(training.final_eval_tokens)
+            curve.append((step, seconds, validation.loss.mean))
+    tokens, record = validation.loss.tokens, validation.record
+    familiar = dict(zip(corpus.domains, corpus.split()[0], strict=True))
+    on_training_text = evaluate(trainer.model, familiar, batch_size=training.batch_size, max_tokens=tokens)
+
+    def worst(record):
+        return max((layer.max_load for layer in record.layers), default=1.0)
+
+    return Outcome(
+        loss=validation.loss.mean,
+        tokens=tokens,
+        max_load=worst(record),
+        unused=sum(layer.unused for layer in record.layers),
+        dropped_share=record.dropped_share,
+        training_text_max_load=worst(on_training_text.record),
+        batch_max_load=fmean(map(worst, batches)),
+        batch_dropped_share=fmean(batch.dropped_share for batch in batches),
+        curve=curve,
+    )
+
+
+class Trials:
+    """Outcomes by their settings, in a file of JSON lines. A trial that is there is not run again."""
+
+    def __init__(self, text: Path, file: Path) -> None:
+        self._text, self._file = text, file
+        lines = file.read_text().splitlines() if file.exists() else []
+        self._known = {row["key"]: Outcome(**row["outcome"]) for row in map(json.loads, lines)}
+
+    def __getitem__(self, config: RunConfig) -> Outcome:
+        return self._known[self._key(config)]
+
+    def run(self, configs: Iterable[RunConfig], processes: int) -> None:
+        """Side by side on one thread each, so their times mean nothing."""
+        pending = {key: config for config in configs if (key := self._key(config)) not in self._known}
+        with multiprocessing.get_context("spawn").Pool(processes, torch.set_num_threads, (1,)) as pool:
+            outcomes = pool.imap(partial(run_trial, self._text), pending.values())
+            for done, (key, outcome) in enumerate(zip(pending, outcomes, strict=True), start=1):
+                self._keep(key, outcome)
+                print(f"{done} of {len(pending)} runs", file=sys.stderr, flush=True)
+
+    def timed(self, config: RunConfig, checks: int) -> Outcome:
+        """Alone, on all threads."""
+        key = f"{self._key(config)} timed {checks}"
+        if key not in self._known:
+            self._keep(key, run_trial(self._text, config, checks=checks))
+        return self._known[key]
+
+    def _key(self, config: RunConfig) -> str:
+        return f"{self._text.name} {config.model_dump_json()}"
+
+    def _keep(self, key: str, outcome: Outcome) -> None:
+        self._known[key] = outcome
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        with self._file.open("a") as file:
+            file.write(json.dumps({"key": key, "outcome": asdict(outcome)}) + "\n")

@@ -1,0 +1,19 @@
+"""The routing rules. Give one to `MoE(router=...)`, by name or built with its own options."""
+
+from turnout.routing.expert_choice import ExpertChoiceRouter
+from turnout.routing.gshard import GShardRouter
+from turnout.routing.noisy_top_k import NoisyTopKRouter
+from turnout.routing.router import Router
+from turnout.routing.sigmoid import SigmoidRouter
+from turnout.routing.switch import SwitchRouter
+from turnout.routing.top_k import TopKRouter
+
+__all__ = [
+    "ExpertChoiceRouter",
+    "GShardRouter",
+    "NoisyTopKRouter",
+    "Router",
+    "SigmoidRouter",
+    "SwitchRouter",
+    "TopKRouter",
+]

@@ -1,0 +1,39 @@
+"""Expert-choice routing (Zhou et al. 2022, arXiv:2202.09368)."""
+
+from typing import Unpack
+
+import torch
+from torch import Tensor
+
+from turnout.routing.router import Router, RouterOptions
+from turnout.routing.routing import NO_EXPERT
+from turnout.routing.sums import sum_dtype
+
+
+class ExpertChoiceRouter(Router):
+    """Each expert takes the round(`top_k`·T/E) likeliest of a call's T real tokens, and at least one.
+
+    So `top_k` is the mean number of experts per token. The gates are the probabilities. The load is even
+    by construction, but a token's route depends on all the others, and some tokens get no expert.
+    """
+
+    rule = "expert_choice"
+    is_causal = False
+
+    def __init__(self, d_model: int, num_experts: int, top_k: int, **options: Unpack[RouterOptions]) -> None:
+        if options.get("selection_bias"):
+            raise ValueError("expert choice takes no selection bias: its load is even already")
+        options["renormalize"] = bool(options.get("renormalize"))
+        super().__init__(d_model, num_experts, top_k, **options)
+
+    def choose(self, ranking: Tensor, mask: Tensor | None) -> Tensor:
+        """[*tokens, num_experts]: slot e holds e if that expert took the token."""
+        probs = ranking.softmax(-1).reshape(-1, self.num_experts)
+        real = torch.ones_like(probs[:, :1], dtype=torch.bool) if mask is None else mask.reshape(-1, 1)
+        order = probs.masked_fill(~real, -1).argsort(dim=0, descending=True, stable=True)
+        tokens = real.sum(dtype=sum_dtype(real.device))
+        seats = (tokens * self.top_k / self.num_experts).round().clamp(min=1)
+        is_seated = torch.arange(len(probs), device=probs.device)[:, None].expand_as(order) < seats
+        taken = torch.zeros_like(order, dtype=torch.bool).scatter(0, order, is_seated) & real
+        numbers = torch.arange(self.num_experts, device=probs.device)
+        return numbers.where(taken, NO_EXPERT).view(ranking.shape)

@@ -1,0 +1,158 @@
+"""`Router`: the steps that every routing rule shares."""
+
+from typing import Any, Self, TypedDict
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int64
+from torch import Tensor, nn
+
+from turnout._validation import check_sizes
+from turnout.routing.routing import NO_EXPERT, Routing, with_padding
+from turnout.routing.selection import best_experts
+
+SMALLEST_SUM = 1e-20  # of gates. A token with none must not divide by 0.
+
+
+class RouterOptions(TypedDict, total=False):
+    renormalize: bool | None
+    selection_bias: bool
+    device: torch.device | str | None
+    dtype: torch.dtype | None
+
+
+class Router(nn.Module):
+    """Softmax top-k, in four steps: `project`, `score`, `choose` and `weigh`.
+
+    Override any of them for a rule of your own. Padding, capacity, the selection bias, the losses and
+    `replay` then work as they do here.
+
+    Args:
+        renormalize: whether a token's gates are scaled to sum to 1. By default only for `top_k` > 1:
+            a single gate would be constant, and the task would give the router no gradient.
+        selection_bias: whether each expert has a bias, which helps to choose it and never weights it.
+            `Balancer` moves it. It stays in float32 or wider when the model is cast.
+
+    Attributes:
+        rule: the rule's name in records.
+        is_causal: False if a token's route depends on later tokens.
+        drop_order: the order that a capacity limit uses, unless the layer names another.
+    """
+
+    rule = "custom"
+    is_causal = True
+    drop_order = "position"
+    selection_bias: Tensor | None
+
+    def __init__(
+        self,
+        d_model: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        renormalize: bool | None = None,
+        selection_bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(d_model=d_model, num_experts=num_experts, top_k=top_k)
+        if top_k > num_experts:
+            raise ValueError(f"top_k is {top_k}, but there are only {num_experts} experts to choose from")
+        self.d_model, self.num_experts, self.top_k = d_model, num_experts, top_k
+        self.renormalize = top_k > 1 if renormalize is None else renormalize
+        self.weight = nn.Parameter(torch.empty(num_experts, d_model, device=device, dtype=dtype))
+        bias = self.weight.new_empty(num_experts, dtype=_wide(self.weight)) if selection_bias else None
+        self.register_buffer("selection_bias", bias)
+        Router.reset_parameters(self)  # a subclass has not yet made its own
+
+    def reset_parameters(self) -> None:
+        nn.init.uniform_(self.weight, -(self.d_model**-0.5), self.d_model**-0.5)
+        if self.selection_bias is not None:
+            self.selection_bias.zero_()
+
+    def project(self, x: Float[Tensor, "*tokens d_model"]) -> Float[Tensor, "*tokens num_experts"]:
+        """The logits."""
+        return wide_linear(x, self.weight)
+
+    def score(self, logits: Float[Tensor, "*tokens num_experts"]) -> Float[Tensor, "*tokens num_experts"]:
+        """Scores between 0 and 1. A token's scores, normalised, are its probabilities."""
+        return logits.softmax(-1)
+
+    def choose(
+        self, ranking: Float[Tensor, "*tokens num_experts"], mask: Bool[Tensor, "*tokens"] | None
+    ) -> Int64[Tensor, "*tokens top_k"]:
+        """`ranking` is the logits, or with a selection bias the scores plus that bias."""
+        return best_experts(ranking, self.top_k)
+
+    def weigh(self, chosen_scores: Float[Tensor, "*tokens top_k"]) -> Float[Tensor, "*tokens top_k"]:
+        """The gates. An empty slot scores 0."""
+        return normalized(chosen_scores) if self.renormalize else chosen_scores
+
+    def forward(
+        self,
+        x: Float[Tensor, "*tokens d_model"],
+        mask: Bool[Tensor, "*tokens"] | None = None,
+        experts: Int64[Tensor, "*tokens top_k"] | None = None,
+    ) -> Routing:
+        """`mask` is True for real tokens. `experts` takes the place of `choose`."""
+        return self._route(self.project(zero_padding(x, mask)), mask, experts)
+
+    def _route(self, logits: Tensor, mask: Tensor | None, experts: Tensor | None) -> Routing:
+        scores = self.score(logits)
+        ranking = None if self.selection_bias is None else scores.detach() + self.selection_bias
+        is_full = experts is None and type(self).choose is Router.choose
+        if experts is None:
+            experts = self.choose(logits.detach() if ranking is None else ranking, mask)
+        if is_full:
+            gates = self.weigh(scores.gather(-1, experts))
+        else:
+            is_empty = experts == NO_EXPERT
+            chosen_scores = scores.gather(-1, experts.masked_fill(is_empty, 0)).masked_fill(is_empty, 0)
+            gates = self.weigh(chosen_scores).masked_fill(is_empty, 0)
+        routing = Routing(
+            logits, self._probs(logits, scores), experts, gates, rule=self.rule, ranking=ranking
+        )
+        return routing if mask is None else with_padding(routing, mask)
+
+    def _probs(self, logits: Tensor, scores: Tensor) -> Tensor:
+        return scores if type(self).score is Router.score else normalized(scores)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """bfloat16 would round the bias's small steps away."""
+        before = self.selection_bias
+        super()._apply(fn, recurse)
+        if before is not None and (after := self.selection_bias) is not None and after.dtype != _wide(after):
+            self.selection_bias = before.to(after.device, _wide(after))
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if (bias := self.selection_bias) is not None:  # with `assign` it takes the dtype of the file
+            self.selection_bias = bias.to(_wide(bias))
+
+    def extra_repr(self) -> str:
+        bias = "" if self.selection_bias is None else ", selection_bias=True"
+        return f"num_experts={self.num_experts}, top_k={self.top_k}, renormalize={self.renormalize}{bias}"
+
+
+def normalized(values: Tensor) -> Tensor:
+    return values / values.sum(-1, keepdim=True).clamp(min=SMALLEST_SUM)
+
+
+def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Padding may hold NaN, which would reach a weight's gradient."""
+    return x if mask is None else x.masked_fill(~mask[..., None], 0)
+
+
+def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """In at least float32, also under autocast: bfloat16 logits tie often, and ties skew the load."""
+    wide = _wide(x)
+    if not torch._C._is_any_autocast_enabled():
+        return F.linear(x.to(wide), weight.to(wide))
+    with torch.autocast(x.device.type, enabled=False):
+        return F.linear(x.to(wide), weight.to(wide))
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

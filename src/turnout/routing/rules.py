@@ -1,0 +1,24 @@
+"""The routers by name."""
+
+from turnout.routing.expert_choice import ExpertChoiceRouter
+from turnout.routing.gshard import GShardRouter
+from turnout.routing.noisy_top_k import NoisyTopKRouter
+from turnout.routing.router import Router
+from turnout.routing.sigmoid import SigmoidRouter
+from turnout.routing.switch import SwitchRouter
+from turnout.routing.top_k import TopKRouter
+
+ROUTERS: dict[str, type[Router]] = {
+    "top_k": TopKRouter,
+    "switch": SwitchRouter,
+    "gshard": GShardRouter,
+    "noisy_top_k": NoisyTopKRouter,
+    "sigmoid": SigmoidRouter,
+    "expert_choice": ExpertChoiceRouter,
+}
+
+
+def router_named(name: str) -> type[Router]:
+    if name not in ROUTERS:
+        raise ValueError(f"unknown router {name!r}: choose from {', '.join(ROUTERS)}")
+    return ROUTERS[name]

@@ -1,0 +1,93 @@
+"""Named sets of settings: the routing and layer forms of known models, at the size of a laptop."""
+
+from collections.abc import Callable
+from typing import Any
+
+from turnout.model.config import DecoderConfig
+from turnout.train.config import Overrides, merged, new_config
+
+_SIZES = ("depth", "d_model")
+
+
+def _dense(size: DecoderConfig) -> Overrides:
+    return {"model": {"dense_layers": size.depth}}
+
+
+def _switch(size: DecoderConfig) -> Overrides:
+    experts = {"d_hidden": 3 * size.d_model, "activation": "relu"}
+    return {"model": {"router": "switch", "capacity_factor": 1.25, **experts}}
+
+
+def _mixtral(size: DecoderConfig) -> Overrides:
+    """Its published coefficient, in the convention that transformers reads it in."""
+    return {"balance": {"convention": "transformers", "coefficient": 0.02}}
+
+
+def _deepseek_v3(size: DecoderConfig) -> Overrides:
+    return {
+        "model": {
+            "router": "sigmoid",
+            "router_options": {"groups": 4, "top_groups": 2, "scale": 2.5},
+            "num_experts": 32,
+            "top_k": 4,
+            "d_hidden": max(3 * size.d_model // 8, 1),
+            "shared_experts": 1,
+            "dense_layers": min(1, size.depth - 1),
+        },
+        "balance": {"coefficient": 0.0001, "scope": "sequence"},
+    }
+
+
+def _kimi_k3(size: DecoderConfig) -> Overrides:
+    return {
+        "model": {
+            "router": "sigmoid",
+            "num_experts": 64,
+            "top_k": 4,
+            "d_hidden": max(3 * size.d_model // 8, 1),
+            "d_latent": max(size.d_model // 2, 1),
+            "latent_norm": True,
+            "activation": "capped_swiglu",
+            "shared_experts": 2,
+            "dense_layers": min(1, size.depth - 1),
+        },
+        "balance": {"coefficient": 0.0, "bias_update": "quantile"},
+    }
+
+
+PRESETS: dict[str, Callable[[DecoderConfig], Overrides]] = {
+    "dense": _dense,
+    "switch": _switch,
+    "mixtral": _mixtral,
+    "deepseek-v3": _deepseek_v3,
+    "kimi-k3": _kimi_k3,
+}
+BALANCERS: dict[str, dict[str, Any]] = {
+    "none": {"coefficient": 0.0, "bias_update": "none"},
+    "loss": {"bias_update": "none"},
+    "bias": {"coefficient": 0.0, "bias_update": "sign"},
+    "quantile": {"coefficient": 0.0, "bias_update": "quantile"},
+}
+
+
+def with_presets(
+    given: Overrides,
+    *,
+    preset: str | None = None,
+    balancer: str | None = None,
+    saved: Overrides | None = None,
+) -> Overrides:
+    """What is `given` wins over the preset. Its widths follow the size that is given, or else `saved`."""
+    for kind, name, known in (("preset", preset, PRESETS), ("balancer", balancer, BALANCERS)):
+        if name is not None and name not in known:
+            raise ValueError(f"unknown {kind} {name!r}: choose from {', '.join(known)}")
+    base: dict[str, dict[str, Any]] = {"model": {}}
+    if preset is not None:
+        model = merged(saved or {}, given)["model"]
+        size = new_config({"model": {key: model[key] for key in _SIZES if key in model}}).model
+        base |= {section: dict(values) for section, values in PRESETS[preset](size).items()}
+    if given.get("model", {}).get("router") not in (None, base["model"].get("router")):
+        base["model"].pop("router_options", None)  # they belong to the preset's router
+    if balancer is None:
+        return merged(base, given)
+    return merged({"model": base["model"]}, given, {"balance": BALANCERS[balancer]})

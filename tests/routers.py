@@ -7,9 +7,9 @@ from torch import nn
 from turnout import MoE, Routing, watch
 
 
-def steered(num_experts=2, top_k=1):
+def steered(num_experts=2, top_k=1, **options):
     """Its input is its router's logits."""
-    layer = MoE(num_experts, 4, num_experts, top_k)
+    layer = MoE(num_experts, 4, num_experts, top_k, **options)
     with torch.no_grad():
         layer.router.weight.copy_(torch.eye(num_experts))
     return layer
@@ -42,7 +42,11 @@ class Stack(nn.Module):
 
 
 def gradients(model):
-    return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+    return {
+        name: parameter.grad.clone()
+        for name, parameter in model.named_parameters()
+        if parameter.grad is not None
+    }
 
 
 def assert_same_gradients(actual, expected):
@@ -86,3 +90,23 @@ def record_of(*layer_logits, top_k=1, sequence_ids=None):
         for layer, logits in zip(layers, layer_logits, strict=True):
             layer(logits)
     return seen.record(detail=True)
+
+
+ROUTER_TOP_K = {"top_k": 3, "switch": 1, "gshard": 2, "noisy_top_k": 3, "sigmoid": 3, "expert_choice": 3}
+
+
+def layer_with(router, **options):
+    return MoE(12, 10, 8, ROUTER_TOP_K[router], router=router, causal=False, **options)
+
+
+def dense_gates(routing):
+    """[tokens, experts], with 0 where an expert did not run."""
+    zeros = torch.zeros_like(routing.probs)
+    return zeros.scatter_add(-1, routing.experts.clamp(min=0), routing.gates).flatten(0, -2)
+
+
+def routed(layer, x, mask=None):
+    """The output and the routing."""
+    with watch(layer) as seen:
+        y = layer(x, mask)
+    return y, seen.routings["moe"][0]

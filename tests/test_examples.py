@@ -52,7 +52,7 @@ def test_the_hugging_face_page_runs(workspace, capsys):
 
 
 def test_the_manual_lists_the_defaults():
-    assert tomllib.loads(code_in("docs/training.md", "toml")) == RunConfig().model_dump()
+    assert tomllib.loads(code_in("docs/training.md", "toml")) == RunConfig().model_dump(exclude_none=True)
 
 
 def test_fine_tuning_saves_an_adapter_that_stock_peft_loads(workspace, capsys, monkeypatch):

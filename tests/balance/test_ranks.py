@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tests.routers import Stack, assert_same_gradients, gradients
-from turnout import Balancer, Record, watch
+from turnout import Balancer, MoE, Record, watch
 
 SHARES = {
     2: {"uneven": [(0, 3), (3, 16)], "idle": [(0, 16), (16, 16)], "repeated": [(0, 16)] * 2},
@@ -30,6 +30,27 @@ def one_step(tokens, ranks):
         (task_loss + balancer.loss(seen)).backward()
         record = balancer.step()
     return gradients(model), record
+
+
+def other_balancers(tokens, ranks):
+    """The gradients of two steps, and the biases after them."""
+    torch.manual_seed(0)
+    model, x, results = Stack(), torch.randn(16, 8) + 1, {}
+    model.layers = torch.nn.ModuleList(MoE(8, 6, 4, 2, router=name) for name in ("sigmoid", "noisy_top_k"))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
+    model.eval()  # the noise would differ between layouts
+    for rule, convention in (("sign", "deepspeed"), ("quantile", "transformers")):
+        options = {"importance_coefficient": 0.3, "bias_update": rule, "convention": convention}
+        balancer = Balancer(wrapped, scope="global", **options)
+        noisy = Balancer(model.layers[1], scope="global", coefficient=0, load_coefficient=0.2)
+        model.zero_grad()
+        with watch(wrapped) as seen:
+            task_loss = wrapped(x[slice(*tokens)]).sum() * 0
+        (task_loss + balancer.loss(seen) + noisy.loss(seen)).backward()
+        balancer.step()
+        results |= {f"{rule} {name}": grad for name, grad in gradients(model).items()}
+        results[rule] = model.layers[0].router.selection_bias.clone()
+    return results
 
 
 def only_the_first_rank_submits(rank):
@@ -61,6 +82,9 @@ def test_the_layout_changes_neither_gradient_nor_record(ranks, tmp_path):
         copies = ranks if name == "repeated" else 1
         for rank in range(ranks):
             assert_same_gradients(torch.load(tmp_path / f"{name}{rank}.pt"), expected_gradients)
+            assert_same_gradients(
+                torch.load(tmp_path / f"{name}{rank}.other.pt"), other_balancers((0, 16), 1)
+            )
             record = Record.load(tmp_path / f"{name}{rank}.json")
             assert record.layers[1].counts == [copies * count for count in expected.layers[1].counts]
             assert record.weighted_loss == pytest.approx(expected.weighted_loss)
@@ -74,6 +98,7 @@ if __name__ == "__main__":
     for name, shares in SHARES[ranks].items():
         rank_gradients, rank_record = one_step(shares[rank], ranks)
         torch.save(rank_gradients, f"{folder}/{name}{rank}.pt")
+        torch.save(other_balancers(shares[rank], ranks), f"{folder}/{name}{rank}.other.pt")
         rank_record.save(f"{folder}/{name}{rank}.json")
     only_the_first_rank_submits(rank)
     dist.destroy_process_group()

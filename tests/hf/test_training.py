@@ -195,3 +195,25 @@ def test_lora_on_the_experts_reloads_in_stock_peft(tmp_path, family, freeze):
         < 1e-3
         < relative_error(reloaded, untuned)
     )
+
+
+@pytest.mark.parametrize(("options", "moves"), [({}, True), ({"freeze_routers": True}, False)])
+def test_selection_biases_move_once_in_a_step(tmp_path, options, moves):
+    model = tiny_model("deepseek_v3")
+    bias = model.model.layers[0].mlp.gate.e_score_correction_bias
+    before = bias.clone()
+    trainer = new_trainer(model, UNEVEN, tmp_path, accumulation=4)
+    turnout.hf.balance(trainer, coefficient=0, **options)
+    trainer.train()
+    assert (bias - before).abs().max() == pytest.approx(0.001 * moves, abs=1e-7)
+
+
+def test_an_adapter_leaves_the_biases_that_it_would_not_save(tmp_path):
+    model = get_peft_model(tiny_model("deepseek_v3"), LoraConfig(target_modules=["o_proj"]))
+    bias = model.base_model.model.model.layers[0].mlp.gate.e_score_correction_bias
+    before, trainer = bias.clone(), new_trainer(model, UNEVEN, tmp_path)
+    with pytest.raises(ValueError, match="does not save selection biases"):
+        turnout.hf.balance(trainer, bias_update="sign")
+    turnout.hf.balance(trainer)
+    trainer.train()
+    assert torch.equal(bias, before)

@@ -86,7 +86,7 @@ class _Run:
         return self._tokenizer.decode(tokens)
 
     def load(self) -> nn.Module:
-        return self._checkpoint.load_model(self._device, self._dtype)[0].eval()
+        return self._checkpoint.load_model(self._device, self._dtype)[0]
 
     def run(self, model: nn.Module, tokens: Tensor, mask: Tensor) -> None:
         model(tokens.to(self._device), mask.to(self._device))

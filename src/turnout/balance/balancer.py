@@ -1,6 +1,5 @@
 """`Balancer`: the balancing loss of a whole model, and the record of each optimiser step."""
 
-import math
 from itertools import chain
 from typing import get_args
 from weakref import WeakKeyDictionary
@@ -38,8 +37,9 @@ class Balancer:
             "transformers".
         importance_coefficient, load_coefficient: weights on CV² of each expert's summed gates, and of
             its smooth load under the noisy top-k router (Shazeer et al. 2017).
-        bias_update: "sign" moves each bias by `bias_rate` towards even load, and "quantile" sets it to
-            what would have given even load. "auto" is "sign" if there are biases, and "none" leaves them.
+        bias_update: "sign" moves each bias a fixed step towards even load, and "quantile" to what would
+            have given even load. "auto" is "sign" if there are biases, and "none" leaves them.
+        bias_rate: that step, by default 0.001. For "quantile" the share of the way to go, by default 1.
         process_group: the ranks that hold these layers. By default all, if there are several. Each
             must call `step`, and at global scope `loss`, equally often.
     """
@@ -55,7 +55,7 @@ class Balancer:
         importance_coefficient: float = 0.0,
         load_coefficient: float = 0.0,
         bias_update: BiasUpdate = "auto",
-        bias_rate: float = 0.001,
+        bias_rate: float | None = None,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         self.coefficient, self.z_coefficient = coefficient, z_coefficient
@@ -80,9 +80,8 @@ class Balancer:
     def _choose_biases(self, update: BiasUpdate) -> None:
         if update not in get_args(BiasUpdate):
             raise ValueError(f"unknown bias_update {update!r}: choose from {', '.join(get_args(BiasUpdate))}")
-        if not 0 <= self.bias_rate < math.inf:
-            raise ValueError(f"bias_rate must be a finite number of at least 0, got {self.bias_rate}")
-        self._is_quantile = update == "quantile"
+        self._rule_class = QuantileRule if update == "quantile" else SignRule
+        self._bias_rule()
         places = {index: layer.bias_place for index, layer in enumerate(self._layers) if update != "none"}
         self._biases = {index: place for index, place in places.items() if place is not None}
         if update in ("sign", "quantile") and not self._biases:
@@ -93,9 +92,8 @@ class Balancer:
         if len(set(self._biases.values())) < len(self._biases):
             raise ValueError("several layers share one selection bias: give each a router of its own")
 
-    @property
     def _bias_rule(self) -> BiasRule:
-        return QuantileRule() if self._is_quantile else SignRule(self.bias_rate)
+        return self._rule_class(self.bias_rate)
 
     def _begin_step(self) -> None:
         # On this rank: each layer's tally, all layers' score sums, and what the rule gathered for each bias.
@@ -166,7 +164,7 @@ class Balancer:
         device = next(self._model.parameters()).device
         tallies = [tally([], layer.num_experts, device) for layer in self._layers]
         gathered = (
-            self._bias_rule.gather([], wide_bias(*place).flatten()) for place in self._biases.values()
+            self._bias_rule().gather([], wide_bias(*place).flatten()) for place in self._biases.values()
         )
         return [*tallies, tallies[0].new_zeros(len(tallies)), *gathered]
 
@@ -175,7 +173,7 @@ class Balancer:
         for (index, place), sums in zip(self._biases.items(), gathered, strict=True):
             bias = wide_bias(*place)
             counts = part_of(tallies[index], "counts").to(bias.device)
-            bias.copy_(self._bias_rule.moved(bias.flatten(), counts, sums).view_as(bias))
+            bias.copy_(self._bias_rule().moved(bias.flatten(), counts, sums).view_as(bias))
 
     def _own_passes(self, seen: Seen) -> list[list[Pass]]:
         if not isinstance(seen, Seen):
@@ -224,7 +222,7 @@ class Balancer:
             for usage, sums in zip(counted[count:], counted, strict=False)
         ]
         loss = objective.loss(routings, score_sums, latest[:count], (usages, mean_usages), ranks)
-        rule = self._bias_rule
+        rule = self._bias_rule()
         gathered = (
             rule.gather(routings[i], wide_bias(*place).flatten()) for i, place in self._biases.items()
         )

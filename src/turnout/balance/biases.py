@@ -1,5 +1,6 @@
 """The rules that move a selection bias. Each gathers sums that add over micro-batches and ranks."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
@@ -8,7 +9,6 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from turnout.routing.routing import NO_EXPERT, Routing
-from turnout.routing.selection import best_experts
 from turnout.routing.sums import sum_dtype
 
 BiasUpdate = Literal["auto", "sign", "quantile", "none"]
@@ -36,8 +36,10 @@ class BiasRule(Protocol):
 class SignRule:
     """b += rate·sign(mean count − count) (DeepSeek-V3, arXiv:2412.19437)."""
 
-    def __init__(self, rate: float) -> None:
-        self._rate = rate
+    def __init__(self, rate: float | None) -> None:
+        self._rate = 0.001 if rate is None else rate
+        if not 0 <= self._rate < math.inf:
+            raise ValueError(f"bias_rate must be a finite number of at least 0, got {rate}")
 
     def gather(self, routings: Sequence[Routing], bias: Tensor) -> Tensor:
         return bias.new_zeros(0, dtype=sum_dtype(bias.device))
@@ -50,8 +52,14 @@ class QuantileRule:
     """Each bias becomes the one that would have given its expert an even share (Kimi K3).
 
     Expert j is chosen if bⱼ is above the margin aₜ − sₜⱼ, where aₜ is the token's (k+1)-th largest s + b.
-    So the new bⱼ is the k/E quantile of its margins, read from a histogram.
+    So the new bⱼ is the k/E quantile of its margins, read from a histogram. A `rate` below 1 goes only
+    that share of the way, which averages out the noise of small batches.
     """
+
+    def __init__(self, rate: float | None) -> None:
+        self._rate = 1.0 if rate is None else rate
+        if not 0 <= self._rate <= 1:
+            raise ValueError(f"the quantile rule's bias_rate must be from 0 to 1, got {rate}")
 
     @torch.no_grad()
     def gather(self, routings: Sequence[Routing], bias: Tensor) -> Tensor:
@@ -76,7 +84,7 @@ class QuantileRule:
             ends.append(place + 1 - excess)
         low, width = _bins(bias)
         quantiles = (low + width * (ends[0] + ends[1]) / 2).flatten()
-        return (quantiles - quantiles.mean()).where(histogram.any(), bias)
+        return bias + self._rate * (quantiles - quantiles.mean() - bias) * histogram.any()
 
 
 def _bins(bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +97,11 @@ def _margins(routing: Routing, bias: Tensor) -> Tensor:
     ranking, experts = routing.ranking, routing.experts
     if ranking is None:
         raise ValueError("quantile balancing needs the router to put its biased scores in Routing.ranking")
-    gaps = (ranking - ranking.gather(-1, best_experts(ranking, routing.top_k + 1)[..., -1:])).abs()
-    # The side comes from what ran, so that the real load evens out under a group limit too.
     chosen = experts.where(experts != NO_EXPERT, experts.amax(-1, keepdim=True)).clamp(min=0)
-    return bias.to(gaps.device) + gaps.scatter(-1, chosen, -gaps.gather(-1, chosen))
+    last_in = ranking.gather(-1, chosen).amin(-1, keepdim=True)
+    # An expert that ranked higher and was passed over lay outside the allowed groups. It does not set the
+    # bar, and counts as having missed it, so that the real load evens out under a group limit too.
+    others = ranking.masked_fill(ranking > last_in, -math.inf).scatter_(-1, chosen, -math.inf)
+    bar = others.amax(-1, keepdim=True)
+    gaps = (ranking - bar.where(bar.isfinite(), last_in)).abs_()
+    return gaps.scatter_(-1, chosen, -gaps.gather(-1, chosen)).add_(bias.to(gaps.device))

@@ -90,7 +90,7 @@ class Objective:
         self, routings: list[list[Routing]], tallies: list[Tensor], sequence_ids: Tensor | None
     ) -> Float[Tensor, " layers"]:
         """S times the number of tokens in `routings`. `tallies` cover all the tokens in the scope."""
-        sums = {}
+        sums: dict[int, Tensor] = {}
         alone = [[index] for index in range(len(self.layers))]
         for pool in self._pools if self.convention.shares_counts else alone:
             counted = self.convention.counted(self.layers[pool[0]].top_k)

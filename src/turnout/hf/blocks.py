@@ -13,6 +13,8 @@ from turnout.hf.calls import replaced
 from turnout.layer.tap import Tap
 from turnout.routing.routing import NO_EXPERT, Routing
 
+REPLAYED = "_turnout_replayed"  # a block's attribute while a replayed pass runs
+
 
 @dataclass(frozen=True)
 class Captured:
@@ -23,6 +25,7 @@ class Captured:
     experts: Tensor
     gates: Tensor
     bias: Tensor | None
+    replayed: tuple[Tensor, Tensor | None] | None  # the experts and drops that `replay` dictated
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,15 @@ class Block:
         self._shape: tuple[int, ...] = ()
         self._router_output: tuple[Tensor, ...] = ()
 
-    def attach(self, stack: ExitStack) -> None:
+    def keep_router_output(self, stack: ExitStack) -> None:
         # A wrapper, such as PEFT's, may hold several copies of the router, of which one runs.
         children = (getattr(part, self.logits_from, None) for part in self.router.modules())
         sources = [child for child in children if child is not None] if self.logits_from else [self.router]
         for source in dict.fromkeys(sources):
             stack.callback(source.register_forward_hook(self._after_router).remove)
+
+    def attach(self, stack: ExitStack) -> None:
+        self.keep_router_output(stack)
         # Compiled code has no guard on hooks, but has one on this: code compiled without them will not run.
         stack.enter_context(replaced(self.module, "forward", self.module.forward))
         stack.callback(self.module.register_forward_pre_hook(self._before_block).remove)
@@ -83,13 +89,26 @@ class Block:
         if len(args) != 3:
             raise self._unreadable("its experts were not called with (tokens, choices, gates)")
         bias = None if self.bias is None else getattr(*self.bias)
-        self.tap.publish(Captured(self._shape, self._router_output, args[1], args[2], bias))
+        replayed = getattr(self.module, REPLAYED, None)
+        self.tap.publish(Captured(self._shape, self._router_output, args[1], args[2], bias, replayed))
         self._router_output = ()
+
+    def replayed(self, given: tuple[Any, ...], experts: Tensor, is_idle: Tensor) -> tuple[Any, ...]:
+        """The experts' arguments, once the router's `topk` has answered with `experts`."""
+        x, choices, gates = given
+        self._router_output, output = (), self._router_output
+        chosen, _ = self.choices(Captured((), output, choices, gates, None, None), gates)
+        if ((chosen != experts) & ~is_idle).any():
+            raise ValueError(f"{type(self.module).__name__} cannot be replayed: it does not choose by topk")
+        # transformers' own implementations do not all skip this number, so they compute and weigh by 0.
+        if self.choices_from is None and _runs_on_turnout(self.experts):
+            choices = choices.masked_fill(is_idle, self.num_experts)
+        return x, choices, gates.masked_fill(is_idle, 0)
 
     def read(self, captured: Captured) -> Routing:
         logits = self._logits(captured)
         logits = logits.reshape(-1, self.num_experts).to(torch.promote_types(logits.dtype, torch.float32))
-        experts, dropped = self.choices(captured, logits)
+        experts, dropped = captured.replayed or self.choices(captured, logits)
         if experts.shape != (len(logits), self.top_k):
             raise self._unreadable(f"its choices are {list(experts.shape)}, not {[len(logits), self.top_k]}")
         is_whole_input = captured.shape and torch.Size(captured.shape).numel() == len(logits)
@@ -107,6 +126,7 @@ class Block:
             gates if dropped is None else gates.masked_fill(dropped, 0),
             dropped=dropped,
             rule=self.rule,
+            replayed=captured.replayed is not None,
             ranking=None if bias is None or bias.is_meta else self.ranking(logits.detach(), bias.detach()),
         )
 
@@ -133,6 +153,10 @@ class Block:
         return ValueError(f"Turnout cannot read the routing of {type(self.module).__name__}: {reason}")
 
 
+def _runs_on_turnout(experts: nn.Module) -> bool:
+    return getattr(getattr(experts, "config", None), "_experts_implementation", None) == "turnout"
+
+
 class SwitchBlock(Block):
     """Its experts get one-hot rows, which are all zero for a token past the capacity."""
 
@@ -143,6 +167,13 @@ class SwitchBlock(Block):
         # The router chooses among probabilities that it has rounded to the model's dtype.
         wanted = logits.detach().softmax(-1).to(captured.gates.dtype).argmax(-1, keepdim=True)
         return ran.where(seated > 0, wanted), seated == 0
+
+    def replayed(self, given: tuple[Any, ...], experts: Tensor, is_idle: Tensor) -> tuple[Any, ...]:
+        x, seated, gates = given
+        logits, self._router_output = self._router_output[0], ()
+        probs = logits.reshape(-1, self.num_experts).softmax(-1).to(gates.dtype)
+        rows = F.one_hot(experts, self.num_experts).masked_fill(is_idle[..., None], 0)
+        return x, rows.view_as(seated), probs.gather(-1, experts).view_as(gates)
 
 
 class GemmaBlock(Block):

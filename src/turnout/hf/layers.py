@@ -12,6 +12,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from turnout.hf.blocks import SPECIAL_BLOCKS, Block, Scoring
 from turnout.hf.calls import FinishedRows, ModelCalls
+from turnout.hf.replaying import follow
 from turnout.layer.moe import MoE
 from turnout.observe.layers import WatchedLayer
 
@@ -53,6 +54,7 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
                 module,
                 block.router,
                 block.tap,
+                partial(follow, block),
                 read=block.read,
                 hooks=(block, call, finished) if call else (block,),
                 hooks_bring_mask=call is not None,

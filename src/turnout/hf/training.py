@@ -14,7 +14,7 @@ from turnout.balance.balancer import Balancer
 from turnout.hf.calls import replaced
 from turnout.observe.layers import find_layers
 from turnout.observe.watching import watch
-from turnout.record.record import Record, Scope
+from turnout.record.record import Record
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -26,10 +26,8 @@ _OWN_Z_COEFFICIENTS = ("router_z_loss_coef",)
 def balance(
     trainer: "Trainer",
     *,
-    coefficient: float = 0.01,
-    z_coefficient: float = 0.0,
-    scope: Scope = "micro_batch",
     freeze_routers: bool = False,
+    **options: Any,
 ) -> None:
     """Make `trainer` add a `Balancer`'s loss in place of the model's own, and log the load.
 
@@ -39,14 +37,15 @@ def balance(
     Args:
         freeze_routers: stop training the routers' weights, and any adapters on them. Routes can still
             change, because the layers below a router change its input.
+        options: those of `Balancer`. Selection biases stay as they are if the routers are frozen, unless
+            `bias_update` says otherwise, and always under PEFT, whose adapters would not save them.
     """
     if any(isinstance(callback, _Balancing) for callback in trainer.callback_handler.callbacks):
         raise ValueError("this trainer is already balanced: a second call would add the loss twice")
     if trainer.args.n_gpu > 1:
         raise ValueError("nn.DataParallel cannot be watched: start one process for each GPU, with torchrun")
     model: Any = trainer.model
-    new_balancer = partial(Balancer, coefficient=coefficient, z_coefficient=z_coefficient, scope=scope)
-    balancing = _Balancing(trainer, new_balancer, freeze_routers)
+    balancing = _Balancing(trainer, options, freeze_routers)
     balancing.adopt(model)
     trainer.add_callback(balancing)
     # Wrapping the instance's methods, where a subclass would not, also serves Trainer's own subclasses.
@@ -62,14 +61,19 @@ def balance(
 
 
 class _Balancing(TrainerCallback):
-    def __init__(self, trainer: Any, new_balancer: Callable[[nn.Module], Balancer], freeze: bool) -> None:
-        self._trainer, self._new_balancer, self._freeze = trainer, new_balancer, freeze
+    def __init__(self, trainer: Any, options: dict[str, Any], freeze: bool) -> None:
+        self._trainer, self._options, self._freeze = trainer, options, freeze
         self._weights: deque[float] = deque()  # of this step's remaining micro-batches
         self._losses: list[Tensor] | None = None  # of the micro-batch that is running
         self._since_log: Record | None = None
 
     def adopt(self, model: nn.Module) -> None:
-        self._model, self._balancer = model, self._new_balancer(model)
+        update, is_adapted = self._options.get("bias_update", "auto"), hasattr(model, "peft_config")
+        if is_adapted and update in ("sign", "quantile"):
+            raise ValueError("a PEFT adapter does not save selection biases, so moving them would be lost")
+        if update == "auto" and (is_adapted or self._freeze):
+            update = "none"
+        self._model, self._balancer = model, Balancer(model, **self._options | {"bias_update": update})
         for layer in find_layers(model) if self._freeze else ():
             layer.router.requires_grad_(False)
 
@@ -124,7 +128,7 @@ class _Balancing(TrainerCallback):
         return result
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        record = self._balancer.step()
+        record = self._balancer.step(update=not self._trainer.accelerator.optimizer_step_was_skipped)
         self._since_log = record if self._since_log is None else self._since_log + record
 
     def log(self, original: Callable[..., Any], logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:

@@ -101,10 +101,10 @@ class MoE(nn.Module):
         self._tap, self._script = Tap(), Script()
 
     def _new_router(self, router: str | nn.Module, place: dict[str, Any], **options: Any) -> nn.Module:
-        sizes = {"d_model": self.d_model, "num_experts": self.num_experts, "top_k": self.top_k}
+        sizes: dict[str, Any] = {"d_model": self.d_model, "num_experts": self.num_experts, "top_k": self.top_k}
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(router, str):
-            return router_named(router)(*sizes.values(), **given, **place)
+            return router_named(router)(**sizes, **given, **place)
         if not isinstance(router, nn.Module):
             raise TypeError(f"router must be a name or an instance of torch.nn.Module, got {router!r}")
         if given:
@@ -141,12 +141,14 @@ class MoE(nn.Module):
             everyone = rows.new_zeros(len(rows), 1, dtype=torch.int64)
             experts = everyone if mask is None else everyone.masked_fill(~mask.reshape(-1, 1), NO_EXPERT)
             y = y + self.shared(rows, experts, rows.new_ones(len(rows), 1))
+        self._script.guard(y)
         return y.view_as(x)
 
     def _route(self, x: Tensor, mask: Tensor | None) -> Routing:
-        if (route := self._script.route_for(x)) is not None:
-            routing = replace(self.router(x, mask, route.experts), replayed=True)
-            routing = routing if route.dropped is None else with_drops(routing, route.dropped)
+        if (choices := self._script.choices_for(x)) is not None:
+            experts, dropped = choices
+            routing = replace(self._checked(self.router(x, mask, experts), x, mask), replayed=True)
+            routing = routing if dropped is None else with_drops(routing, dropped)
         else:
             routing = self._checked(self.router(x, mask), x, mask)
             routing = routing if self.capacity is None else self.capacity.limit(routing, self.top_k)

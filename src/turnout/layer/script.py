@@ -1,16 +1,18 @@
 """The slot from which a layer takes its routes during a `replay`."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Int64
+from jaxtyping import Bool, Integer
 from torch import Tensor
 
-from turnout.layer.tap import in_backward
+from turnout.layer.tap import in_backward, in_checkpoint
 
 
 class Route(NamedTuple):
-    experts: Int64[Tensor, "*tokens top_k"]
+    layer: str
+    experts: Integer[Tensor, "*tokens top_k"] | None  # None for a layer that was idle in the recording
     dropped: Bool[Tensor, "*tokens top_k"] | None
 
 
@@ -18,6 +20,7 @@ class Script:
     def __init__(self) -> None:
         self.route: Route | None = None
         self._first_node = 0  # autograd's number for the first operation of the replay
+        self._compiled_passes: tuple[Any, ...] = ()  # a linked list, as in a tap
 
     def __reduce__(self) -> tuple[type["Script"], tuple[()]]:
         return Script, ()  # a copy of a layer routes for itself
@@ -25,29 +28,73 @@ class Script:
     def open(self, route: Route) -> None:
         if self.route is not None:
             raise RuntimeError("this model is already being replayed: end that block first")
-        self.route, self._first_node = route, torch.autograd._get_sequence_nr()
+        self.route, self._first_node = route, torch._C._autograd._get_sequence_nr()
 
     def close(self) -> None:
+        while self._compiled_passes:
+            output, will_be_repeated, self._compiled_passes = self._compiled_passes
+            if will_be_repeated:
+                self._insist_on_this_replay(output)
         self.route = None
 
-    def route_for(self, x: Tensor) -> Route | None:
-        """In the leading shape of `x`, and on its device. None if the layer should choose for itself."""
+    def choices_for(self, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
+        """The experts and drops, in the leading shape of `x`. None if the layer should choose for itself."""
         if self.route is None or (not torch.compiler.is_compiling() and self._repeats_an_earlier_pass()):
             return None
-        tokens, recorded = x.shape[:-1], self.route.experts.shape[:-1]
+        name, experts, dropped = self.route
+        if experts is None:
+            raise ValueError(f"layer {name!r} ran, but the routes have nothing for it")
+        tokens, recorded = x.shape[:-1], experts.shape[:-1]
         if tokens.numel() != recorded.numel() or (min(len(tokens), len(recorded)) > 1 and tokens != recorded):
-            message = f"the routes are for tokens of shape {list(recorded)}, but a layer got {list(tokens)}"
+            message = (
+                f"layer {name!r} got tokens of shape {list(tokens)}, but has routes for {list(recorded)}"
+            )
             if recorded and tokens == (*recorded[:-1], recorded[-1] + 1):
                 message += ". Generation never routes its last token: leave that one out"
             raise ValueError(message)
-        experts, dropped = self.route
         shape = (*tokens, experts.shape[-1])
-        return Route(
-            experts.to(x.device).reshape(shape),
-            None if dropped is None else dropped.to(x.device).reshape(shape),
-        )
+        dropped = None if dropped is None else dropped.to(x.device).reshape(shape)
+        return experts.to(x.device, torch.int64).reshape(shape), dropped
+
+    def guard(self, output: Tensor) -> None:
+        """A checkpoint that repeats this pass after the replay would route afresh, and in silence."""
+        if self.route is None:
+            return
+        if torch.compiler.is_compiling():
+            answer = _will_be_repeated_at_run_time(output.detach(), torch.is_grad_enabled())
+            self._compiled_passes = (output, answer, self._compiled_passes)
+        elif _will_be_repeated(torch.is_grad_enabled()):
+            self._insist_on_this_replay(output)
+
+    def _insist_on_this_replay(self, output: Tensor) -> None:
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(partial(self._check_route, self.route))
+
+    def _check_route(self, route: Route | None, _: object) -> None:
+        if self.route is not route:
+            raise RuntimeError(
+                "a checkpoint must run a replayed layer again: call backward() inside the same "
+                "`with replay(...)` block as the forward pass"
+            )
 
     def _repeats_an_earlier_pass(self) -> bool:
         """A checkpoint must repeat a pass from before the replay as it first ran."""
         node = torch._C._current_autograd_node() if in_backward() else None
         return node is not None and node._sequence_nr() < self._first_node
+
+
+def _will_be_repeated(grad_is_enabled: bool) -> bool:
+    # Only inside an autograd.Function, as in a reentrant checkpoint, is forward-mode differentiation off too.
+    if not (grad_is_enabled or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        raise RuntimeError("replay cannot follow a reentrant checkpoint: use use_reentrant=False")
+    return in_checkpoint() and not in_backward()
+
+
+@torch.library.custom_op("turnout::will_be_repeated", mutates_args=())
+def _will_be_repeated_at_run_time(anchor: Tensor, grad_is_enabled: bool) -> Tensor:
+    return torch.tensor(_will_be_repeated(grad_is_enabled), device="cpu")
+
+
+@_will_be_repeated_at_run_time.register_fake
+def _(anchor: Tensor, grad_is_enabled: bool) -> Tensor:
+    return torch.empty((), dtype=torch.bool, device="cpu")

@@ -40,11 +40,11 @@ class WatchedLayer:
     module: nn.Module
     router: nn.Module
     tap: Tap
+    follow: Callable[[Route, ExitStack], None]  # makes the layer take a route until the stack unwinds
     read: Callable[[Any], Routing] | None = None
     hooks: tuple[Hooks, ...] = ()
     hooks_bring_mask: bool = False
     bias_place: tuple[nn.Module, str] | None = None  # the owner and name of the selection bias
-    follow: Callable[[Route, ExitStack], None] | None = None  # makes the layer take a route until unwound
 
 
 def find_layers(model: nn.Module) -> list[WatchedLayer]:

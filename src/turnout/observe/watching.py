@@ -20,10 +20,11 @@ from turnout.observe.masks import (
     sequence_numbers,
     without_padding,
 )
+from turnout.observe.routes import Routes
 from turnout.observe.tally import layer_record, tally
 from turnout.record.layer import Detail
 from turnout.record.record import Record, Stage
-from turnout.routing.routing import Routing
+from turnout.routing.routing import NO_EXPERT, Routing, with_padding
 
 
 class Pass(NamedTuple):
@@ -60,6 +61,20 @@ class Seen:
             extra = sum(map(self._detail, routings), Detail()) if detail else None
             layers.append(layer_record(layer.name, layer, sums, detail=extra))
         return Record(stage=self._stage or self._present_stage(), layers=layers)
+
+    def routes(self) -> Routes:
+        """Every token's experts, for `replay`. Passes join along the length, as in generation."""
+        experts, dropped = {}, {}
+        for name, passes in self.routings.items():
+            if not passes:
+                continue
+            if len({routing.experts.shape[:-2] for routing in passes}) > 1:
+                raise ValueError(f"layer {name!r} ran on batches of different sizes: watch each batch alone")
+            experts[name] = torch.cat([torch.atleast_2d(routing.experts) for routing in passes], -2)
+            if any(routing.dropped is not None for routing in passes):
+                kept = torch.cat([torch.atleast_2d(routing.kept_experts) for routing in passes], -2)
+                dropped[name] = kept != experts[name]
+        return Routes(experts, dropped)
 
     def _detail(self, routing: Routing) -> Detail:
         knows_sequences = self._sequence_ids is not None or routing.experts.dim() > 2
@@ -104,6 +119,8 @@ class Seen:
                 routing = without_padding(routing, self._mask, "the mask")
             elif attention_mask is not None and routing.mask is None:  # a layer's own mask knows better
                 routing = without_padding(routing, check_attention_mask(attention_mask), "the attention_mask")
+            if routing.replayed and routing.top_k == layer.top_k:  # expert choice leaves real tokens empty
+                routing = with_padding(routing, (routing.experts != NO_EXPERT).any(-1))
             yield Pass(routing, grad_was_enabled)
 
 

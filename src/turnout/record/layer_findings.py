@@ -178,8 +178,9 @@ def _dropped(layer: JudgedLayer) -> Iterator[Finding]:
     experts = sorted((expert for expert, count in enumerate(lost) if count), key=lambda expert: -lost[expert])
     # The mean excess of a normal count over its mean, which is what a capacity factor of 1 turns away.
     by_chance = noise.variation(record.tokens, layer.rate) / math.sqrt(2 * math.pi)
+    cause = "GShard's lottery or a capacity limit" if record.rule == "gshard" else "a capacity limit"
     message = (
-        f"In layer {layer.label}, a capacity limit dropped {record.dropped:,} of {sum(record.counts):,} "
+        f"In layer {layer.label}, {cause} dropped {record.dropped:,} of {sum(record.counts):,} "
         f"choices ({percent(share)}), most of all at expert {experts[0]}."
     )
     yield layer.finding("warning" if share > by_chance else "info", "dropped", share, message, experts)

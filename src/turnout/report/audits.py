@@ -6,6 +6,7 @@ from typing import Any
 from turnout.audit.audit import Audit
 from turnout.record.finding import listed, percent
 from turnout.record.layer import short_names
+from turnout.report.conventions import convention_rows
 from turnout.report.terminal import (
     domain_table,
     expert_table,
@@ -26,6 +27,7 @@ def audit_json(audit: Audit, folder: RunFolder | None) -> dict[str, Any]:
         json.loads(audit.record.model_dump_json())
         | audit.judgement.as_json()
         | {"source": json.loads(audit.source.model_dump_json(exclude={"format"}))}
+        | {"conventions": [row._asdict() for row in convention_rows(audit.record)]}
         | {"report": folder and str(folder.report.resolve())}
     )
 

@@ -13,6 +13,7 @@ from turnout.record.finding import by_kind
 from turnout.record.layer import short_names
 from turnout.record.record import Record
 from turnout.report import audits, charts
+from turnout.report.conventions import convention_rows
 from turnout.report.explorer import explorer_data
 from turnout.report.summary import Summary
 from turnout.report.terminal import NO_FINDINGS, printable
@@ -76,6 +77,7 @@ def _render(summary: Summary) -> str:
         notes=judgement.notes or [NO_FINDINGS] * (not judgement.findings),
         explorer=audit and audit.sample and explorer_data(record, audit.sample),
         domains=domains,
+        conventions=convention_rows(record),
     )
 
 

@@ -8,6 +8,7 @@ from turnout.audit.audit import Audit
 from turnout.record.judgement import Judgement
 from turnout.record.record import Record
 from turnout.report.audits import show_audit
+from turnout.report.conventions import convention_rows
 from turnout.report.history import History
 from turnout.report.terminal import load_table, plain_console, printable, show_judgement
 from turnout.train.folder import RunFolder
@@ -52,6 +53,8 @@ class Summary:
         )
         record = self.record.model_dump(mode="json") if self.record else None
         judgement = self.judgement.as_json() if self.record else {}
+        if self.record:
+            judgement["conventions"] = [row._asdict() for row in convention_rows(self.record)]
         return last | judgement | {"report": str(self.folder.report.resolve()), "record": record}
 
     def show(self) -> None:

@@ -68,7 +68,7 @@ class Checkpoint:
         with torch.device("meta"):
             model = Decoder(self.state.config.model, tokenizer.vocabulary)
         model.load_state_dict(self._tensors("model", model.state_dict()), assign=True)
-        return model.to(device, dtype), tokenizer
+        return model.to(device, dtype).eval(), tokenizer
 
     def restore_optimizer(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
         if self.state.step == 0:

@@ -61,7 +61,7 @@ class BalanceConfig(Settings):
     importance_coefficient: NonNegativeFloat = 0.0
     load_coefficient: NonNegativeFloat = 0.0
     bias_update: BiasUpdate = "auto"
-    bias_rate: NonNegativeFloat = 0.001
+    bias_rate: NonNegativeFloat | None = None
 
 
 class RunConfig(Settings):

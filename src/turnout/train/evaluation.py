@@ -62,8 +62,9 @@ def evaluate(
 
     With `max_tokens`, about that many are taken, in windows spread evenly over all the text. So each
     domain weighs what it does in the whole, and one that is too small to get a window is left out.
+    It leaves the model in evaluation mode.
     """
-    context = model.config.context
+    context = model.eval().config.context
     losses: dict[str, Loss] = {}
     records: dict[str, Record] = {}
     for name, starts in zip(domains, _window_starts(domains.values(), context, max_tokens), strict=True):

@@ -65,6 +65,7 @@ class Trainer:
         training = self.config.training
         size = training.accumulate * training.batch_size
         windows = self.windows.batch((step - 1) * size, size).to(self.device)
+        self.model.train()
         self.optimizer.zero_grad()
         with self._noise_of(step):
             losses = [self._backward(part) for part in windows.chunk(training.accumulate)]

@@ -131,7 +131,10 @@ def test_printed_audits_keep_their_coefficient_and_dtype(model, workspace, capsy
             json.dumps(json_of(capsys, "audit", "model", "docs.jsonl", "--dtype", dtype))
         )
     result = json_of(capsys, "compare", "a.json", "b.json")
-    own = [json.loads((workspace / name).read_text())["source"]["own_loss"]["value"] for name in ("a.json", "b.json")]
+    own = [
+        json.loads((workspace / name).read_text())["source"]["own_loss"]["value"]
+        for name in ("a.json", "b.json")
+    ]
     assert result["loss"]["a"] == pytest.approx(0.01 * own[0], rel=0.02)  # that is a mean over batches
     assert result["loss"]["coefficient"] == pytest.approx(-0.009 * sum(own) / 2, rel=0.02)
     assert "dtypes differ" in result["warnings"][0]

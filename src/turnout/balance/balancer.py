@@ -10,12 +10,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from turnout.balance.biases import BiasRule, BiasUpdate, QuantileRule, SignRule, wide_bias
-from turnout.balance.objective import Coefficients, Objective, check_scope
+from turnout.balance.objective import COEFFICIENTS, Objective, Sums
 from turnout.observe.layers import find_layers
-from turnout.observe.tally import layer_record, part_of, tally, tokens_of
+from turnout.observe.tally import layer_record, part_of, tally
 from turnout.observe.watching import Pass, Seen
 from turnout.record.conventions import ConventionName, convention_named
 from turnout.record.record import Record, Scope
+from turnout.routing.routing import Routing
 
 
 class Balancer:
@@ -71,11 +72,8 @@ class Balancer:
 
     def _objective(self) -> Objective:
         """Made again for each loss, so that a schedule can assign to the coefficients."""
-        weights = Coefficients(
-            self.coefficient, self.z_coefficient, self.importance_coefficient, self.load_coefficient
-        )
-        check_scope(self.scope, weights)
-        return Objective(self._layers, weights, convention_named(self.convention), self.scope)
+        coefficients = {name: getattr(self, name) for name in COEFFICIENTS}
+        return Objective(self._layers, convention_named(self.convention), self.scope, **coefficients)
 
     def _choose_biases(self, update: BiasUpdate) -> None:
         if update not in get_args(BiasUpdate):
@@ -113,10 +111,10 @@ class Balancer:
         if earlier_loss is not None and not any(passes):
             return earlier_loss
         objective = self._objective()
-        if objective.weights:
+        if not objective.is_zero:
             self._check_graph(passes)
         loss = self._submit(objective, passes, seen._sequence_ids)
-        if objective.weights:
+        if not objective.is_zero:
             undelivered, ticket = self._undelivered, object()
             undelivered.add(ticket)
             loss.register_hook(lambda _: undelivered.discard(ticket))
@@ -163,10 +161,7 @@ class Balancer:
     def _zero_sums(self) -> list[Tensor]:
         device = next(self._model.parameters()).device
         tallies = [tally([], layer.num_experts, device) for layer in self._layers]
-        gathered = (
-            self._bias_rule().gather([], wide_bias(*place).flatten()) for place in self._biases.values()
-        )
-        return [*tallies, tallies[0].new_zeros(len(tallies)), *gathered]
+        return [*tallies, tallies[0].new_zeros(len(tallies)), *self._gather([[] for _ in tallies])]
 
     @torch.no_grad()
     def _move_biases(self, tallies: list[Tensor], gathered: list[Tensor]) -> None:
@@ -205,29 +200,29 @@ class Balancer:
 
     def _submit(self, objective: Objective, passes: list[list[Pass]], sequence_ids: Tensor | None) -> Tensor:
         routings = [[routing for routing, _ in layer_passes] for layer_passes in passes]
-        example, count = next(chain(*routings)).probs, len(routings)
-        own = [
+        example = next(chain(*routings)).probs
+        tallies = [
             tally(layer_routings, layer.num_experts, example.device)
             for layer, layer_routings in zip(self._layers, routings, strict=True)
         ]
-        usages = objective.usages(routings, example.device)
-        latest = counted = [*own, *(usage.detach() for usage in usages)]
-        ranks = 1
+        own = Sums(tallies, objective.usages(routings, example.device))
+        latest, pooled, ranks = self._pool(own)
+        score_sums = objective.score_sums(routings, pooled, sequence_ids)
+        self._sums = _accumulate(self._sums, [*tallies, score_sums.detach(), *self._gather(routings)])
+        return objective.loss(routings, score_sums, own, latest, pooled, ranks).to(example.dtype)
+
+    def _pool(self, own: Sums) -> tuple[Sums, Sums, int]:
+        """The sums of this micro-batch on all the scope's ranks, those of the whole scope, and the ranks."""
+        latest = pooled = [*own.tallies, *(usage.detach() for usage in own.usages)]
+        count, ranks = len(own.tallies), 1
         if self.scope == "global":
             latest, ranks = self._sum_over_ranks(latest), self._ranks()
-            counted = self._global_sums = _accumulate(self._global_sums, latest)
-        score_sums = objective.score_sums(routings, counted[:count], sequence_ids)
-        mean_usages = [
-            usage / tokens_of(sums).clamp(min=1)
-            for usage, sums in zip(counted[count:], counted, strict=False)
-        ]
-        loss = objective.loss(routings, score_sums, latest[:count], (usages, mean_usages), ranks)
+            pooled = self._global_sums = _accumulate(self._global_sums, latest)
+        return Sums(latest[:count], latest[count:]), Sums(pooled[:count], pooled[count:]), ranks
+
+    def _gather(self, routings: list[list[Routing]]) -> list[Tensor]:
         rule = self._bias_rule()
-        gathered = (
-            rule.gather(routings[i], wide_bias(*place).flatten()) for i, place in self._biases.items()
-        )
-        self._sums = _accumulate(self._sums, [*own, score_sums.detach(), *gathered])
-        return loss.to(example.dtype)
+        return [rule.gather(routings[i], wide_bias(*place).flatten()) for i, place in self._biases.items()]
 
     def _ranks(self) -> int:
         return dist.get_world_size(self._group) if dist.is_available() and dist.is_initialized() else 1

@@ -101,7 +101,11 @@ class MoE(nn.Module):
         self._tap, self._script = Tap(), Script()
 
     def _new_router(self, router: str | nn.Module, place: dict[str, Any], **options: Any) -> nn.Module:
-        sizes: dict[str, Any] = {"d_model": self.d_model, "num_experts": self.num_experts, "top_k": self.top_k}
+        sizes: dict[str, Any] = {
+            "d_model": self.d_model,
+            "num_experts": self.num_experts,
+            "top_k": self.top_k,
+        }
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(router, str):
             return router_named(router)(**sizes, **given, **place)

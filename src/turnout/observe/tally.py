@@ -13,9 +13,8 @@ from torch import Tensor
 
 from turnout.record.layer import Detail, LayerRecord
 from turnout.routing import native
-from turnout.routing.routing import NO_EXPERT, Routing
-from turnout.routing.selection import best_experts
-from turnout.routing.sums import count_choices, sum_dtype, sum_probs, sum_z
+from turnout.routing.routing import Routing
+from turnout.routing.sums import count_choices, largest_logits, sum_dtype, sum_probs, sum_z
 
 _PARTS = ("counts", "kept", "prob_sums", "first_counts", "unbiased_counts")  # as in a record
 
@@ -47,8 +46,7 @@ def _torch_tally(routing: Routing) -> Tensor:
     tokens = counts.new_full((), experts.shape[:-1].numel()) if mask is None else mask.sum()
     kept = counts if routing.dropped is None else count_choices(routing.kept_experts, len(counts))
     z_sum, prob_sums = sum_z(routing.logits, mask), sum_probs(routing.probs, mask)
-    best = best_experts(routing.logits, routing.top_k)
-    best = best if mask is None else best.masked_fill(~mask[..., None], NO_EXPERT)
+    best = largest_logits(routing)
     first, unbiased = count_choices(best[..., :1], len(counts)), count_choices(best, len(counts))
     return torch.cat([tokens[None], z_sum[None], counts, kept, prob_sums, first, unbiased])
 

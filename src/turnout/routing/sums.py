@@ -4,7 +4,8 @@ import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
-from turnout.routing.routing import NO_EXPERT
+from turnout.routing.routing import NO_EXPERT, Routing
+from turnout.routing.selection import best_experts
 
 
 def sum_dtype(device: torch.device) -> torch.dtype:
@@ -14,6 +15,12 @@ def sum_dtype(device: torch.device) -> torch.dtype:
 def count_choices(experts: Int64[Tensor, "*tokens top_k"], num_experts: int) -> Int64[Tensor, " num_experts"]:
     bins = experts.flatten() - NO_EXPERT  # the first bin takes the empty slots
     return bins.new_zeros(num_experts + 1).scatter_add_(0, bins, bins.new_ones(()).expand_as(bins))[1:]
+
+
+def largest_logits(routing: Routing) -> Int64[Tensor, "*tokens top_k"]:
+    """What plain top-k would have chosen. Other libraries' losses count these."""
+    best = best_experts(routing.logits, routing.top_k)
+    return best if routing.mask is None else best.masked_fill(~routing.mask[..., None], NO_EXPERT)
 
 
 def sum_probs(

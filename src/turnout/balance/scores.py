@@ -1,0 +1,62 @@
+"""S times the number of tokens, for layers that share their counts. Usually that is one layer."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float, Int64
+from torch import Tensor
+
+from turnout.observe.masks import sequence_numbers
+from turnout.observe.tally import part_of
+from turnout.record.conventions import Counted
+from turnout.routing.router import zero_padding
+from turnout.routing.routing import NO_EXPERT, Routing
+from turnout.routing.sums import largest_logits, score_sum, sum_dtype, sum_probs
+
+Passes = Sequence[Sequence[Routing]]  # by layer
+
+
+def pooled_score_sums(layers: Passes, counted: Counted, tallies: Sequence[Tensor]) -> list[Float[Tensor, ""]]:
+    """f comes from `tallies`, which may cover more tokens than the passes do."""
+    counts = add_up([part_of(sums, counted) for sums in tallies])
+    terms = (
+        [score_sum(counts.to(one.probs.device), sum_probs(one.probs, one.mask)) for one in passes]
+        for passes in layers
+    )
+    return [add_up(own or [counts.new_zeros(())]) for own in terms]
+
+
+def sequence_score_sums(
+    layers: Passes, counted: Counted, sequence_ids: Tensor | None
+) -> list[Float[Tensor, ""]]:
+    """Each sequence's S, weighted by its real tokens."""
+    terms: list[list[Tensor]] = [[] for _ in layers]
+    for number in range(max(map(len, layers))):
+        present = {index: passes[number] for index, passes in enumerate(layers) if number < len(passes)}
+        if len({routing.experts.shape for routing in present.values()}) > 1:
+            raise ValueError("layers that pool their counts by sequence must see the same tokens")
+        sequences = sequence_numbers(next(iter(present.values())), sequence_ids).flatten()
+        counts = add_up([_sequence_counts(routing, counted, sequences) for routing in present.values()])
+        for index, routing in present.items():
+            probs = zero_padding(routing.probs, routing.mask).reshape(counts.shape)
+            terms[index].append(score_sum(counts, probs.to(counts.device, sum_dtype(counts.device))).sum())
+    return [add_up(own or [torch.zeros(())]) for own in terms]
+
+
+def _sequence_counts(
+    routing: Routing, counted: Counted, sequences: Tensor
+) -> Int64[Tensor, "tokens experts"]:
+    """For each token, those of its sequence."""
+    experts = routing.experts if counted == "counts" else largest_logits(routing)
+    experts = experts[..., :1] if counted == "first_counts" else experts
+    experts = experts.reshape(-1, experts.shape[-1]).to(sequences.device)
+    # There are at most as many sequences as tokens. Reading the real number would wait for the device.
+    counts = experts.new_zeros(len(experts), routing.num_experts)
+    places = (sequences[:, None].expand_as(experts), experts.clamp(min=0))
+    return counts.index_put_(places, (experts != NO_EXPERT).long(), accumulate=True)[sequences]
+
+
+def add_up(terms: Sequence[Tensor]) -> Tensor:
+    """On the first one's device."""
+    first, *others = terms
+    return sum((term.to(first.device) for term in others), first)

@@ -26,8 +26,8 @@ def milliseconds(seconds: float | None) -> str:
     return f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
-def replace_section(name: str, text: str) -> None:
+def replace_section(name: str, text: str, page: Path = PAGE) -> None:
     """Replace what stands between the two `<!-- name -->` lines of the page."""
     marker = f"<!-- {name} -->"
-    before, _, after = PAGE.read_text(encoding="utf-8").split(marker)
-    PAGE.write_text(f"{before}{marker}\n{text}\n{marker}{after}", encoding="utf-8")
+    before, _, after = page.read_text(encoding="utf-8").split(marker)
+    page.write_text(f"{before}{marker}\n{text}\n{marker}{after}", encoding="utf-8")

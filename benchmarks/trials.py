@@ -13,6 +13,7 @@ from statistics import fmean
 import torch
 
 from turnout.model.decoder import Decoder
+from turnout.record.record import Record
 from turnout.train.config import RunConfig
 from turnout.train.corpus import Corpus
 from turnout.train.evaluation import evaluate
@@ -25,16 +26,15 @@ LAST_STEPS = 100
 
 @dataclass(frozen=True)
 class Outcome:
-    """Each max/mean is that of the worst layer. What belongs to a batch is a mean over the last steps."""
+    """Lists of loads have each layer's max/mean. A batch's is the worst layer's, over the last steps."""
 
     loss: float
     tokens: int
-    max_load: float
+    loads: list[float]
     unused: int
     dropped_share: float
-    training_text_max_load: float  # on as many tokens as the validation text has
+    training_text_loads: list[float]  # on as many tokens as the validation text has
     batch_max_load: float
-    batch_dropped_share: float
     curve: list[tuple[int, float, float]]  # steps, seconds of training, validation loss
 
 
@@ -56,20 +56,20 @@ def run_trial(text: Path, config: RunConfig, *, checks: int = 1) -> Outcome:
     familiar = dict(zip(corpus.domains, corpus.split()[0], strict=True))
     on_training_text = evaluate(trainer.model, familiar, batch_size=training.batch_size, max_tokens=tokens)
 
-    def worst(record):
-        return max((layer.max_load for layer in record.layers), default=1.0)
-
     return Outcome(
         loss=validation.loss.mean,
         tokens=tokens,
-        max_load=worst(record),
+        loads=_loads(record),
         unused=sum(layer.unused for layer in record.layers),
         dropped_share=record.dropped_share,
-        training_text_max_load=worst(on_training_text.record),
-        batch_max_load=fmean(map(worst, batches)),
-        batch_dropped_share=fmean(batch.dropped_share for batch in batches),
+        training_text_loads=_loads(on_training_text.record),
+        batch_max_load=fmean(max(_loads(batch), default=1) for batch in batches),
         curve=curve,
     )
+
+
+def _loads(record: Record) -> list[float]:
+    return [layer.max_load for layer in record.layers]
 
 
 class Trials:
@@ -92,11 +92,11 @@ class Trials:
                 self._keep(key, outcome)
                 print(f"{done} of {len(pending)} runs", file=sys.stderr, flush=True)
 
-    def timed(self, config: RunConfig, checks: int) -> Outcome:
-        """Alone, on all threads."""
-        key = f"{self._key(config)} timed {checks}"
-        if key not in self._known:
-            self._keep(key, run_trial(self._text, config, checks=checks))
+    def timed(self, config: RunConfig) -> Outcome:
+        """Alone, on all threads, with three validations. It also serves as that trial untimed."""
+        key = self._key(config)
+        if key not in self._known or len(self._known[key].curve) == 1:
+            self._keep(key, run_trial(self._text, config, checks=3))
         return self._known[key]
 
     def _key(self, config: RunConfig) -> str:

@@ -7,7 +7,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from tests.hf.families import byte_tokenizer, saved_model
+import turnout
+from tests.hf.families import byte_tokenizer, saved_model, tiny_model
 from tests.runs import PROSE
 from turnout.train.config import RunConfig
 
@@ -44,11 +45,40 @@ def test_the_readme_runs():
 
 def test_the_hugging_face_page_runs(workspace, capsys):
     saved_model(workspace / "model")
-    page = (ROOT / "docs/transformers.md").read_text(encoding="utf-8")
     batch = byte_tokenizer()(["All aboard", "Go"], padding=True, padding_side="left", return_tensors="pt")
     names = {"name": "model", "batch": batch}
-    exec(re.findall("```python\n(.*?)```", page, re.DOTALL)[0], names)
+    exec(blocks_of("docs/transformers.md")[0], names)
     assert names["seen"].record().layers[0].tokens == 12 + 2 * 7
+
+
+def blocks_of(page):
+    return re.findall("```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_routers_page_runs():
+    for code in blocks_of("docs/routers.md"):
+        exec(code, names := {"turnout": turnout, "torch": torch})
+        with turnout.watch(names["moe"]) as seen:
+            names["moe"](torch.randn(2, 3, 512))
+        assert sum(seen.record().layers[0].counts) == 24
+
+
+def test_the_replay_page_runs(workspace):
+    names = {
+        "turnout": turnout,
+        "torch": torch,
+        "model": tiny_model("mixtral"),
+        "prompts": torch.arange(4, 14).view(2, 5),
+    }
+    exec(code_in("docs/replay.md", "python"), names)
+    assert names["model"].model.layers[0].mlp.gate.weight.grad.any()
+
+
+def test_the_conversion_in_the_manual_is_true():
+    first, *claims = blocks_of("docs/balancing.md")[-1].splitlines()
+    exec(first, names := {"turnout": turnout})
+    for expression, comment in (claim.split("  # ") for claim in claims):
+        assert comment.startswith(repr(eval(expression, names)))
 
 
 def test_the_manual_lists_the_defaults():

@@ -11,7 +11,7 @@ _CAUSES = {
     "moved_tokens": "moved tokens",
     "confidence": "changed confidence",
     "coefficient": "a changed coefficient",
-    "scope": "the gap between local and pooled scores",
+    "scope": "how the loss pools its tokens and layers",
 }
 
 

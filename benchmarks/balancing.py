@@ -1,0 +1,163 @@
+"""Balancers, coefficients, capacities, presets and a dense twin, trained on real text with several seeds."""
+
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import product
+from pathlib import Path
+from statistics import fmean, stdev
+
+import numpy as np
+import torch
+
+from benchmarks import machine
+from benchmarks.tables import Table, replace_section
+from benchmarks.trials import Outcome, Trials
+from turnout.train.config import Overrides, RunConfig, merged, new_config
+from turnout.train.presets import BALANCERS, PRESETS, with_presets
+
+PAGE = Path("docs/choosing.md")
+# Both have the same active width.
+SHAPES = {"2 of 8": {}, "8 of 128": {"num_experts": 128, "top_k": 8, "d_hidden": 32}}
+# At the larger shape only: the two rules as they were published.
+PUBLISHED = {
+    "bias, sigmoid router": with_presets({"model": {"router": "sigmoid"}}, balancer="bias"),
+    "quantile, always at rate 1": with_presets({"balance": {"bias_rate": 1.0}}, balancer="quantile"),
+}
+COEFFICIENTS, CAPACITY_FACTORS = (0.0, 0.001, 0.01, 0.1), (1.0, 1.25, None)
+
+
+class Experiment:
+    def __init__(self, trials: Trials, seeds: int, steps: int) -> None:
+        self._trials, self._seeds, self._steps = trials, range(seeds), steps
+        self.balancers = {
+            (shape, name): self._runs(with_presets({"model": model}, balancer=name))
+            for (shape, model), name in product(SHAPES.items(), BALANCERS)
+        } | {
+            ("8 of 128", name): self._runs(merged(settings, {"model": SHAPES["8 of 128"]}))
+            for name, settings in PUBLISHED.items()
+        }
+        self.presets = {"default": self.balancers["2 of 8", "loss"]} | {
+            name: self._runs(with_presets({}, preset=name)) for name in PRESETS
+        }
+        self.sweep = {
+            (coefficient, factor): self._runs(
+                {"model": {"capacity_factor": factor}, "balance": {"coefficient": coefficient}}, steps // 3
+            )
+            for coefficient, factor in product(COEFFICIENTS, CAPACITY_FACTORS)
+        }
+
+    def _runs(self, settings: Overrides, steps: int | None = None) -> list[RunConfig]:
+        training = {"steps": steps or self._steps, "device": "cpu"}
+        return [new_config(merged(settings, {"training": training | {"seed": seed}})) for seed in self._seeds]
+
+    def untimed(self) -> Iterator[RunConfig]:
+        for part in (self.balancers, self.presets, self.sweep):
+            for runs in part.values():
+                yield from runs
+
+    def balancer_table(self) -> Table:
+        loads = ["max/mean", "… over unbiased", "… on training text", "… in one batch"]
+        table = Table(["experts", "balancer", "validation loss", *loads, "unused experts"])
+        for (shape, name), runs in self.balancers.items():
+            model, outcomes = runs[0].model, [self._trials[run] for run in runs]
+            sizes = (model.num_experts, model.top_k, model.moe_layers)
+            by_chance = unbiased_max_load(outcomes[0].tokens, *sizes)
+            if name == next(iter(BALANCERS)):
+                in_batch = unbiased_max_load(runs[0].training.batch_size * model.context, *sizes)
+                cells = (f"{load:.2f}" for load in (by_chance, 1, by_chance, in_batch))
+                table.add([shape, "an unbiased router", "", *cells, ""])
+            table.add(
+                [
+                    shape,
+                    name,
+                    spread(outcomes, lambda one: one.loss, 3),
+                    spread(outcomes, lambda one: max(one.loads, default=1)),
+                    f"{fmean(max(one.loads) for one in outcomes) / by_chance:.2f}",
+                    spread(outcomes, lambda one: max(one.training_text_loads)),
+                    spread(outcomes, lambda one: one.batch_max_load),
+                    spread(outcomes, lambda one: one.unused, 1),
+                ]
+            )
+        return table
+
+    def sweep_table(self) -> Table:
+        table = Table(["coefficient", "capacity factor", "validation loss", "dropped, %", "max/mean"])
+        for (coefficient, factor), runs in self.sweep.items():
+            table.add([f"{coefficient:g}", f"{factor:g}" if factor else "dropless", *self._figures(runs)])
+        return table
+
+    def preset_table(self) -> Table:
+        table = Table(["preset", "parameters", "active", "validation loss", "dropped, %", "max/mean"])
+        for name, runs in self.presets.items():
+            sizes = (f"{runs[0].model.parameters(257, active=active) / 1e6:.2f}M" for active in (False, True))
+            loss, *routing = self._figures(runs)
+            table.add([name, *sizes, loss, *(routing if runs[0].model.moe_layers else ["", ""])])
+        return table
+
+    def _figures(self, runs: Sequence[RunConfig]) -> list[str]:
+        outcomes = [self._trials[run] for run in runs]
+        return [
+            spread(outcomes, lambda one: one.loss, 3),
+            spread(outcomes, lambda one: 100 * one.dropped_share, 1),
+            spread(outcomes, lambda one: max(one.loads, default=1)),
+        ]
+
+    def twin_table(self) -> Table:
+        """The twins take turns. The dense one also gets a whole schedule that fills the MoE's time."""
+        pairs = zip(self.presets["default"], self.presets["dense"], strict=True)
+        sparse, dense = zip(*([self._trials.timed(run) for run in pair] for pair in pairs), strict=True)
+        ratio = fmean(one.curve[-1][1] for one in sparse) / fmean(one.curve[-1][1] for one in dense)
+        longer = self._runs(with_presets({}, preset="dense"), round(self._steps * ratio))
+        rows = {
+            "MoE": sparse,
+            "dense twin": dense,
+            "dense twin, in the MoE's time": list(map(self._trials.timed, longer)),
+        }
+        table = Table(["", "steps", "seconds", "validation loss after ⅓ of them", "… ⅔", "… all"])
+        for name, row in rows.items():
+            losses = (spread(row, lambda one, third=third: one.curve[third][2], 3) for third in range(3))
+            table.add([name, str(row[0].curve[-1][0]), spread(row, lambda one: one.curve[-1][1], 0), *losses])
+        return table
+
+
+def spread(outcomes: Sequence[Outcome], figure: Callable[[Outcome], float], digits: int = 2) -> str:
+    values = list(map(figure, outcomes))
+    return f"{fmean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if values[1:] else "")
+
+
+@cache
+def unbiased_max_load(tokens: int, num_experts: int, top_k: int, layers: int) -> float:
+    """The worst layer's max/mean when every token takes k experts at random: the mean of 20 draws."""
+    generator, peaks = np.random.default_rng(0), []
+    for _ in range(20 * layers):
+        chosen = generator.random((tokens, num_experts), np.float32).argpartition(top_k - 1)[:, :top_k]
+        peaks.append(np.bincount(chosen.ravel()).max() * num_experts / chosen.size)
+    return float(np.reshape(peaks, (-1, layers)).max(1).mean())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument(
+        "--steps", type=int, default=RunConfig().training.steps, help="the sweep takes a third"
+    )
+    parser.add_argument("--processes", type=int, default=torch.get_num_threads())
+    parser.add_argument("--store", type=Path, default=Path("runs/balancing.jsonl"), help="finished runs")
+    parser.add_argument("--write", action="store_true", help=f"put the tables into {PAGE}")
+    arguments = parser.parse_args()
+
+    trials = Trials(arguments.text, arguments.store)
+    experiment = Experiment(trials, arguments.seeds, arguments.steps)
+    sections = {"twin": f"{experiment.twin_table()}\n\n{machine.description()}."}
+    trials.run(experiment.untimed(), arguments.processes)
+    for name in ("balancer", "sweep", "preset"):
+        print()
+        sections[name] = str(getattr(experiment, f"{name}_table")())
+    for name, text in sections.items() if arguments.write else ():
+        replace_section(name, text, PAGE)
+
+
+if __name__ == "__main__":
+    main()

@@ -82,7 +82,7 @@ def test_later_tokens_leave_earlier_outputs_alone(options):
     layer, x = layer_with(**options).eval(), torch.randn(16, 12)
     changed = torch.cat([x[:8], torch.randn(8, 12)])
     assert relative_error(layer(changed)[:8], layer(x)[:8]) < 1e-6
-    if layer.capacity is None:
+    if layer.capacity_factor is None:
         assert relative_error(torch.stack([layer(token) for token in x]), layer(x)) < 1e-5
 
 

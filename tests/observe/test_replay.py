@@ -61,6 +61,18 @@ def test_the_routes_of_decoding_serve_a_full_pass_on_some_rows():
         assert relative_error(model(tokens[1:3, :8]), stepwise[1:3, :8]) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("shapes", "message"), [([(8,), (2,)], "flat tokens"), ([(2, 4), (3, 1)], "different sizes")]
+)
+def test_passes_that_cannot_be_joined_are_refused(shapes, message):
+    model = Stack()
+    with watch(model) as seen:
+        for shape in shapes:
+            model(torch.randn(*shape, 8))
+    with pytest.raises(ValueError, match=message):
+        seen.routes()
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("compiled", [None, "layer", "model"])
 def test_checkpointing_is_covered_or_refused(fresh_compiler, compiled, frozen):

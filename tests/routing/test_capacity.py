@@ -19,7 +19,8 @@ def test_by_probability_each_expert_keeps_its_surest_token():
 
 @pytest.mark.parametrize(("factor", "kept"), [(0.8, 2), (40, 5)])
 def test_dropped_tokens_give_zeros_and_are_reported(factor, kept):
-    layer = steered(capacity_factor=factor)
+    layer = steered()
+    layer.capacity_factor = factor
     with watch(layer) as seen:
         y = layer(two_way(*[0.9] * 5))
     (record,) = seen.record().layers

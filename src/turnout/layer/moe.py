@@ -11,7 +11,7 @@ from turnout._validation import check_sizes
 from turnout.layer.experts import ExpertBank
 from turnout.layer.script import Script
 from turnout.layer.tap import Tap
-from turnout.routing.capacity import Capacity
+from turnout.routing.capacity import check_capacity, within_capacity
 from turnout.routing.router import Router, normalized, zero_padding
 from turnout.routing.routing import NO_EXPERT, Routing, check_mask, with_drops, with_padding
 from turnout.routing.rules import router_named
@@ -68,7 +68,7 @@ class MoE(nn.Module):
         super().__init__()
         check_sizes(d_model=d_model, d_hidden=d_hidden, num_experts=num_experts, top_k=top_k)
         check_sizes(shared_experts=shared_experts, least=0)
-        self.d_model, self.d_hidden, self.num_experts, self.top_k = d_model, d_hidden, num_experts, top_k
+        self.d_model, self.d_hidden, self.num_experts, self._top_k = d_model, d_hidden, num_experts, top_k
         place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.router = self._new_router(router, place, renormalize=renormalize, selection_bias=selection_bias)
         if causal and not getattr(self.router, "is_causal", True):
@@ -76,14 +76,12 @@ class MoE(nn.Module):
                 f"a causal model cannot use the {self.rule} router, because a token's route would depend on "
                 "later tokens. An MoE takes it with causal=False, for a model such as an encoder"
             )
-        self.capacity, self.renormalize_after_drop = None, renormalize_after_drop
-        if capacity_factor is not None:
-            order = (
-                getattr(self.router, "drop_order", Router.drop_order) if drop_order is None else drop_order
-            )
-            self.capacity = Capacity(capacity_factor, order)
-        elif drop_order is not None:
+        if drop_order is not None and capacity_factor is None:
             raise ValueError("drop_order needs a capacity_factor: without one nothing is dropped")
+        self.capacity_factor, self.renormalize_after_drop = capacity_factor, renormalize_after_drop
+        self.drop_order = drop_order or getattr(self.router, "drop_order", Router.drop_order)
+        if capacity_factor is not None:
+            check_capacity(capacity_factor, self.drop_order)
 
         self.down = self.norm = self.up = None
         if d_latent is not None:
@@ -104,7 +102,7 @@ class MoE(nn.Module):
         sizes: dict[str, Any] = {
             "d_model": self.d_model,
             "num_experts": self.num_experts,
-            "top_k": self.top_k,
+            "top_k": self._top_k,
         }
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(router, str):
@@ -119,6 +117,10 @@ class MoE(nn.Module):
             if (own := getattr(router, name, size)) != size:
                 raise ValueError(f"the layer's {name} is {size}, but its router's is {own}")
         return router.to(**place)
+
+    @property
+    def top_k(self) -> int:
+        return getattr(self.router, "top_k", self._top_k)
 
     @property
     def rule(self) -> str:
@@ -155,7 +157,8 @@ class MoE(nn.Module):
             routing = routing if dropped is None else with_drops(routing, dropped)
         else:
             routing = self._checked(self.router(x, mask), x, mask)
-            routing = routing if self.capacity is None else self.capacity.limit(routing, self.top_k)
+            if self.capacity_factor is not None:
+                routing = within_capacity(routing, self.top_k, self.capacity_factor, self.drop_order)
         if self.renormalize_after_drop and routing.dropped is not None:
             gates = normalized(routing.gates)
             return replace(
@@ -191,4 +194,4 @@ class MoE(nn.Module):
         return wide.new_zeros(rows.shape).index_add(0, tokens, wide).to(outputs.dtype)
 
     def extra_repr(self) -> str:
-        return "" if self.capacity is None else repr(self.capacity)
+        return "" if self.capacity_factor is None else f"capacity_factor={self.capacity_factor}"

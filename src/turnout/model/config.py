@@ -79,9 +79,12 @@ class DecoderConfig(Settings):
 
     def new_moe(self) -> MoE:
         options: dict[str, Any] = self.router_options
+        sizes = (self.d_model, self.num_experts, self.top_k)
         try:
-            router = router_named(self.router)(self.d_model, self.num_experts, self.top_k, **options)
+            router = router_named(self.router)(*sizes, device=None, dtype=None, **options)
         except TypeError as error:
+            if not options:
+                raise
             raise ValueError(f"router_options does not suit the {self.router} router: {error}") from error
         return MoE(**self.model_dump(include=_MOE_FIELDS), router=router)
 
@@ -89,8 +92,8 @@ class DecoderConfig(Settings):
         try:
             with torch.device("meta"):
                 return self.new_moe()
-        except RuntimeError as error:
-            raise ValueError(f"the model is too large: {error}") from error
+        except (RuntimeError, TypeError) as error:  # how torch refuses a size past 2**63
+            raise ValueError("the layers are too large for any machine") from error
 
     def parameters(self, vocabulary: int, *, active: bool = False) -> int:
         """All of them, or with `active` those that one token uses. Embedding and head count in both."""

@@ -50,8 +50,12 @@ class Routes:
                 raise ValueError(f"layer {name!r}: dropped must be booleans in the shape of its experts")
 
     def __getitem__(self, index: Any) -> "Routes":
+        if isinstance(index, str):
+            raise TypeError(f"indexing selects tokens: a layer's choices are routes.experts[{index!r}]")
         tokens = (*(index if isinstance(index, tuple) else (index,)), slice(None))
-        experts, dropped = ({name: own[tokens] for name, own in part.items()} for part in vars(self).values())
+        experts, dropped = (
+            {name: own[tokens] for name, own in part.items()} for part in (self.experts, self.dropped)
+        )
         return Routes(experts, dropped)
 
     def __repr__(self) -> str:

@@ -70,6 +70,11 @@ class Seen:
                 continue
             if len({routing.experts.shape[:-2] for routing in passes}) > 1:
                 raise ValueError(f"layer {name!r} ran on batches of different sizes: watch each batch alone")
+            if any(routing.experts.dim() == 2 and len(routing.experts) > 1 for routing in passes[1:]):
+                raise ValueError(
+                    f"layer {name!r} saw flat tokens in several passes, so their order is unknown: "
+                    "give it [batch, length, d_model]"
+                )
             experts[name] = torch.cat([torch.atleast_2d(routing.experts) for routing in passes], -2)
             if any(routing.dropped is not None for routing in passes):
                 kept = torch.cat([torch.atleast_2d(routing.kept_experts) for routing in passes], -2)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -32,33 +31,26 @@ DROP_ORDERS: dict[str, Callable[[Routing], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
-class Capacity:
+def check_capacity(factor: float, order: str) -> None:
+    if not 0 < factor < math.inf:
+        raise ValueError(f"capacity_factor must be a finite number above 0, or None, got {factor}")
+    if order not in DROP_ORDERS:
+        raise ValueError(f"unknown drop_order {order!r}: choose from {', '.join(DROP_ORDERS)}")
+
+
+def within_capacity(routing: Routing, top_k: int, factor: float, order: str) -> Routing:
     """Each expert seats ceil(`factor`·T·k/E) choices, T being the call's real tokens, and drops the rest."""
+    check_capacity(factor, order)
+    queue = DROP_ORDERS[order](routing)
+    wanted, by_expert = routing.kept_experts.flatten()[queue].sort(stable=True)
+    places = torch.arange(len(wanted), device=wanted.device) - torch.searchsorted(wanted, wanted)
+    overflows = (places >= _seats(routing, factor * top_k / routing.num_experts)) & (wanted != NO_EXPERT)
+    dropped = torch.zeros_like(overflows).scatter(0, queue[by_expert], overflows)
+    return with_drops(routing, dropped.view(routing.experts.shape))
 
-    factor: float
-    order: str
 
-    def __post_init__(self) -> None:
-        if not 0 < self.factor < math.inf:
-            raise ValueError(f"capacity_factor must be a finite number above 0, or None, got {self.factor}")
-        if self.order not in DROP_ORDERS:
-            raise ValueError(f"unknown drop_order {self.order!r}: choose from {', '.join(DROP_ORDERS)}")
-
-    def limit(self, routing: Routing, top_k: int) -> Routing:
-        experts = routing.kept_experts.flatten()
-        queue = DROP_ORDERS[self.order](routing)
-        wanted, by_expert = experts[queue].sort(stable=True)
-        seats = torch.arange(len(wanted), device=wanted.device) - torch.searchsorted(wanted, wanted)
-        overflows = (seats >= self._seats(routing, top_k)) & (wanted != NO_EXPERT)
-        dropped = torch.zeros_like(overflows).scatter(0, queue[by_expert], overflows)
-        return with_drops(routing, dropped.view(routing.experts.shape))
-
-    def _seats(self, routing: Routing, top_k: int) -> Tensor:
-        wide, mask = sum_dtype(routing.experts.device), routing.mask
-        tokens = (
-            routing.experts.new_full((), routing.experts.shape[:-1].numel()) if mask is None else mask.sum()
-        )
-        # 1.1 * 10 is a little over 11 in binary, and must not round up to 12.
-        margin = 1 - 4 * torch.finfo(wide).eps
-        return (tokens.to(wide) * (margin * self.factor * top_k / routing.num_experts)).ceil()
+def _seats(routing: Routing, per_token: float) -> Tensor:
+    experts, wide = routing.experts, sum_dtype(routing.experts.device)
+    tokens = experts.new_full((), experts.shape[:-1].numel()) if routing.mask is None else routing.mask.sum()
+    # 1.1 * 50 is a little over 55 in binary, and must not round up to 56.
+    return (tokens.to(wide) * (per_token * (1 - 4 * torch.finfo(wide).eps))).ceil()

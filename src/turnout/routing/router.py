@@ -99,6 +99,7 @@ class Router(nn.Module):
         return self._route(self.project(zero_padding(x, mask)), mask, experts)
 
     def _route(self, logits: Tensor, mask: Tensor | None, experts: Tensor | None) -> Routing:
+        logits = logits.to(_wide(logits))  # a subclass's may be narrow
         scores = self.score(logits)
         ranking = None if self.selection_bias is None else scores.detach() + self.selection_bias
         is_full = experts is None and type(self).choose is Router.choose

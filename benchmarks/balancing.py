@@ -19,8 +19,8 @@ from turnout.train.presets import BALANCERS, PRESETS, with_presets
 PAGE = Path("docs/choosing.md")
 # Both have the same active width.
 SHAPES = {"2 of 8": {}, "8 of 128": {"num_experts": 128, "top_k": 8, "d_hidden": 32}}
-# At the larger shape only: the two rules as they were published.
-PUBLISHED = {
+# At the larger shape only.
+VARIANTS = {
     "bias, sigmoid router": with_presets({"model": {"router": "sigmoid"}}, balancer="bias"),
     "quantile, always at rate 1": with_presets({"balance": {"bias_rate": 1.0}}, balancer="quantile"),
 }
@@ -35,7 +35,7 @@ class Experiment:
             for (shape, model), name in product(SHAPES.items(), BALANCERS)
         } | {
             ("8 of 128", name): self._runs(merged(settings, {"model": SHAPES["8 of 128"]}))
-            for name, settings in PUBLISHED.items()
+            for name, settings in VARIANTS.items()
         }
         self.presets = {"default": self.balancers["2 of 8", "loss"]} | {
             name: self._runs(with_presets({}, preset=name)) for name in PRESETS
@@ -144,7 +144,12 @@ def main() -> None:
         "--steps", type=int, default=RunConfig().training.steps, help="the sweep takes a third"
     )
     parser.add_argument("--processes", type=int, default=torch.get_num_threads())
-    parser.add_argument("--store", type=Path, default=Path("runs/balancing.jsonl"), help="finished runs")
+    parser.add_argument(
+        "--store",
+        type=Path,
+        default=Path("runs/balancing.jsonl"),
+        help="finished runs; delete it when the code changes",
+    )
     parser.add_argument("--write", action="store_true", help=f"put the tables into {PAGE}")
     arguments = parser.parse_args()
 

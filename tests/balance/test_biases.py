@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.hf.families import EXPERTS, MAIN, call, tiny_model
-from tests.hf.test_families import INSTALLED, MASK, TOKENS
+from tests.hf.test_families import EXTRA_CHOICES, INSTALLED, MASK, TOKENS
 from tests.oracles import megatron
 from tests.routers import steered, two_way
 from turnout import Balancer, MoE, routers, watch
@@ -81,7 +81,7 @@ def test_only_the_submitted_real_tokens_of_a_taken_step_move_a_bias(rule):
 
 
 @pytest.mark.parametrize("router", ["sigmoid", "top_k"])
-def test_the_quantile_rule_equals_a_sort_to_within_a_bin(router):
+def test_the_quantile_rule_equals_a_sort(router):
     layer = steered(16, 4, router=router, selection_bias=True)
     bias = layer.router.selection_bias.normal_(0, 0.05).double()
     logits = torch.randn(8000, 16) + torch.linspace(-1, 1, 16)
@@ -90,7 +90,7 @@ def test_the_quantile_rule_equals_a_sort_to_within_a_bin(router):
     expected = -(scores - bars).sort(0, descending=True).values[8000 * 4 // 16]
     stepped(layer, logits, bias_update="quantile")
     error = layer.router.selection_bias - (expected - expected.mean())
-    assert error.abs().max() < 0.002 < (expected - expected.mean() - bias).abs().max() / 50
+    assert error.abs().max() < (expected - expected.mean() - bias).abs().max() / 200
 
 
 @pytest.mark.parametrize(("rule", "steps"), [("sign", 400), ("quantile", 12)])
@@ -103,6 +103,16 @@ def test_a_rule_evens_a_skewed_load(rule, steps, groups):
         loads = [stepped(layer, logits, bias_update=rule).max_load for _ in range(steps)]
     assert loads[0] > 2
     assert loads[-1] < 1.05
+
+
+def test_quantiles_resolve_the_small_scores_of_many_experts():
+    layer, logits = (
+        steered(512, 8, selection_bias=True),
+        0.6 * torch.randn(8000, 512) + 0.2 * torch.randn(512),
+    )
+    with torch.no_grad():
+        loads = [stepped(layer, logits, bias_update="quantile").max_load for _ in range(8)]
+    assert loads[-1] < 1.05 < 2 < loads[0]
 
 
 def test_the_bias_and_the_loss_combine_and_the_bias_can_be_left_alone():
@@ -146,8 +156,8 @@ def test_a_transformers_familys_biases_move_by_its_counts(family):
     for name, bias in biases_of(model).items():
         layer = next(layer for layer in record.layers if name.startswith(f"{layer.name}."))
         counts = torch.tensor(layer.counts)
-        steps = (counts.float().mean() - counts).sign() / 1000
-        torch.testing.assert_close((bias - before[name]).flatten(), steps, rtol=0, atol=1e-7)
+        steps = (counts.float().mean() - counts).sign() / 1000 * (family not in EXTRA_CHOICES)
+        torch.testing.assert_close((bias - before[name]).flatten().float(), steps, rtol=0, atol=1e-7)
     assert call(model, TOKENS, MASK).dtype == dtype
 
 
@@ -160,3 +170,22 @@ def test_a_transformers_model_is_evened_by_quantiles_and_keeps_that_in_its_files
     model.save_pretrained(tmp_path)
     reloaded = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
     torch.testing.assert_close(biases_of(reloaded), biases_of(model), rtol=0, atol=0)
+
+
+def test_a_narrow_transformers_bias_is_wide_before_a_checkpoint_is_loaded():
+    model = tiny_model("minimax_m2").bfloat16()
+    Balancer(model)
+    saved = {name: torch.full((EXPERTS,), 8.01) for name in biases_of(model)}
+    model.load_state_dict(saved, strict=False)
+    torch.testing.assert_close(biases_of(model), saved, rtol=0, atol=0)
+
+
+def test_a_watch_keeps_the_ranking_that_ran():
+    model = tiny_model("deepseek_v3")
+    balancer = Balancer(model, coefficient=0, bias_update="quantile")
+    with watch(model) as seen:
+        call(model, TOKENS, MASK)
+    (before,) = seen.routings["model.layers.0.mlp"]
+    balancer.loss(seen)
+    balancer.step()
+    assert torch.equal(seen.routings["model.layers.0.mlp"][0].ranking, before.ranking)

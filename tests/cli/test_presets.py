@@ -8,6 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.runs import error_of, json_of, metrics, tensors, turnout, untimed
+from turnout import MoE
 from turnout.train.presets import PRESETS
 
 SMALL = """
@@ -40,6 +41,7 @@ def settings(folder):
         *(("--preset", name) for name in PRESETS),
         ("--router", "gshard", "--capacity-factor", 1, "--activation-checkpointing"),
         ("--router", "noisy_top_k"),
+        ("--preset", "deepseek-v3", "--router", "top_k"),
         ("--balancer", "quantile", "--dtype", "bfloat16"),
     ],
     ids=lambda flags: str(flags[1]),
@@ -68,6 +70,22 @@ def test_flags_win_over_a_preset_and_its_widths_follow_the_depth(workspace):
     model, balance = (settings(workspace / "run")[section] for section in ("model", "balance"))
     assert (model["router"], model["num_experts"], model["d_hidden"]) == ("top_k", 32, 24)
     assert (balance["coefficient"], balance["bias_update"]) == (0.05, "none")
+
+
+def test_a_preset_keeps_its_balancer_under_another_router(workspace):
+    assert turnout(*TRAIN, "--out", "run", "--preset", "deepseek-v3", "--router", "top_k") == 0
+    assert tensors(workspace / "run")["model.blocks.1.ffn.router.selection_bias"].any()
+
+
+def test_generating_drops_nothing(capsys):
+    assert turnout(*TRAIN, "--out", "run", "--capacity-factor", 0.1) == 0
+    limits = []
+    hook = torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, _: limits.append(module.capacity_factor) if isinstance(module, MoE) else None
+    )
+    with hook:
+        assert turnout("generate", "run", "Train") == 0
+    assert set(limits) == {None}
 
 
 def test_drops_are_logged_and_the_page_has_every_convention(workspace, capsys):

@@ -85,7 +85,7 @@ def one_token(layer, x):
         for e in chosen
     )
     y = y if layer.up is None else layer.up.weight @ (layer.norm.weight * rms(y))
-    return y + one_expert(layer.shared, 0, x, is_shared=True)
+    return y + sum(one_expert(layer.shared, e, x, is_shared=True) for e in range(len(layer.shared.w_in)))
 
 
 @pytest.mark.parametrize("latent", [{}, {"d_latent": 7, "latent_norm": True}], ids=["full", "stable latent"])
@@ -98,7 +98,7 @@ def test_a_form_equals_a_float64_loop(backend, activation, latent):
         for name, tensor in layer.state_dict().items():
             tensor.normal_(0, 0.1 if "selection" in name else 1)
         if activation == "polynorm":
-            layer.shared.polynorm.bias.fill_(0.9)
+            layer.shared.polynorm.bias.copy_(torch.tensor([0.9, -0.2]))
             layer.experts.polynorm.bias.copy_(torch.tensor([0.1, -0.3, 0.9, -2, 0.4, 0]))
     exact, x, direction = copy.deepcopy(layer).double(), 2 * torch.randn(40, 12), torch.randn(40, 12)
     with torch.profiler.profile(acc_events=True, record_shapes=True) as profile:

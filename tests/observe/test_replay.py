@@ -101,11 +101,16 @@ def test_checkpointing_is_covered_or_refused(fresh_compiler, compiled, frozen):
         slope(later)
 
 
-def test_a_checkpoint_from_before_the_block_repeats_its_own_routes():
+def test_a_checkpoint_from_before_the_block_repeats_its_own_routes_or_raises(fresh_compiler):
     model, x = Stack(run=lambda layer, x: checkpoint(layer, x, use_reentrant=False)), torch.randn(10, 8)
     expected, earlier = gradients_of(model, model(x)), model(x)
     with replay(model, random_routes(model, 10)):
         assert_same_gradients(gradients_of(model, earlier), expected)
+    for layer in model.layers:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    earlier = model(x)
+    with replay(model, random_routes(model, 10)), pytest.raises(RuntimeError, match="ran before this replay"):
+        gradients_of(model, earlier)
 
 
 def test_reentrant_checkpoints_are_refused_and_plain_inference_is_not():

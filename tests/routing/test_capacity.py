@@ -64,6 +64,14 @@ def test_every_order_equals_a_queue(order, length, top_k, factor, seed):
     assert torch.equal(routing.gates, layer.router(logits, mask).gates * ~routing.dropped)
 
 
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_renormalising_restores_each_tokens_own_sum(top_k):
+    layer = steered(8, top_k, renormalize=False, capacity_factor=0.8, renormalize_after_drop=True)
+    _, routing = routed(layer, logits := torch.randn(64, 8))
+    expected = logits.softmax(-1).topk(top_k).values.sum(-1) * ~routing.dropped.all(-1)
+    torch.testing.assert_close(routing.gates.sum(-1), expected, rtol=1e-5, atol=0)
+
+
 def test_a_whole_number_of_seats_is_not_rounded_up():
     _, routing = routed(steered(capacity_factor=1.1), two_way(*[0.9] * 100))
     assert 1.1 * 50 > 55 == (~routing.dropped).sum()

@@ -87,6 +87,8 @@ class Balancer:
                 f"bias_update={update!r} needs a selection bias, and no layer has one: build an MoE with "
                 "selection_bias=True or router='sigmoid'"
             )
+        for place in self._biases.values():
+            wide_bias(*place)  # now, or loading a checkpoint would round it
         if len(set(self._biases.values())) < len(self._biases):
             raise ValueError("several layers share one selection bias: give each a router of its own")
 

@@ -12,7 +12,9 @@ from turnout.routing.routing import NO_EXPERT, Routing
 from turnout.routing.sums import sum_dtype
 
 BiasUpdate = Literal["auto", "sign", "quantile", "none"]
-_BINS = 1000
+# The histogram is of asinh(gap / _FINEST_GAP): about 3% wide at every scale, out to gaps of ±16. Equal bins
+# would be wider than the gaps between softmax scores of hundreds of experts, and the rule would stall.
+_BINS, _FINEST_GAP, _BINS_PER_UNIT = 1000, 1e-5, 100 / 3
 
 
 def wide_bias(owner: nn.Module, name: str) -> Tensor:
@@ -64,11 +66,11 @@ class QuantileRule:
     @torch.no_grad()
     def gather(self, routings: Sequence[Routing], bias: Tensor) -> Tensor:
         histogram = bias.new_zeros(len(bias) * _BINS, dtype=sum_dtype(bias.device))
-        low, width = _bins(bias)
         first_bins = torch.arange(len(bias), device=bias.device) * _BINS
         for routing in routings:
             if routing.top_k < len(bias):  # otherwise there is no choice to move
-                bins = ((_margins(routing, bias) - low) / width).nan_to_num().clamp(0, _BINS - 1).long()
+                places = (_gaps(routing) / _FINEST_GAP).asinh_().mul_(_BINS_PER_UNIT).nan_to_num_().floor_()
+                bins = places.add_(_BINS // 2).clamp_(0, _BINS - 1).long()
                 real = (routing.experts != NO_EXPERT).any(-1, keepdim=True).to(histogram).expand(bins.shape)
                 histogram.scatter_add_(0, (bins.to(bias.device) + first_bins).flatten(), real.flatten())
         return histogram
@@ -81,19 +83,13 @@ class QuantileRule:
         for side in ("left", "right"):
             place = torch.searchsorted(below, share, side=side).clamp(max=_BINS - 1)
             excess = (below.gather(-1, place) - share) / histogram.gather(-1, place).clamp(min=1)
-            ends.append(place + 1 - excess)
-        low, width = _bins(bias)
-        quantiles = (low + width * (ends[0] + ends[1]) / 2).flatten()
+            ends.append(_FINEST_GAP * ((place + 1 - excess - _BINS // 2) / _BINS_PER_UNIT).sinh())
+        quantiles = bias + (ends[0] + ends[1]).flatten() / 2
         return bias + self._rate * (quantiles - quantiles.mean() - bias) * histogram.any()
 
 
-def _bins(bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the first begins, and the width of each. Scores between 0 and 1 give no margin outside them."""
-    low, high = bias.min() - 1, bias.max() + 1
-    return low, (high - low) / _BINS
-
-
-def _margins(routing: Routing, bias: Tensor) -> Tensor:
+def _gaps(routing: Routing) -> Tensor:
+    """Each margin less the present bias, so negative for the experts that were chosen."""
     ranking, experts = routing.ranking, routing.experts
     if ranking is None:
         raise ValueError("quantile balancing needs the router to put its biased scores in Routing.ranking")
@@ -104,4 +100,4 @@ def _margins(routing: Routing, bias: Tensor) -> Tensor:
     others = ranking.masked_fill(ranking > last_in, -math.inf).scatter_(-1, chosen, -math.inf)
     bar = others.amax(-1, keepdim=True)
     gaps = (ranking - bar.where(bar.isfinite(), last_in)).abs_()
-    return gaps.scatter_(-1, chosen, -gaps.gather(-1, chosen)).add_(bias.to(gaps.device))
+    return gaps.scatter_(-1, chosen, -gaps.gather(-1, chosen))

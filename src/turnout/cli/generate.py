@@ -34,12 +34,16 @@ def generate(
     import torch
 
     from turnout.cli.progress import progress_bar
+    from turnout.layer.moe import MoE
     from turnout.model.sampling import sample
     from turnout.report.terminal import printable
     from turnout.train.checkpoint import Checkpoint
     from turnout.train.devices import resolve_device
 
     decoder, tokenizer = Checkpoint.open(model).load_model(resolve_device(device), getattr(torch, dtype))
+    for layer in decoder.modules():
+        if isinstance(layer, MoE):
+            layer.capacity_factor = None  # a short prompt would lose many of its choices
     end = tokenizer.end_of_document
     given = tokenizer.encode(prompt).tolist()
     endless = sample(decoder, given or [end], temperature=temperature, top_p=top_p, seed=seed)

@@ -24,7 +24,6 @@ class Captured:
     router_output: tuple[Tensor, ...]
     experts: Tensor
     gates: Tensor
-    bias: Tensor | None
     replayed: tuple[Tensor, Tensor | None] | None  # the experts and drops that `replay` dictated
 
 
@@ -64,6 +63,7 @@ class Block:
         self.tap = Tap()
         self._shape: tuple[int, ...] = ()
         self._router_output: tuple[Tensor, ...] = ()
+        self._final_bias: Tensor | None = None
 
     def keep_router_output(self, stack: ExitStack) -> None:
         # A wrapper, such as PEFT's, may hold several copies of the router, of which one runs.
@@ -74,10 +74,16 @@ class Block:
 
     def attach(self, stack: ExitStack) -> None:
         self.keep_router_output(stack)
+        stack.callback(self._keep_bias)
         # Compiled code has no guard on hooks, but has one on this: code compiled without them will not run.
         stack.enter_context(replaced(self.module, "forward", self.module.forward))
         stack.callback(self.module.register_forward_pre_hook(self._before_block).remove)
         stack.callback(self.experts.register_forward_pre_hook(self._before_experts).remove)
+
+    def _keep_bias(self) -> None:
+        """Passes are read after the watch too, when a balancer may have moved it."""
+        if self.bias:
+            self._final_bias = getattr(*self.bias).detach().clone()
 
     def _before_block(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         self._shape = tuple(args[0].shape[:-1]) if args else ()
@@ -88,16 +94,15 @@ class Block:
     def _before_experts(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if len(args) != 3:
             raise self._unreadable("its experts were not called with (tokens, choices, gates)")
-        bias = None if self.bias is None else getattr(*self.bias)
         replayed = getattr(self.module, REPLAYED, None)
-        self.tap.publish(Captured(self._shape, self._router_output, args[1], args[2], bias, replayed))
+        self.tap.publish(Captured(self._shape, self._router_output, args[1], args[2], replayed))
         self._router_output = ()
 
     def replayed(self, given: tuple[Any, ...], experts: Tensor, is_idle: Tensor) -> tuple[Any, ...]:
         """The experts' arguments, once the router's `topk` has answered with `experts`."""
         x, choices, gates = given
         self._router_output, output = (), self._router_output
-        chosen, _ = self.choices(Captured((), output, choices, gates, None, None), gates)
+        chosen, _ = self.choices(Captured((), output, choices, gates, None), gates)
         if ((chosen != experts) & ~is_idle).any():
             raise ValueError(f"{type(self.module).__name__} cannot be replayed: it does not choose by topk")
         # transformers' own implementations do not all skip this number, so they compute and weigh by 0.
@@ -117,7 +122,8 @@ class Block:
         def shaped(tensor: Tensor) -> Tensor:
             return tensor.to(logits.device).reshape(*tokens, tensor.shape[-1])
 
-        logits, gates, bias = shaped(logits), shaped(captured.gates), captured.bias
+        logits, gates = shaped(logits), shaped(captured.gates)
+        bias = self._final_bias if self._final_bias is not None or not self.bias else getattr(*self.bias)
         dropped = None if dropped is None else shaped(dropped)
         return Routing(
             logits,

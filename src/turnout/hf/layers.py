@@ -58,7 +58,8 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
                 read=block.read,
                 hooks=(block, call, finished) if call else (block,),
                 hooks_bring_mask=call is not None,
-                bias_place=block.bias,
+                # A choice that skips the experts is not meant to get an even share.
+                bias_place=None if block.choices_from else block.bias,
             )
         )
     return layers

@@ -8,11 +8,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from turnout._validation import check_sizes
-from turnout.layer.experts import ExpertBank
+from turnout.layer.experts import POLYNORM, ExpertBank
 from turnout.layer.script import Script
 from turnout.layer.tap import Tap
-from turnout.routing.capacity import check_capacity, within_capacity
-from turnout.routing.router import Router, normalized, zero_padding
+from turnout.routing.capacity import check_capacity, renormalized_after_drops, within_capacity
+from turnout.routing.router import Router, zero_padding
 from turnout.routing.routing import NO_EXPERT, Routing, check_mask, with_drops, with_padding
 from turnout.routing.rules import router_named
 
@@ -33,7 +33,7 @@ class MoE(nn.Module):
         causal: False allows a router that lets a token's route depend on later tokens.
         capacity_factor: each expert takes at most ceil(factor·T·k/E) choices in a call. None drops nothing.
         drop_order: who is seated first: "position", "first_choices" or "probability".
-        renormalize_after_drop: whether the gates that are left are normalised again.
+        renormalize_after_drop: whether the gates that are left are scaled back up to their old sum.
         activation: "swiglu", "geglu", "capped_swiglu", "polynorm", "gelu", "relu" or "relu2".
         bias: whether the experts' two projections have biases.
         shared_experts: how many more experts every token takes, with a gate of 1.
@@ -93,9 +93,11 @@ class MoE(nn.Module):
             raise ValueError("latent_norm needs a d_latent")
         form = {"activation": activation, "bias": bias, "backend": backend, **place}
         self.experts = ExpertBank(d_latent or d_model, d_hidden, num_experts, **form)
-        # Side by side they are one wider expert.
-        shared_width = shared_experts * d_hidden
-        self.shared = ExpertBank(d_model, shared_width, 1, is_shared=True, **form) if shared_width else None
+        # Side by side they are one wider expert, unless each has a norm of its own.
+        count, width = (
+            (shared_experts, d_hidden) if activation == POLYNORM else (1, shared_experts * d_hidden)
+        )
+        self.shared = ExpertBank(d_model, width, count, is_shared=True, **form) if shared_experts else None
         self._tap, self._script = Tap(), Script()
 
     def _new_router(self, router: str | nn.Module, place: dict[str, Any], **options: Any) -> nn.Module:
@@ -144,9 +146,9 @@ class MoE(nn.Module):
             latent = self._run_experts(self.down(rows), routing)
             y = self.up(latent if self.norm is None else self.norm(latent.to(rows.dtype)))
         if self.shared is not None:
-            everyone = rows.new_zeros(len(rows), 1, dtype=torch.int64)
-            experts = everyone if mask is None else everyone.masked_fill(~mask.reshape(-1, 1), NO_EXPERT)
-            y = y + self.shared(rows, experts, rows.new_ones(len(rows), 1))
+            experts = torch.arange(len(self.shared.w_in), device=x.device).expand(len(rows), -1)
+            experts = experts if mask is None else experts.masked_fill(~mask.reshape(-1, 1), NO_EXPERT)
+            y = y + self.shared(rows, experts, rows.new_ones(experts.shape))
         self._script.guard(y)
         return y.view_as(x)
 
@@ -159,12 +161,7 @@ class MoE(nn.Module):
             routing = self._checked(self.router(x, mask), x, mask)
             if self.capacity_factor is not None:
                 routing = within_capacity(routing, self.top_k, self.capacity_factor, self.drop_order)
-        if self.renormalize_after_drop and routing.dropped is not None:
-            gates = normalized(routing.gates)
-            return replace(
-                routing, gates=self.router.weigh(gates) if isinstance(self.router, Router) else gates
-            )
-        return routing
+        return renormalized_after_drops(routing) if self.renormalize_after_drop else routing
 
     def _checked(self, routing: Routing, x: Tensor, mask: Tensor | None) -> Routing:
         """A user's router may have got the shapes wrong, or left the padding to the layer."""

@@ -19,7 +19,8 @@ class Route(NamedTuple):
 class Script:
     def __init__(self) -> None:
         self.route: Route | None = None
-        self._first_node = 0  # autograd's number for the first operation of the replay
+        # Autograd's number for the replay's first operation. As an int it would make compiled code stale.
+        self._first_node = torch.tensor(0, device="cpu")
         self._compiled_passes: tuple[Any, ...] = ()  # a linked list, as in a tap
 
     def __reduce__(self) -> tuple[type["Script"], tuple[()]]:
@@ -28,7 +29,10 @@ class Script:
     def open(self, route: Route) -> None:
         if self.route is not None:
             raise RuntimeError("this model is already being replayed: end that block first")
-        self.route, self._first_node = route, torch._C._autograd._get_sequence_nr()
+        self.route, self._first_node = (
+            route,
+            torch.tensor(torch._C._autograd._get_sequence_nr(), device="cpu"),
+        )
 
     def close(self) -> None:
         while self._compiled_passes:
@@ -39,7 +43,9 @@ class Script:
 
     def choices_for(self, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
         """The experts and drops, in the leading shape of `x`. None if the layer should choose for itself."""
-        if self.route is None or (not torch.compiler.is_compiling() and self._repeats_an_earlier_pass()):
+        if self.route is None or (
+            not torch.compiler.is_compiling() and _repeats_a_pass_before(self._first_node)
+        ):
             return None
         name, experts, dropped = self.route
         if experts is None:
@@ -51,6 +57,8 @@ class Script:
             )
             if recorded and tokens == (*recorded[:-1], recorded[-1] + 1):
                 message += ". Generation never routes its last token: leave that one out"
+            elif 0 < tokens.numel() < recorded.numel() and recorded.numel() % tokens.numel() == 0:
+                message += ". One pass must cover them all, so a layer that runs in a loop cannot be replayed"
             raise ValueError(message)
         shape = (*tokens, experts.shape[-1])
         dropped = None if dropped is None else dropped.to(x.device).reshape(shape)
@@ -61,7 +69,7 @@ class Script:
         if self.route is None:
             return
         if torch.compiler.is_compiling():
-            answer = _will_be_repeated_at_run_time(output.detach(), torch.is_grad_enabled())
+            answer = _will_be_repeated_at_run_time(output.detach(), torch.is_grad_enabled(), self._first_node)
             self._compiled_passes = (output, answer, self._compiled_passes)
         elif _will_be_repeated(torch.is_grad_enabled()):
             self._insist_on_this_replay(output)
@@ -77,10 +85,11 @@ class Script:
                 "`with replay(...)` block as the forward pass"
             )
 
-    def _repeats_an_earlier_pass(self) -> bool:
-        """A checkpoint must repeat a pass from before the replay as it first ran."""
-        node = torch._C._current_autograd_node() if in_backward() else None
-        return node is not None and node._sequence_nr() < self._first_node
+
+def _repeats_a_pass_before(first_node: Tensor) -> bool:
+    """A checkpoint must repeat a pass from before the replay as it first ran."""
+    node = torch._C._current_autograd_node() if in_backward() else None
+    return node is not None and node._sequence_nr() < int(first_node)
 
 
 def _will_be_repeated(grad_is_enabled: bool) -> bool:
@@ -91,10 +100,14 @@ def _will_be_repeated(grad_is_enabled: bool) -> bool:
 
 
 @torch.library.custom_op("turnout::will_be_repeated", mutates_args=())
-def _will_be_repeated_at_run_time(anchor: Tensor, grad_is_enabled: bool) -> Tensor:
+def _will_be_repeated_at_run_time(anchor: Tensor, grad_is_enabled: bool, first_node: Tensor) -> Tensor:
+    if _repeats_a_pass_before(first_node):  # compiled code has taken the routes by now
+        raise RuntimeError(
+            "a compiled layer that ran before this replay cannot have its backward() inside it"
+        )
     return torch.tensor(_will_be_repeated(grad_is_enabled), device="cpu")
 
 
 @_will_be_repeated_at_run_time.register_fake
-def _(anchor: Tensor, grad_is_enabled: bool) -> Tensor:
+def _(anchor: Tensor, grad_is_enabled: bool, first_node: Tensor) -> Tensor:
     return torch.empty((), dtype=torch.bool, device="cpu")

@@ -152,8 +152,8 @@ class LayerRecord(BaseModel):
                 raise ValueError(f"{field} has {len(values)} entries for {self.num_experts} experts")
         if self.top_k > self.num_experts:
             raise ValueError(f"top_k is {self.top_k}, but there are only {self.num_experts} experts")
-        # Under expert choice `top_k` is a mean, and each call rounds it.
-        if sum(self.counts) > self.tokens * self.top_k and self.rule != "expert_choice":
+        # Under expert choice, whose counts are all equal, `top_k` is a mean that each call rounds.
+        if sum(self.counts) > self.tokens * self.top_k and len(set(self.counts)) > 1:
             raise ValueError(
                 f"{self.tokens} tokens cannot make {sum(self.counts)} choices at top_k {self.top_k}"
             )

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from turnout.routing.router import SMALLEST_SUM
 from turnout.routing.routing import NO_EXPERT, Routing, with_drops
 from turnout.routing.sums import sum_dtype
 
@@ -47,6 +49,17 @@ def within_capacity(routing: Routing, top_k: int, factor: float, order: str) -> 
     overflows = (places >= _seats(routing, factor * top_k / routing.num_experts)) & (wanted != NO_EXPERT)
     dropped = torch.zeros_like(overflows).scatter(0, queue[by_expert], overflows)
     return with_drops(routing, dropped.view(routing.experts.shape))
+
+
+def renormalized_after_drops(routing: Routing) -> Routing:
+    """A token's remaining gates grow by the share of its chosen probability that was dropped."""
+    if routing.dropped is None:
+        return routing
+    chances = routing.probs.gather(-1, routing.experts.clamp(min=0)).masked_fill(
+        routing.experts == NO_EXPERT, 0
+    )
+    chosen, kept = (own.sum(-1, keepdim=True) for own in (chances, chances.masked_fill(routing.dropped, 0)))
+    return replace(routing, gates=routing.gates / kept.clamp(min=SMALLEST_SUM) * chosen)
 
 
 def _seats(routing: Routing, per_token: float) -> Tensor:

@@ -136,10 +136,11 @@ def new_config(overrides: Overrides) -> RunConfig:
 
 def resumed_config(saved: RunConfig, overrides: Overrides) -> RunConfig:
     settings = saved.model_dump()
-    for section, values in overrides.items():
-        for key, value in values.items():
-            if value != settings[section][key] and key not in _FREE_ON_RESUME:
+    config = new_config(merged(settings, overrides))  # it may add to what was given, as it did at first
+    for section, values in config.model_dump().items():
+        for key in overrides.get(section, {}):
+            if values[key] != settings[section][key] and key not in _FREE_ON_RESUME:
                 raise ValueError(
-                    f"cannot resume with {key} = {value!r}: the run has {settings[section][key]!r}"
+                    f"cannot resume with {key} = {values[key]!r}: the run has {settings[section][key]!r}"
                 )
-    return new_config(merged(settings, overrides))
+    return config

@@ -34,7 +34,7 @@ def _deepseek_v3(size: DecoderConfig) -> Overrides:
             "shared_experts": 1,
             "dense_layers": min(1, size.depth - 1),
         },
-        "balance": {"coefficient": 0.0001, "scope": "sequence"},
+        "balance": {"coefficient": 0.0001, "scope": "sequence", "bias_update": "sign"},
     }
 
 

@@ -19,11 +19,6 @@ from turnout.train.presets import BALANCERS, PRESETS, with_presets
 PAGE = Path("docs/choosing.md")
 # Both have the same active width.
 SHAPES = {"2 of 8": {}, "8 of 128": {"num_experts": 128, "top_k": 8, "d_hidden": 32}}
-# At the larger shape only.
-VARIANTS = {
-    "bias, sigmoid router": with_presets({"model": {"router": "sigmoid"}}, balancer="bias"),
-    "quantile, always at rate 1": with_presets({"balance": {"bias_rate": 1.0}}, balancer="quantile"),
-}
 COEFFICIENTS, CAPACITY_FACTORS = (0.0, 0.001, 0.01, 0.1), (1.0, 1.25, None)
 
 
@@ -33,10 +28,11 @@ class Experiment:
         self.balancers = {
             (shape, name): self._runs(with_presets({"model": model}, balancer=name))
             for (shape, model), name in product(SHAPES.items(), BALANCERS)
-        } | {
-            ("8 of 128", name): self._runs(merged(settings, {"model": SHAPES["8 of 128"]}))
-            for name, settings in VARIANTS.items()
         }
+        with_sigmoid = {"model": SHAPES["8 of 128"] | {"router": "sigmoid"}}
+        self.balancers["8 of 128", "bias, sigmoid router"] = self._runs(
+            with_presets(with_sigmoid, balancer="bias")
+        )
         self.presets = {"default": self.balancers["2 of 8", "loss"]} | {
             name: self._runs(with_presets({}, preset=name)) for name in PRESETS
         }

@@ -55,7 +55,7 @@ class QuantileRule:
 
     Expert j is chosen if bⱼ is above the margin aₜ − sₜⱼ, where aₜ is the token's (k+1)-th largest s + b.
     So the new bⱼ is the k/E quantile of its margins, read from a histogram. A `rate` below 1 goes only
-    that share of the way, which averages out the noise of small batches.
+    that share of the way: it takes less of a batch's noise, and lags further behind the weights.
     """
 
     def __init__(self, rate: float | None) -> None:

@@ -47,15 +47,10 @@ class TrainingConfig(Settings):
 
     def learning_rate_at(self, step: int) -> float:
         """Steps count from 1. The rate rises, holds, and falls over the last `decay_share` of them."""
-        return self.learning_rate * min(step / self._warmup, self.decay_at(step))
-
-    def decay_at(self, step: int) -> float:
-        length = max(min(self.decay_share * self.steps, self.steps - self._warmup + 1), 1)
-        return min((self.steps - step + 1) / length, 1)
-
-    @property
-    def _warmup(self) -> int:
-        return max(min(self.warmup_steps, self.steps // 2), 1)  # so that a short run reaches the peak too
+        warmup = max(min(self.warmup_steps, self.steps // 2), 1)  # so that a short run reaches the peak too
+        rise = step / warmup
+        fall = (self.steps - step + 1) / max(min(self.decay_share * self.steps, self.steps - warmup + 1), 1)
+        return self.learning_rate * min(rise, 1, fall)
 
 
 class BalanceConfig(Settings):

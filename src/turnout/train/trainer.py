@@ -19,8 +19,6 @@ from turnout.train.config import RunConfig
 from turnout.train.corpus import Corpus, TrainingWindows
 from turnout.train.evaluation import Evaluation, evaluate
 
-_LEAST_QUANTILE_RATE = 0.03
-
 
 @dataclass(frozen=True)
 class StepResult:
@@ -73,7 +71,8 @@ class Trainer:
             losses = [self._backward(part) for part in windows.chunk(training.accumulate)]
         loss = float(torch.stack(losses).mean())
         grad_norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), training.clip_norm))
-        record = self._balance(step, update=math.isfinite(loss + grad_norm))
+        is_finite = math.isfinite(loss + grad_norm)
+        record = self.balancer.step(update=is_finite) if self.balancer else Record(layers=[])
         _check_finite(loss=loss, gradient_norm=grad_norm, z_loss=record.z_loss)
         for group in self.optimizer.param_groups:
             group["lr"] = training.learning_rate_at(step)
@@ -92,14 +91,6 @@ class Trainer:
         _check_finite(validation_loss=result.loss.mean)
         weights = self.config.balance.model_dump(include={"coefficient", "z_coefficient", "convention"})
         return Evaluation(result.domains, result.record.model_copy(update=weights))
-
-    def _balance(self, step: int, *, update: bool) -> Record:
-        if self.balancer is None:
-            return Record(layers=[])
-        if self.config.balance.bias_update == "quantile" and self.config.balance.bias_rate is None:
-            # As the weights settle, the biases stop chasing the noise of one batch.
-            self.balancer.bias_rate = max(self.config.training.decay_at(step), _LEAST_QUANTILE_RATE)
-        return self.balancer.step(update=update)
 
     @contextmanager
     def _noise_of(self, step: int) -> Iterator[None]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.ranks import Pool
 from tests.runs import PROSE, TINY
 from turnout import _library as library
 
@@ -79,3 +80,22 @@ def routing_code(request, monkeypatch, reload_library):
     else:
         monkeypatch.setenv(library.VARIANT_VARIABLE, request.param)
     assert bool(library.missing_kernel()) == (request.param == "torch")
+
+
+@pytest.fixture(scope="session")
+def on_ranks(tmp_path_factory):
+    """`on_ranks(size, function, ...)` calls it in that many processes, and gives each one's result."""
+    pools = {}
+
+    def run(size, function, *arguments, **options):
+        if size not in pools:
+            pools[size] = Pool(tmp_path_factory.mktemp("ranks") / "store", size)
+        try:
+            return pools[size].run(function, arguments, options)
+        except BaseException:
+            pools.pop(size).stop()  # the other ranks may be waiting in a collective
+            raise
+
+    yield run
+    for pool in pools.values():
+        pool.stop()

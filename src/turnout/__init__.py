@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from turnout._version import __version__
 
 if TYPE_CHECKING:
-    from turnout import routers
+    from turnout import formats, parallel, routers
     from turnout.balance.balancer import Balancer
     from turnout.balance.losses import balance_loss, z_loss
     from turnout.kernels.apply import apply_experts
@@ -46,6 +46,8 @@ __all__ = [
     "balance_loss",
     "choose_backend",
     "convert_coefficient",
+    "formats",
+    "parallel",
     "replay",
     "routers",
     "watch",
@@ -54,8 +56,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "routers":
-        return import_module("turnout.routers")
+    if name in ("formats", "parallel", "routers"):
+        return import_module(f"turnout.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'turnout' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"turnout.{_HOMES[name]}"), name)

@@ -1,5 +1,6 @@
 """Turnout's own files: a crash leaves the old one or the new one, and a damaged one is named."""
 
+import glob
 import os
 import secrets
 from collections.abc import Iterator
@@ -26,6 +27,16 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def shard_folder(path: Path, tag: str) -> Path:
+    """Where one save of the checkpoint `path` keeps the ranks' own tensors. A tag is 8 hexadecimal digits."""
+    return path.with_name(f"{path.name}.shards-{tag}")
+
+
+def shard_folders(path: Path) -> list[Path]:
+    """Also those of earlier and of interrupted saves."""
+    return list(path.parent.glob(shard_folder(Path(glob.escape(path.name)), "[0-9a-f]" * 8).name))
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,21 +1,13 @@
-"""`Balancer` under DDP, against one process on all the tokens. Each rank runs this file as a program."""
-
-import os
-import subprocess
-import sys
-from datetime import timedelta
+"""`Balancer` under DDP, against one process on all the tokens."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from tests.routers import Stack, assert_same_gradients, gradients
-from turnout import Balancer, MoE, Record, watch
+from turnout import Balancer, MoE, watch
 
-SHARES = {
-    2: {"uneven": [(0, 3), (3, 16)], "idle": [(0, 16), (16, 16)], "repeated": [(0, 16)] * 2},
-    4: {"repeated": [(0, 16)] * 4},
-}
+SHARES = [[(0, 3), (3, 16)], [(0, 16), (16, 16)], [(0, 16)] * 2, [(0, 16)] * 4]
 
 
 def one_step(tokens, ranks):
@@ -53,8 +45,8 @@ def other_balancers(tokens, ranks):
     return results
 
 
-def only_the_first_rank_submits(rank):
-    model = Stack()
+def only_the_first_rank_submits():
+    model, rank = Stack(), dist.get_rank()
     balancer = Balancer(model)
 
     def submit():
@@ -64,41 +56,29 @@ def only_the_first_rank_submits(rank):
 
     if rank == 0:
         submit().backward()
-    assert balancer.step().layers[0].tokens == 5
+    tokens = balancer.step().layers[0].tokens
     if rank == 0:
         submit()
     with pytest.raises(RuntimeError, match="got no gradient"):  # on every rank
         balancer.step()
+    return tokens
 
 
-@pytest.mark.parametrize("ranks", SHARES)
-def test_the_layout_changes_neither_gradient_nor_record(ranks, tmp_path):
-    command = [sys.executable, "-m", "tests.balance.test_ranks", str(tmp_path), str(ranks)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    workers = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(ranks)]
-    assert [worker.wait(timeout=300) for worker in workers] == [0] * ranks
+def on_own_share(shares):
+    tokens = shares[dist.get_rank()]
+    return *one_step(tokens, len(shares)), other_balancers(tokens, len(shares))
+
+
+@pytest.mark.parametrize("shares", SHARES, ids=str)
+def test_the_layout_changes_neither_gradient_nor_record(on_ranks, shares):
     expected_gradients, expected = one_step((0, 16), ranks=1)
-    for name in SHARES[ranks]:
-        copies = ranks if name == "repeated" else 1
-        for rank in range(ranks):
-            assert_same_gradients(torch.load(tmp_path / f"{name}{rank}.pt"), expected_gradients)
-            assert_same_gradients(
-                torch.load(tmp_path / f"{name}{rank}.other.pt"), other_balancers((0, 16), 1)
-            )
-            record = Record.load(tmp_path / f"{name}{rank}.json")
-            assert record.layers[1].counts == [copies * count for count in expected.layers[1].counts]
-            assert record.weighted_loss == pytest.approx(expected.weighted_loss)
+    copies = sum(end - start for start, end in shares) // 16
+    for rank_gradients, record, others in on_ranks(len(shares), on_own_share, shares):
+        assert_same_gradients(rank_gradients, expected_gradients)
+        assert_same_gradients(others, other_balancers((0, 16), 1))
+        assert record.layers[1].counts == [copies * count for count in expected.layers[1].counts]
+        assert record.weighted_loss == pytest.approx(expected.weighted_loss)
 
 
-if __name__ == "__main__":
-    folder, ranks, rank = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-    dist.init_process_group(
-        "gloo", f"file://{folder}/store", timedelta(minutes=4), world_size=ranks, rank=rank
-    )
-    for name, shares in SHARES[ranks].items():
-        rank_gradients, rank_record = one_step(shares[rank], ranks)
-        torch.save(rank_gradients, f"{folder}/{name}{rank}.pt")
-        torch.save(other_balancers(shares[rank], ranks), f"{folder}/{name}{rank}.other.pt")
-        rank_record.save(f"{folder}/{name}{rank}.json")
-    only_the_first_rank_submits(rank)
-    dist.destroy_process_group()
+def test_ranks_that_submit_nothing_share_the_record_and_the_errors(on_ranks):
+    assert on_ranks(2, only_the_first_rank_submits) == [5, 5]

@@ -3,8 +3,10 @@
 import json
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -58,16 +60,29 @@ def train(
         bool | None,
         Option(help="Run blocks again in backward, to save memory."),
     ] = None,
+    expert_parallel: Annotated[
+        int, Option(metavar="N", help="Under torchrun, spread the experts over N ranks.")
+    ] = 1,
+    placement: Annotated[
+        Path | None, Option(metavar="RECORD", help="Place the experts so that this record's load is even.")
+    ] = None,
+    exchange_format: Annotated[
+        Literal["mxfp8"] | None, Option(help="Round the tokens that travel between ranks.")
+    ] = None,
 ) -> None:
     """Train a sparse language model, and see where its tokens go."""
+    if exchange_format and expert_parallel == 1:
+        raise ValueError("--exchange-format needs --expert-parallel of 2 or more: otherwise no token travels")
     if resume and overwrite:
         raise ValueError("--resume continues a run and --overwrite replaces it: pass one of them")
 
+    from turnout.record.record import Record
     from turnout.report.page import write_report
     from turnout.train import board
     from turnout.train.checkpoint import Checkpoint
     from turnout.train.config import merged, read_toml
     from turnout.train.folder import RunFolder
+    from turnout.train.job import Spread
     from turnout.train.presets import with_presets
     from turnout.train.run import new_run, resumed_run
 
@@ -82,6 +97,7 @@ def train(
         "device": device,
         "dtype": dtype,
         "activation_checkpointing": activation_checkpointing,
+        "exchange_format": exchange_format,
     }
     model = {"depth": depth, "router": router, "capacity_factor": capacity_factor}
     given = merged(
@@ -92,21 +108,30 @@ def train(
     if tensorboard:
         board.writer_class()  # if it is missing, say so before anything is written
     folder, texts = RunFolder(out), texts or []
+    spread = Spread(expert_parallel, Record.load(placement) if placement else None)
     opened = (
-        resumed_run(folder, texts, overrides)
+        resumed_run(folder, texts, overrides, spread)
         if resume
-        else new_run(folder, texts, overrides, overwrite=overwrite)
+        else new_run(folder, texts, overrides, spread, overwrite=overwrite)
     )
     with opened as run:
-        description = run.description()
-        logging = board.logging_to(folder.tensorboard, first_step=run.state.step + 1) if tensorboard else None
-        with logging or nullcontext() as log, _deferred_signals() as received:
-            _train_with_progress(run, description, received, log)
+        description, first_step = run.description(), run.state.step + 1
+        logs = tensorboard and run.is_first
+        logging = board.logging_to(folder.tensorboard, first_step=first_step) if logs else nullcontext()
+        with logging as log, _deferred_signals() as received:
+            rows = run.train(should_stop=lambda: bool(received))
+            if run.is_first:
+                _show_progress(run, rows, description, log)
+            else:
+                deque(rows, maxlen=0)
+        signals = list(chain(*run.job.ranks.gather(received)))
+        if not run.is_first:
+            return
         summary = write_report(folder)
 
     if run.state.step < run.state.config.training.steps:
         raise _Stopped(
-            f"stopped after step {run.state.step}, which is saved: pass --resume to go on", received[0]
+            f"stopped after step {run.state.step}, which is saved: pass --resume to go on", signals[0]
         )
     if as_json:
         print(json.dumps(description | summary.as_json()))
@@ -124,8 +149,11 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def _train_with_progress(
-    run: "Run", description: dict[str, Any], signals: list[int], log: Callable[["StepMetrics"], None] | None
+def _show_progress(
+    run: "Run",
+    rows: Iterator["StepMetrics"],
+    description: dict[str, Any],
+    log: Callable[["StepMetrics"], None] | None,
 ) -> None:
     from turnout.cli.progress import progress_bar
 
@@ -135,9 +163,11 @@ def _train_with_progress(
             "Training {parameters:,} parameters ({active_parameters:,} active) on {training_tokens:,} "
             "tokens, on {device}".format(**description)
             + (f" with the {description['backend']} back end" if description["backend"] else "")
+            + (f", on {description['ranks']} ranks" if description["ranks"] > 1 else "")
+            + (f" with the experts spread over {spread}" if (spread := run.job.spread.ranks) > 1 else "")
         )
         task = progress.add_task("steps", total=steps, completed=run.state.step)
-        for row in run.train(should_stop=lambda: bool(signals)):
+        for row in rows:
             if log:
                 log(row)
             progress.update(task, advance=1, description=f"steps, loss {row.loss:.3f},")

@@ -1,6 +1,8 @@
 """The experts' weights, stacked as `apply_experts` reads them."""
 
 import math
+from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int64
@@ -59,10 +61,17 @@ class ExpertBank(nn.Module):
     def reset_parameters(self) -> None:
         """Start each expert as `nn.Linear` would."""
         for weight, bias in ((self.w_in, self.b_in), (self.w_out, self.b_out)):
-            bound = weight.shape[-1] ** -0.5
-            nn.init.uniform_(weight, -bound, bound)
-            if bias is not None:
-                nn.init.uniform_(bias, -bound, bound)
+            for stacked in (weight, bias):
+                if stacked is not None:
+                    self._draw(stacked, bound=weight.shape[-1] ** -0.5)
+
+    def _draw(self, stacked: Tensor, bound: float) -> None:
+        nn.init.uniform_(stacked, -bound, bound)
+
+    def operands(self) -> list[Any]:
+        """What `forward` computes with: the four of `apply_experts`, and any of the activation."""
+        own = () if self.polynorm is None else (self.polynorm.weight, self.polynorm.bias)
+        return [self.w_in, self.w_out, self.b_in, self.b_out, *own]
 
     def forward(
         self,
@@ -70,9 +79,11 @@ class ExpertBank(nn.Module):
         experts: Int64[Tensor, "tokens top_k"],
         gates: Float[Tensor, "tokens top_k"],
     ) -> Float[Tensor, "tokens d_model"]:
-        operands = (x, experts, gates, self.w_in, self.w_out, self.b_in, self.b_out)
+        w_in, w_out, b_in, b_out, *coefficients = self.operands()
+        operands = (x, experts, gates, w_in, w_out, b_in, b_out)
         if self.polynorm is not None:
-            return apply_unfused(*operands, self.polynorm, backend=self.backend)
+            activate = partial(self.polynorm, parameters=coefficients)
+            return apply_unfused(*operands, activate, backend=self.backend)
         return apply_experts(*operands, activation=self.activation, backend=self.backend)
 
     def extra_repr(self) -> str:

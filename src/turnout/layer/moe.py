@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from turnout._validation import check_sizes
+from turnout.layer.dispatch import Dispatcher, LocalDispatcher
 from turnout.layer.experts import POLYNORM, ExpertBank
 from turnout.layer.script import Script
 from turnout.layer.tap import Tap
@@ -98,6 +99,7 @@ class MoE(nn.Module):
             (shared_experts, d_hidden) if activation == POLYNORM else (1, shared_experts * d_hidden)
         )
         self.shared = ExpertBank(d_model, width, count, is_shared=True, **form) if shared_experts else None
+        self._dispatcher: Dispatcher = LocalDispatcher()
         self._tap, self._script = Tap(), Script()
 
     def _new_router(self, router: str | nn.Module, place: dict[str, Any], **options: Any) -> nn.Module:
@@ -140,15 +142,15 @@ class MoE(nn.Module):
         routing = self._route(x, mask)
         self._tap.publish(routing)
         rows = x.reshape(-1, self.d_model)
-        if self.down is None or self.up is None:
-            y = self._run_experts(rows, routing)
-        else:
-            latent = self._run_experts(self.down(rows), routing)
-            y = self.up(latent if self.norm is None else self.norm(latent.to(rows.dtype)))
-        if self.shared is not None:
-            experts = torch.arange(len(self.shared.w_in), device=x.device).expand(len(rows), -1)
-            experts = experts if mask is None else experts.masked_fill(~mask.reshape(-1, 1), NO_EXPERT)
-            y = y + self.shared(rows, experts, rows.new_ones(experts.shape))
+        experts, gates = (t.reshape(-1, routing.top_k) for t in (routing.kept_experts, routing.gates))
+        sent = rows if self.down is None else self.down(rows)
+        combined = self._dispatcher.start(self.experts, sent, experts, gates, self.top_k)
+        shared = self._run_shared(rows, mask)  # while the tokens travel, if they do
+        y = combined()
+        if self.up is not None:
+            y = self.up(y if self.norm is None else self.norm(y.to(rows.dtype)))
+        if shared is not None:
+            y = y + shared
         self._script.guard(y)
         return y.view_as(x)
 
@@ -175,20 +177,12 @@ class MoE(nn.Module):
                 raise ValueError(f"the router's {name} must be {list(shape)}, got {list(actual)}")
         return with_padding(routing, mask) if mask is not None and routing.mask is None else routing
 
-    def _run_experts(self, rows: Tensor, routing: Routing) -> Tensor:
-        experts, gates = (t.reshape(-1, routing.top_k) for t in (routing.kept_experts, routing.gates))
-        if routing.top_k == self.top_k:
-            return self.experts(rows, experts, gates)
-        # With a slot for every expert most are empty, so only the pairs are passed on.
-        most_pairs = min(len(rows) * self.top_k + self.num_experts, experts.numel())
-        is_pair = (experts != NO_EXPERT).flatten()
-        torch._assert_async(is_pair.sum() <= most_pairs, "the tokens took more than top_k experts on average")
-        slots = is_pair.nonzero_static(size=most_pairs)
-        experts = experts.flatten()[slots].masked_fill(slots < 0, NO_EXPERT)
-        tokens = slots[:, 0].clamp(min=0) // routing.top_k
-        outputs = self.experts(rows.index_select(0, tokens), experts, gates.flatten()[slots])
-        wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-        return wide.new_zeros(rows.shape).index_add(0, tokens, wide).to(outputs.dtype)
+    def _run_shared(self, rows: Tensor, mask: Tensor | None) -> Tensor | None:
+        if self.shared is None:
+            return None
+        experts = torch.arange(len(self.shared.w_in), device=rows.device).expand(len(rows), -1)
+        experts = experts if mask is None else experts.masked_fill(~mask.reshape(-1, 1), NO_EXPERT)
+        return self.shared(rows, experts, rows.new_ones(experts.shape))
 
     def extra_repr(self) -> str:
         return "" if self.capacity_factor is None else f"capacity_factor={self.capacity_factor}"

@@ -1,6 +1,7 @@
 """PolyNorm (Zhuo et al. 2024, arXiv:2411.03884), gated and with coefficients per expert as in Motif 3."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from jaxtyping import Float, Int64
@@ -34,12 +35,17 @@ class PolyNorm(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(
-        self, preactivations: Float[Tensor, "pairs width"], owners: Int64[Tensor, " pairs"]
+        self,
+        preactivations: Float[Tensor, "pairs width"],
+        owners: Int64[Tensor, " pairs"],
+        parameters: Sequence[Tensor] = (),
     ) -> Float[Tensor, "pairs d_hidden"]:
+        """`parameters` stand in for the weight and the bias."""
+        weight, bias = parameters or (self.weight, self.bias)
         wide = torch.promote_types(preactivations.dtype, torch.float32)
         a, up = preactivations.to(wide).chunk(2, dim=-1)
-        coefficients = self.weight.to(wide).sigmoid().index_select(0, owners)
-        bias = self.bias.to(wide).clamp(-self.bias_limit, self.bias_limit).index_select(0, owners)
+        coefficients = weight.to(wide).sigmoid().index_select(0, owners)
+        bias = bias.to(wide).clamp(-self.bias_limit, self.bias_limit).index_select(0, owners)
         square = a * a
         fourth = square * square
         mean_squares = torch.stack([power.mean(-1) for power in (square, fourth, fourth * square)], -1)

@@ -95,12 +95,15 @@ class DecoderConfig(Settings):
         except (RuntimeError, TypeError) as error:  # how torch refuses a size past 2**63
             raise ValueError("the layers are too large for any machine") from error
 
-    def parameters(self, vocabulary: int, *, active: bool = False) -> int:
-        """All of them, or with `active` those that one token uses. Embedding and head count in both."""
+    def parameters(self, vocabulary: int, *, active: bool = False, ranks: int = 1) -> int:
+        """Those on each of `ranks` that share out the experts, or with `active` those that one token uses.
+
+        Embedding and head count in both.
+        """
         layer = self._skeleton_moe()
         moe, routed = (sum(p.numel() for p in part.parameters()) for part in (layer, layer.experts))
-        if active:
-            moe -= routed // self.num_experts * (self.num_experts - self.top_k)
+        counted = self.top_k if active else self.num_experts // ranks
+        moe -= routed // self.num_experts * (self.num_experts - counted)
         dense = self.d_model * (preactivation_width(self.activation, self.d_dense) + self.d_dense)
         attention = 2 * self.d_model * self.d_head * (self.heads + self.kv_heads)
         return (

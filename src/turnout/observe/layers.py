@@ -46,6 +46,10 @@ class WatchedLayer:
     hooks_bring_mask: bool = False
     bias_place: tuple[nn.Module, str] | None = None  # the owner and name of the selection bias
 
+    @property
+    def expert_ranks(self) -> list[int] | None:
+        return self.module._dispatcher.expert_ranks if isinstance(self.module, MoE) else None
+
 
 def find_layers(model: nn.Module) -> list[WatchedLayer]:
     """In the model's order, under the names they have without `torch.compile`, DDP or PEFT around them."""
@@ -61,7 +65,7 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
             found |= {layer.name: layer for layer in import_module(adapter).find_layers(model)}
     if not found:
         raise ValueError(f"{type(model).__name__} holds no MoE layer, of Turnout's or of transformers'")
-    return [replace(found[name], name=_plain_name(name)) for name in modules if name in found]
+    return [replace(found[name], name=without_wrappers(name) or "moe") for name in modules if name in found]
 
 
 def _own_layer(name: str, moe: MoE) -> WatchedLayer:
@@ -99,8 +103,8 @@ def _comes_from(library: str, kind: type) -> bool:
     return any(base.__module__.startswith(f"{library}.") for base in kind.__mro__)
 
 
-def _plain_name(name: str) -> str:
+def without_wrappers(name: str) -> str:
     path = f".{name}."
     for wrapper in _WRAPPERS:
         path = path.replace(f".{wrapper}", ".")
-    return path.strip(".") or "moe"
+    return path.strip(".")

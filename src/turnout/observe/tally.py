@@ -79,4 +79,5 @@ def layer_record(
         z_sum=z_sum,
         local_score_sum=local_score_sum,
         detail=detail,
+        expert_ranks=getattr(layer, "expert_ranks", None),
     )

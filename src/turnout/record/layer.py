@@ -52,6 +52,7 @@ class LayerRecord(BaseModel):
         local_score_sum: the S of each token's own sequence or micro-batch, summed over the tokens.
             None unless the loss had such a scope.
         detail: None unless it was measured, as `seen.record(detail=True)` does.
+        expert_ranks: the rank that held each expert. None unless they were spread, and in one way.
     """
 
     model_config = RECORD_CONFIG
@@ -69,6 +70,7 @@ class LayerRecord(BaseModel):
     z_sum: float = 0.0
     local_score_sum: float | None = None
     detail: Detail | None = None
+    expert_ranks: list[NonNegativeInt] | None = None
 
     @computed_field
     @property
@@ -92,6 +94,24 @@ class LayerRecord(BaseModel):
     @property
     def z_loss(self) -> float:
         return self._mean(self.z_sum)
+
+    @computed_field
+    @property
+    def rank_counts(self) -> list[int] | None:
+        """How many choices each rank ran."""
+        if self.expert_ranks is None:
+            return None
+        totals = [0] * (max(self.expert_ranks) + 1)
+        for rank, kept in zip(self.expert_ranks, self.kept, strict=True):
+            totals[rank] += kept
+        return totals
+
+    @computed_field
+    @property
+    def straggler_factor(self) -> float | None:
+        """The busiest rank's count over the mean rank's: how much longer than at even load all must wait."""
+        counts = self.rank_counts
+        return None if counts is None else max(counts) * len(counts) / max(sum(counts), 1)
 
     @property
     def loads(self) -> list[float]:
@@ -127,6 +147,7 @@ class LayerRecord(BaseModel):
             "z_sum": self.z_sum + other.z_sum,
             "local_score_sum": None if None in local else add(*local),
             "detail": self.detail + other.detail if self.detail and other.detail else None,
+            "expert_ranks": self.expert_ranks if self.expert_ranks == other.expert_ranks else None,
         }
         for field in _PER_EXPERT:
             ours, theirs = getattr(self, field), getattr(other, field)
@@ -147,9 +168,11 @@ class LayerRecord(BaseModel):
 
     @model_validator(mode="after")
     def _check_sums(self) -> Self:
-        for field in _PER_EXPERT:
+        for field in (*_PER_EXPERT, "expert_ranks"):
             if (values := getattr(self, field)) is not None and len(values) != self.num_experts:
                 raise ValueError(f"{field} has {len(values)} entries for {self.num_experts} experts")
+        if self.expert_ranks and max(self.expert_ranks) >= self.num_experts:
+            raise ValueError(f"{self.num_experts} experts cannot fill ranks 0 to {max(self.expert_ranks)}")
         if self.top_k > self.num_experts:
             raise ValueError(f"top_k is {self.top_k}, but there are only {self.num_experts} experts")
         # Under expert choice, whose counts are all equal, `top_k` is a mean that each call rounds.

@@ -86,6 +86,12 @@ class Record(BaseModel):
         chosen = sum(sum(layer.counts) for layer in self.layers)
         return sum(layer.dropped for layer in self.layers) / max(chosen, 1)
 
+    @property
+    def straggler_factors(self) -> list[float] | None:
+        """Each layer's, if all have their experts spread over ranks."""
+        factors = [layer.straggler_factor for layer in self.layers if layer.straggler_factor is not None]
+        return factors if factors and len(factors) == len(self.layers) else None
+
     def loss_in(self, convention: ConventionName) -> float:
         """The loss of all these tokens together, with no coefficient, as that library computes it.
 

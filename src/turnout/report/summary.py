@@ -10,7 +10,7 @@ from turnout.record.record import Record
 from turnout.report.audits import show_audit
 from turnout.report.conventions import convention_rows
 from turnout.report.history import History
-from turnout.report.terminal import load_table, plain_console, printable, show_judgement
+from turnout.report.terminal import load_table, plain_console, printable, rank_table, show_judgement
 from turnout.train.folder import RunFolder
 from turnout.train.metrics import read_metrics
 
@@ -68,6 +68,9 @@ class Summary:
             console.print(f"\nWhere {self.record.layers[0].tokens:,} {kind} went{when}:\n")
             console.print(load_table(self.record))
             console.print()
+            if (ranks := rank_table(self.record)).row_count:
+                console.print(ranks)
+                console.print()
             show_judgement(console, self.record, self.judgement)
             console.print()
         if self.history:

@@ -49,9 +49,23 @@ def load_table(record: "Record") -> Table:
         if not layer.tokens:
             rows.add_row(printable(labels[layer.name]), "", "", "", "no tokens")
             continue
-        loads = " ".join(f"{load:.2f}" for load in layer.loads) if as_numbers else _bars(layer.loads)
+        loads = _numbers(layer.loads) if as_numbers else _bars(layer.loads)
         figures = (f"{layer.score:.3f}", f"{layer.max_load:.2f}", f"{layer.unused}/{layer.num_experts}")
         rows.add_row(printable(labels[layer.name]), *figures, loads)
+    return rows
+
+
+def rank_table(record: "Record") -> Table:
+    """One row for each layer whose experts are spread."""
+    from turnout.record.layer import short_names
+
+    labels = short_names([layer.name for layer in record.layers])
+    rows = table("layer", "straggler factor", Column("each rank's load, 1 = even", overflow="fold"))
+    for layer in record.layers:
+        if (counts := layer.rank_counts) and any(counts):
+            loads = [count * len(counts) / sum(counts) for count in counts]
+            shown = _numbers(loads) if len(loads) <= _MOST_NUMBERS else _bars(loads)
+            rows.add_row(printable(labels[layer.name]), f"{layer.straggler_factor:.2f}", shown)
     return rows
 
 
@@ -108,6 +122,10 @@ def table(label: str, *others: str | Column) -> Table:
         pad_edge=False,
         collapse_padding=True,
     )
+
+
+def _numbers(loads: list[float]) -> str:
+    return " ".join(f"{load:.2f}" for load in loads)
 
 
 def _bars(loads: list[float]) -> str:

@@ -18,6 +18,7 @@ from pydantic import (
 from turnout._validation import Settings, reading
 from turnout.balance.biases import BiasUpdate
 from turnout.model.config import DecoderConfig
+from turnout.parallel.exchange import ExchangeFormat
 from turnout.record.conventions import ConventionName
 from turnout.record.record import Scope
 
@@ -40,6 +41,7 @@ class TrainingConfig(Settings):
     device: str = "auto"
     dtype: Literal["float32", "bfloat16"] = "float32"
     activation_checkpointing: bool = False
+    exchange_format: ExchangeFormat | None = None
     save_every: PositiveInt = 200
     eval_every: PositiveInt = 100
     eval_tokens: PositiveInt = 1 << 14
@@ -93,6 +95,7 @@ _FREE_ON_RESUME = {
     "device",
     "dtype",
     "activation_checkpointing",
+    "exchange_format",
     "save_every",
     "eval_every",
     "eval_tokens",

@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from turnout.model.decoder import Decoder
 from turnout.observe.watching import watch
-from turnout.record.record import Record, by_domain
+from turnout.parallel.ranks import Ranks
+from turnout.record.record import Record, by_domain, pool
 from turnout.train.corpus import Tokens
 
 _PADDING = -100  # the target that cross_entropy ignores
@@ -62,19 +63,23 @@ def evaluate(
 
     With `max_tokens`, about that many are taken, in windows spread evenly over all the text. So each
     domain weighs what it does in the whole, and one that is too small to get a window is left out.
-    It leaves the model in evaluation mode.
+    Several ranks share out each batch, and all get the result. It leaves the model in evaluation mode.
     """
-    context = model.eval().config.context
+    context, ranks = model.eval().config.context, Ranks()
     losses: dict[str, Loss] = {}
     records: dict[str, Record] = {}
     for name, starts in zip(domains, _window_starts(domains.values(), context, max_tokens), strict=True):
         for first in range(0, len(starts), batch_size):
             windows = _windows(domains[name], starts[first : first + batch_size], context)
-            loss, record = _measure(model, windows.to(model.head.weight.device))
+            loss, record = _measure(model, ranks.share(windows).to(model.head.weight.device))
             losses[name] = losses.get(name, Loss()) + loss
             records[name] = records[name] + record if name in records else record
             on_progress(loss.tokens)
-    return Evaluation(losses, by_domain(records))
+    all_losses, all_records = zip(*ranks.gather((losses, records)), strict=True)
+    return Evaluation(
+        {name: sum((own[name] for own in all_losses), Loss()) for name in losses},
+        by_domain({name: pool(own[name] for own in all_records) for name in records}),
+    )
 
 
 def _window_starts(

@@ -1,6 +1,7 @@
 """The folder of a run or an audit, and the care that nothing in it is lost."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from turnout._files import shard_folders
 from turnout.record.record import Record
 from turnout.train.metrics import StepMetrics, read_metrics
 
@@ -59,7 +61,7 @@ class RunFolder:
     def written(self) -> tuple[Path, ...]:
         """The files that Turnout keeps here, if this is a run or an audit."""
         if self.checkpoint.exists():
-            return self.files
+            return *self.files, *shard_folders(self.checkpoint)
         return self.audit_files if self.audit.exists() and self.record.exists() else ()
 
     def nearest_existing(self) -> Path:
@@ -85,6 +87,8 @@ class RunFolder:
     def clear(self) -> None:
         for events in self.tensorboard.glob("events.out.tfevents.*") if self.checkpoint.exists() else ():
             events.unlink()
+        for shards in shard_folders(self.checkpoint):
+            shutil.rmtree(shards)
         for file in reversed(self.files):  # the checkpoint goes last, as it marks the others as a run's
             file.unlink(missing_ok=True)
 

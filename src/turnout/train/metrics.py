@@ -25,6 +25,7 @@ class StepMetrics(BaseModel):
     dropped_share: float = 0.0
     scores: list[float]
     max_loads: list[float]
+    straggler_factors: list[float] | None = None
 
     def line(self) -> str:
         return self.model_dump_json(exclude_none=True) + "\n"

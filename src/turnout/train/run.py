@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -11,21 +11,25 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import torch
 
 from turnout._files import write_text
-from turnout.model.decoder import Decoder
+from turnout.parallel import initialize
 from turnout.train.checkpoint import Checkpoint, RunState, save_checkpoint
 from turnout.train.config import Overrides, RunConfig, new_config, resumed_config
 from turnout.train.corpus import Corpus
-from turnout.train.devices import check_fits, resolve_device
+from turnout.train.devices import check_fits
 from turnout.train.folder import RunFolder
+from turnout.train.job import Job, Spread, joined
 from turnout.train.metrics import StepMetrics
 from turnout.train.text import absolute, find_domains
-from turnout.train.tokenizers import Tokenizer, load_tokenizer
+from turnout.train.tokenizers import Tokenizer, load_tokenizer, restore_tokenizer
 from turnout.train.trainer import Trainer
 
 
 class Run:
-    def __init__(self, folder: RunFolder, state: RunState, trainer: Trainer) -> None:
-        self.folder, self.state, self.trainer = folder, state, trainer
+    """Every rank has one. All write the checkpoint, and only the first the other files."""
+
+    def __init__(self, folder: RunFolder, state: RunState, trainer: Trainer, job: Job) -> None:
+        self.folder, self.state, self.trainer, self.job = folder, state, trainer, job
+        self.is_first = job.ranks.is_first
         self.saved_step = state.step
 
     def description(self) -> dict[str, Any]:
@@ -37,18 +41,22 @@ class Run:
             "training_tokens": trainer.windows.tokens,
             "device": str(trainer.device),
             "backend": trainer.backend(),
+            "ranks": self.job.ranks.size,
+            "expert_parallel": self.job.spread.ranks,
         }
 
     def train(self, should_stop: Callable[[], bool] = lambda: False) -> Iterator[StepMetrics]:
         """Take the remaining steps. When `should_stop` says so, save after the present one and return."""
-        write_text(self.folder.config, self.state.config.model_dump_json(indent=2) + "\n")
-        self.folder.rewind(self.state.step)
+        with self.job.ranks.together():
+            if self.is_first:
+                write_text(self.folder.config, self.state.config.model_dump_json(indent=2) + "\n")
+                self.folder.rewind(self.state.step)
         clock_at_zero = time.perf_counter() - self.state.seconds
         training = self.state.config.training
         for step in range(self.state.step + 1, training.steps + 1):
             try:
                 row = self._take_step(step, clock_at_zero)
-                stopping = should_stop() or step == training.steps
+                stopping = self.job.ranks.any(should_stop()) or step == training.steps
                 saving = stopping or step % training.save_every == 0
                 if saving and row.val_loss is None:
                     self.trainer.validate(max_tokens=1)  # weights that give NaN must not replace good ones
@@ -58,7 +66,8 @@ class Run:
                     f"{self.saved_step}: a lower --learning-rate may help when you resume from it"
                 ) from error
             self.state = self.state.model_copy(update={"step": step, "seconds": row.seconds})
-            self.folder.append_metrics(row, durable=saving)
+            if self.is_first:
+                self.folder.append_metrics(row, durable=saving)
             if saving:
                 self.save()
             yield row
@@ -78,7 +87,8 @@ class Run:
         if step == training.steps or step % training.eval_every == 0:
             tokens = training.final_eval_tokens if step == training.steps else training.eval_tokens
             validation = self.trainer.validate(tokens)
-            validation.record.model_copy(update={"step": step}).save(self.folder.record)
+            if self.is_first:
+                validation.record.model_copy(update={"step": step}).save(self.folder.record)
             val_loss = validation.loss.mean
         return StepMetrics(
             step=step,
@@ -93,57 +103,75 @@ class Run:
             dropped_share=result.record.dropped_share,
             scores=[layer.score for layer in result.record.layers],
             max_loads=[layer.max_load for layer in result.record.layers],
+            straggler_factors=result.record.straggler_factors,
         )
 
 
 @contextmanager
 def new_run(
-    folder: RunFolder, texts: Sequence[Path], overrides: Overrides, *, overwrite: bool
+    folder: RunFolder, texts: Sequence[Path], overrides: Overrides, spread: Spread, *, overwrite: bool
 ) -> Iterator[Run]:
     """Nothing is written or removed until the settings and the text have proved usable."""
     config = new_config(overrides)
-    folder.check_free(overwrite=overwrite)
-    device = resolve_device(config.training.device)
-    tokenizer = load_tokenizer(config.training.tokenizer)
-    _check_memory(config, tokenizer.vocabulary, device)
-    corpus = _read_corpus(texts, tokenizer, folder)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.training.seed)
-        model = Decoder(config.model, tokenizer.vocabulary).to(device)
-    state = RunState(
-        config=config,
-        text_uris=_uris(texts),
-        text_fingerprint=corpus.fingerprint,
-        tokenizer=tokenizer.saved,
-    )
-    run = Run(folder, state, Trainer(model, config, corpus))
-    with folder.locked():
-        folder.check_free(overwrite=overwrite)  # another run may have come in the meantime
-        folder.clear()
+    with joined(config, spread) as job, ExitStack() as stack:
+        with job.ranks.together():
+            folder.check_free(overwrite=overwrite)
+            tokenizer = load_tokenizer(config.training.tokenizer)
+            _check_memory(config, tokenizer.vocabulary, job)
+            corpus = _read_corpus(texts, tokenizer, folder)
+        if len(set(job.ranks.gather(corpus.fingerprint))) > 1:
+            raise ValueError("the ranks read different texts: every machine needs the same files")
+        model = job.empty_model(config, tokenizer.vocabulary)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(config.training.seed)
+            initialize(model, job.device)
+        job.place_experts(model)
+        state = RunState(
+            config=config,
+            text_uris=_uris(texts),
+            text_fingerprint=corpus.fingerprint,
+            tokenizer=tokenizer.saved,
+        )
+        run = Run(folder, state, stack.enter_context(closing(Trainer(model, config, corpus))), job)
+        with job.ranks.together():
+            if run.is_first:
+                stack.enter_context(folder.locked())
+                folder.check_free(overwrite=overwrite)  # another run may have come in the meantime
+                folder.clear()
         run.save()
         yield run
 
 
 @contextmanager
-def resumed_run(folder: RunFolder, texts: Sequence[Path], overrides: Overrides) -> Iterator[Run]:
+def resumed_run(
+    folder: RunFolder, texts: Sequence[Path], overrides: Overrides, spread: Spread
+) -> Iterator[Run]:
     """Settings and text that are not given again are the run's own."""
-    Checkpoint.open(folder.path)  # fails before the lock would create the folder
-    with folder.locked():
-        checkpoint = Checkpoint.open(folder.path)
-        state = checkpoint.state
-        config = resumed_config(state.config, overrides)
-        steps = config.training.steps
-        if steps != state.config.training.steps and steps <= state.step:
-            raise ValueError(f"the run has taken {state.step} steps already: --steps must be more than that")
-        model, tokenizer = checkpoint.load_model(resolve_device(config.training.device), torch.float32)
-        texts = texts or _saved_texts(state)
-        corpus = _read_corpus(texts, tokenizer, folder)
-        if corpus.fingerprint != state.text_fingerprint:
-            raise ValueError("cannot resume: the text differs from the one that this run began with")
-        trainer = Trainer(model, config, corpus)
-        checkpoint.restore_optimizer(trainer.optimizer, model)
-        run = Run(folder, state.model_copy(update={"config": config, "text_uris": _uris(texts)}), trainer)
-        if run.state != state:
+    planned = resumed_config(Checkpoint.open(folder.path).state.config, overrides)
+    with joined(planned, spread) as job, ExitStack() as stack:
+        with job.ranks.together():
+            if job.ranks.is_first:
+                stack.enter_context(folder.locked())
+        with job.ranks.together():
+            checkpoint = Checkpoint.open(folder.path)  # again, now that no other run can change it
+            state = checkpoint.state
+            config = resumed_config(state.config, overrides)
+            steps = config.training.steps
+            if steps != state.config.training.steps and steps <= state.step:
+                raise ValueError(
+                    f"the run has taken {state.step} steps already: --steps must be more than that"
+                )
+            tokenizer, texts = restore_tokenizer(state.tokenizer), texts or _saved_texts(state)
+            corpus = _read_corpus(texts, tokenizer, folder)
+            if corpus.fingerprint != state.text_fingerprint:
+                raise ValueError("cannot resume: the text differs from the one that this run began with")
+        model = job.empty_model(config, tokenizer.vocabulary).to_empty(device=job.device)
+        job.place_experts(model)
+        trainer = stack.enter_context(closing(Trainer(model, config, corpus)))
+        checkpoint.restore(model, trainer.optimizer)
+        changes = {"config": config, "text_uris": _uris(texts)}
+        run = Run(folder, state.model_copy(update=changes), trainer, job)
+        if job.ranks.any(run.state != state):
             run.save()  # or a crash before the next save would undo the changes
         yield run
 
@@ -163,12 +191,12 @@ def _read_corpus(texts: Sequence[Path], tokenizer: Tokenizer, folder: RunFolder)
     return Corpus.build(find_domains(texts), tokenizer, folder.nearest_existing())
 
 
-def _check_memory(config: RunConfig, vocabulary: int, device: torch.device) -> None:
+def _check_memory(config: RunConfig, vocabulary: int, job: Job) -> None:
     """A lower bound in float32: weights, gradients and two moments, or one micro-batch's activations."""
-    model = config.model
-    parameters = model.parameters(vocabulary)
+    model, device = config.model, job.device
+    parameters = model.parameters(vocabulary, ranks=job.spread.ranks)
     check_fits(16 * parameters, device, f"training {parameters:,} parameters")
-    tokens = config.training.batch_size * model.context
+    tokens = -(-config.training.batch_size // job.ranks.size) * model.context
     per_token = 2 * vocabulary + model.d_model * model.depth * (
         1 if config.training.activation_checkpointing else 6
     )

@@ -1,19 +1,27 @@
-"""`Trainer`: a model, its optimiser and its text, one step at a time. It touches no files."""
+"""`Trainer`: a model, its optimiser and its text, one step at a time. It touches no files.
+
+Under `torch.distributed` the ranks share out each micro-batch, so their number does not change a step.
+"""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from turnout.balance.balancer import Balancer
 from turnout.kernels.backends import choose_backend
 from turnout.model.decoder import Decoder
 from turnout.observe.watching import watch
+from turnout.parallel import clip_grad_norm_, expert_parameters
+from turnout.parallel.ranks import Ranks
 from turnout.record.record import Record
 from turnout.train.config import RunConfig
 from turnout.train.corpus import Corpus, TrainingWindows
@@ -35,13 +43,18 @@ class Trainer:
         self.windows = TrainingWindows(parts, config.model.context, training.seed)
         model.activation_checkpointing = training.activation_checkpointing
         self.balancer = Balancer(model, **config.balance.model_dump()) if config.model.moe_layers else None
-        parameters = dict(model.named_parameters())
-        matrices = {name: p for name, p in parameters.items() if p.dim() > 1 and ".polynorm." not in name}
-        groups = [
-            {"params": list(matrices.items()), "weight_decay": training.weight_decay},
-            {"params": [pair for pair in parameters.items() if pair[0] not in matrices], "weight_decay": 0.0},
-        ]
+        groups = _parameter_groups(model, training.weight_decay)
         self.optimizer = torch.optim.AdamW(groups, betas=(training.beta1, training.beta2), fused=True)
+        self.ranks = Ranks()
+        # The ranks have the same weights already, from the seed or the checkpoint.
+        self._replica = DistributedDataParallel(model, init_sync=False) if self.ranks.size > 1 else model
+
+    def close(self) -> None:
+        """Call it before the process group ends.
+
+        If DDP is the last to hold gloo's group, it waits for threads that are waiting for the interpreter.
+        """
+        self._replica = self.model
 
     @property
     def tokens_per_step(self) -> int:
@@ -67,10 +80,13 @@ class Trainer:
         windows = self.windows.batch((step - 1) * size, size).to(self.device)
         self.model.train()
         self.optimizer.zero_grad()
+        losses = []
         with self._noise_of(step):
-            losses = [self._backward(part) for part in windows.chunk(training.accumulate)]
-        loss = float(torch.stack(losses).mean())
-        grad_norm = float(torch.nn.utils.clip_grad_norm_(self.model.parameters(), training.clip_norm))
+            for number, part in enumerate(windows.chunk(training.accumulate), start=1):
+                with self._averaging(number == training.accumulate):
+                    losses.append(self._backward(self.ranks.share(part)))
+        loss = float(self.ranks.sum(torch.stack(losses).mean())) / self.ranks.size
+        grad_norm = float(clip_grad_norm_(self.model.parameters(), training.clip_norm))
         is_finite = math.isfinite(loss + grad_norm)
         record = self.balancer.step(update=is_finite) if self.balancer else Record(layers=[])
         _check_finite(loss=loss, gradient_norm=grad_norm, z_loss=record.z_loss)
@@ -95,32 +111,52 @@ class Trainer:
     @contextmanager
     def _noise_of(self, step: int) -> Iterator[None]:
         """The routers' noise follows from the seed and the step, so that a resumed run repeats it."""
-        seed = int(np.random.SeedSequence([self.config.training.seed, step]).generate_state(1)[0])
+        seeds = np.random.SeedSequence([self.config.training.seed, step]).generate_state(self.ranks.size)
+        seed = int(seeds[self.ranks.rank])
         is_cpu = self.device.type == "cpu"
         with torch.random.fork_rng([] if is_cpu else [self.device], device_type=self.device.type):
             (torch.default_generator.manual_seed if is_cpu else torch.manual_seed)(seed)
             yield
 
+    def _averaging(self, now: bool) -> AbstractContextManager[None]:
+        replica = self._replica
+        return (
+            replica.no_sync() if isinstance(replica, DistributedDataParallel) and not now else nullcontext()
+        )
+
     def _backward(self, windows: Tensor) -> Tensor:
-        """Add one micro-batch's share of the gradient, and return its task loss."""
+        """Add these windows' share of the gradient. The ranks' results average to the task loss."""
+        training = self.config.training
+        weight = len(windows) * self.ranks.size / training.batch_size  # 1, if the ranks divide the batch
         if self.balancer is None:
             total = task_loss = self._task_loss(windows)
         else:
             with watch(self.model) as seen:
                 task_loss = self._task_loss(windows)
-            total = task_loss + self.balancer.loss(seen)
-        (total / self.config.training.accumulate).backward()
+            # At global scope the loss has weighted this rank against the others already.
+            total = task_loss + self.balancer.loss(seen) * (1 if self.balancer.scope == "global" else weight)
+        (total / training.accumulate).backward()
         return task_loss.detach()
 
     def _task_loss(self, windows: Tensor) -> Tensor:
         with self._autocast():
-            logits = self.model(windows[:, :-1])
-        return F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
+            logits = self._replica(windows[:, :-1])
+        nats = F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten(), reduction="sum")
+        return nats / (self.config.training.batch_size * self.config.model.context / self.ranks.size)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(
             self.device.type, torch.bfloat16, enabled=self.config.training.dtype == "bfloat16"
         )
+
+
+def _parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """Only matrices decay. A fused optimiser cannot mix sharded parameters with plain ones."""
+    sharded, groups = set(expert_parameters(model)), defaultdict(list)
+    for name, parameter in model.named_parameters():
+        decays = parameter.dim() > 1 and ".polynorm." not in name
+        groups[decays, parameter in sharded].append(parameter)
+    return [{"params": own, "weight_decay": weight_decay * decays} for (decays, _), own in groups.items()]
 
 
 def _check_finite(**values: float) -> None:

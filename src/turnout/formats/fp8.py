@@ -1,0 +1,104 @@
+"""E4M3 values, with a scale for each block of 32 (MXFP8) or one for the whole tensor."""
+
+from dataclasses import dataclass
+from typing import Literal, Self, get_args
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, UInt8
+from torch import Tensor
+
+ScaleRule = Literal["ceil", "floor"]
+BLOCK = 32
+_E4M3, _LARGEST, _LARGEST_EXPONENT = torch.float8_e4m3fn, 448.0, 8
+_BIAS, _NAN_SCALE = 127, 255  # of E8M0
+
+
+@dataclass(frozen=True, eq=False)
+class MXFP8:
+    """Each 32 values along the last axis share a power of two (OCP Microscaling Formats 1.0).
+
+    That is 8.25 bits for a value. A width that 32 does not divide ends in a shorter block.
+
+    Attributes:
+        values: in `torch.float8_e4m3fn`.
+        scales: each block's exponent plus 127. A block that held a NaN has 255.
+    """
+
+    values: Float[Tensor, "*rows width"]
+    scales: UInt8[Tensor, "*rows blocks"]
+
+    @classmethod
+    def quantize(cls, x: Float[Tensor, "*rows width"], *, rule: ScaleRule = "ceil") -> Self:
+        """Round to the nearest value, ties to even.
+
+        Args:
+            rule: a block's exponent is ceil(log₂(max/448)), NVIDIA's rule. With "floor" it is the
+                standard's floor(log₂ max) − 8, which clips the largest values by up to an eighth.
+        """
+        if rule not in get_args(ScaleRule):
+            raise ValueError(f"unknown rule {rule!r}: choose from {', '.join(get_args(ScaleRule))}")
+        if x.dim() == 0:
+            raise ValueError("MXFP8 needs an axis to cut into blocks, got a tensor of no dimensions")
+        blocks = _blocks(_widened(x))
+        peaks = blocks.abs().amax(-1)
+        if rule == "ceil":
+            exponents = (peaks / _LARGEST).log2().ceil()
+        else:
+            exponents = ((peaks.view(torch.int32) >> 23) - (_BIAS + _LARGEST_EXPONENT)).float()
+        exponents = exponents.clamp(-_BIAS, _BIAS)
+        scales = (exponents + _BIAS).masked_fill(peaks.isnan(), _NAN_SCALE).to(torch.uint8)
+        # The smallest scale is subnormal. Such blocks lie below 2⁻¹¹⁸, and get the bits that torchao gives.
+        exponents = exponents.masked_fill(scales == 0, 0 if rule == "ceil" else 1 - _BIAS)
+        values = _rounded(blocks * (-exponents).exp2()[..., None])
+        return cls(values.flatten(-2)[..., : x.shape[-1]], scales)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Float[Tensor, "*rows width"]:
+        scales = self.scales.view(torch.float8_e8m0fnu).float()
+        blocks = _blocks(self.values.float()).mul_(scales[..., None])
+        return blocks.flatten(-2)[..., : self.values.shape[-1]].to(dtype)
+
+    def to_bytes(self) -> UInt8[Tensor, "*rows bytes"]:
+        """Each row's values, and then its scales."""
+        return torch.cat([self.values.view(torch.uint8), self.scales], -1)
+
+    @classmethod
+    def from_bytes(cls, packed: UInt8[Tensor, "*rows bytes"]) -> Self:
+        size = packed.shape[-1]
+        if packed.dtype != torch.uint8 or size % (BLOCK + 1) == 1:
+            raise ValueError(f"rows of {size} in {packed.dtype} are not what `to_bytes` gives")
+        width = size * BLOCK // (BLOCK + 1)
+        return cls(packed[..., :width].view(_E4M3), packed[..., width:])
+
+
+@dataclass(frozen=True, eq=False)
+class FP8:
+    """One scale takes the tensor's largest value to 448. Rows far smaller than that round to zero."""
+
+    values: Float[Tensor, "*shape"]
+    scale: Float[Tensor, ""]
+
+    @classmethod
+    def quantize(cls, x: Float[Tensor, "*shape"]) -> Self:
+        x = _widened(x)
+        peak = x.abs().amax() if x.numel() else x.new_zeros(())
+        scale = (peak / _LARGEST).clamp(min=torch.finfo(x.dtype).tiny)
+        return cls(_rounded(x / scale), scale)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Float[Tensor, "*shape"]:
+        return (self.values.float() * self.scale).to(dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        raise TypeError(f"only floating-point tensors can be quantised, got {x.dtype}")
+    return x.detach().float()
+
+
+def _blocks(x: Tensor) -> Tensor:
+    padded = F.pad(x, (0, spare)) if (spare := -x.shape[-1] % BLOCK) else x
+    return padded.unflatten(-1, (padded.shape[-1] // BLOCK, BLOCK))
+
+
+def _rounded(scaled: Tensor) -> Tensor:
+    return scaled.clamp_(-_LARGEST, _LARGEST).to(_E4M3)  # before torch 2.12 the cast overflows to NaN

@@ -1,0 +1,89 @@
+"""An expert bank whose weights are DTensors."""
+
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from turnout.layer.experts import ExpertBank
+from turnout.parallel.layout import Layout
+
+
+class ShardedBank(ExpertBank):
+    """It runs this rank's experts, by their numbers here. Its state dict has all of them in their order."""
+
+    layout: Layout
+
+    @classmethod
+    def convert(cls, bank: ExpertBank, layout: Layout) -> None:
+        """As in DDP, every rank starts from the first one's weights."""
+        for module in bank.modules():
+            for name, whole in list(module.named_parameters(recurse=False)):
+                spread = distribute_tensor(whole.detach(), layout.mesh, [Shard(0)])
+                if layout.replicas is not None and not whole.is_meta:
+                    dist.broadcast(spread.to_local(), group=layout.replicas.get_group(), group_src=0)
+                module.register_parameter(name, nn.Parameter(spread, whole.requires_grad))
+        bank.__class__ = cls  # in place, so that its hooks and those who hold it stay as they are
+        cast(ShardedBank, bank).layout = layout
+        bank.register_state_dict_post_hook(_put_in_order)
+        bank.register_load_state_dict_pre_hook(_take_own_experts)
+
+    def operands(self) -> list[Any]:
+        return [None if weight is None else self._local(weight) for weight in super().operands()]
+
+    def _local(self, weight: Tensor) -> Tensor:
+        local = cast(DTensor, weight).to_local()
+        replicas = self.layout.replicas
+        if replicas is None or getattr(self, "_is_fsdp_managed_module", False):  # then FSDP averages
+            return local
+        return _AveragedGradient.apply(local, replicas.get_group())
+
+    @torch.no_grad()
+    def _draw(self, stacked: Tensor, bound: float) -> None:
+        """Every rank draws every expert, one at a time, and so gets what one process would on a CPU."""
+        if stacked.is_meta:
+            return
+        local = cast(DTensor, stacked).to_local()
+        if local.shape != (self.layout.per_rank, *stacked.shape[1:]):
+            raise RuntimeError("initialise the experts before fully_shard cuts them further")
+        rows = dict(zip(self.layout.own_experts, local, strict=True))
+        drawn = torch.empty_like(local[0], device="cpu")
+        for expert in range(len(stacked)):
+            drawn.uniform_(-bound, bound)
+            if expert in rows:
+                rows[expert].copy_(drawn)
+
+
+class _AveragedGradient(torch.autograd.Function):
+    """In the graph and not a hook on the parameter, which `to_empty` or loading could replace unnoticed."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        mean = gradient.contiguous() / ctx.group.size()
+        dist.all_reduce(mean, group=ctx.group)
+        return mean, None
+
+
+def _put_in_order(bank: ShardedBank, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    layout = bank.layout
+    for name, _parameter in bank.named_parameters():
+        state[prefix + name] = layout.moved(state[prefix + name], layout.expert_ranks, layout.in_order)
+
+
+def _take_own_experts(bank: ShardedBank, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """It also takes the plain tensors of a model that is not sharded. torch reports what does not fit."""
+    layout = bank.layout
+    for name, parameter in bank.named_parameters():
+        if (given := state.get(prefix + name)) is None or given.shape != parameter.shape:
+            continue
+        if not isinstance(given, DTensor):
+            like = cast(DTensor, parameter)
+            given = distribute_tensor(given.detach(), like.device_mesh, like.placements, src_data_rank=None)
+        state[prefix + name] = layout.moved(given, layout.in_order, layout.expert_ranks)

@@ -1,0 +1,119 @@
+"""A model and its optimiser's state, saved by any number of ranks and loaded by any other."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from turnout.observe.layers import unwrapped, without_wrappers
+from turnout.parallel.layout import Layout
+from turnout.parallel.ranks import Ranks
+from turnout.parallel.sharding import layouts
+from turnout.parallel.storage import Stored, write_tensors
+
+_MODEL, _OPTIMIZER = "model.", "optimizer."
+_OPTIMIZER_CLASS = "turnout.optimizer"
+
+
+def save(
+    path: str | PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    process_group: "dist.ProcessGroup | None" = None,
+) -> None:
+    """Write the safetensors file `path`, and beside it a folder with each rank's own experts.
+
+    All ranks call it, on a file system that they share. An interrupted save leaves the earlier one whole.
+    Of the optimiser it keeps each parameter's state, and not settings such as the learning rate.
+
+    Args:
+        metadata: text to keep with it, such as the step. `load` returns it.
+    """
+    tensors = {_MODEL + without_wrappers(key): value for key, value in unwrapped(model).state_dict().items()}
+    spread = layouts(model)
+    for name, parameter in _optimized(model, optimizer).items():
+        for key, value in optimizer.state.get(parameter, {}).items() if optimizer else ():
+            if (layout := _layout_of(value, parameter, spread)) is not None:
+                value = layout.moved(value, layout.expert_ranks, layout.in_order)
+            tensors[f"{_OPTIMIZER}{name}.{key}"] = value
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"only tensors can be saved, and {name} is {type(value).__name__}")
+    own = {_OPTIMIZER_CLASS: type(optimizer).__name__} if optimizer else {}
+    write_tensors(Path(path), tensors, {**(metadata or {}), **own}, Ranks(process_group))
+
+
+def load(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> dict[str, str]:
+    """Fill a model of any layout from what `save` wrote, and return the metadata.
+
+    A rank reads only its own experts. If the names or shapes differ, nothing is changed.
+    """
+    stored = Stored(Path(path))
+    stored.check_whole()
+    parameters = _optimized(model, optimizer)
+    if stored.metadata.pop(_OPTIMIZER_CLASS, None) is None and optimizer is not None:
+        raise ValueError(f"{path} was saved without an optimiser: load the model alone")
+    state = unwrapped(model).state_dict()
+    targets = {_MODEL + without_wrappers(key): value for key, value in state.items()}
+    for name in sorted(targets.keys() | {name for name in stored.shapes if name.startswith(_MODEL)}):
+        ours, theirs = list(targets[name].shape) if name in targets else "absent", stored.shapes.get(name)
+        if ours != theirs:
+            raise ValueError(
+                f"{path} does not fit the model: {name.removeprefix(_MODEL)} is {ours} in the model, and "
+                f"{'absent' if theirs is None else theirs} in the file"
+            )
+        if targets[name].is_meta:
+            raise ValueError(
+                "the model is on the meta device: call model.to_empty(device=...) before loading"
+            )
+    stored.read_into(targets)
+    unwrapped(model).load_state_dict(state)  # for the experts that have been placed
+    if optimizer is not None:
+        _load_optimizer(stored, optimizer, parameters, layouts(model))
+    return stored.metadata
+
+
+def _load_optimizer(
+    stored: Stored, optimizer: Optimizer, parameters: dict[str, Tensor], spread: Mapping[Any, Layout]
+) -> None:
+    states: dict[str, dict[str, Tensor]] = {name: {} for name in parameters}
+    targets = {}
+    for entry, shape in stored.shapes.items():
+        name, _, key = entry.removeprefix(_OPTIMIZER).rpartition(".")
+        if entry.startswith(_OPTIMIZER) and name in parameters:
+            if shape and shape == list(parameters[name].shape):
+                states[name][key] = targets[entry] = torch.empty_like(parameters[name])
+            else:
+                states[name][key] = stored.whole(entry)
+    stored.read_into(targets)
+    for name, state in states.items():
+        for key, value in state.items():
+            if (layout := _layout_of(value, parameters[name], spread)) is not None:
+                state[key] = layout.moved(value, layout.in_order, layout.expert_ranks)
+    numbered = {number: state for number, state in enumerate(states.values()) if state}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": numbered})
+
+
+def _optimized(model: nn.Module, optimizer: Optimizer | None) -> dict[str, Tensor]:
+    """The optimiser's parameters in its own order, by their names in the model."""
+    names = {parameter: without_wrappers(name) for name, parameter in unwrapped(model).named_parameters()}
+    parameters = [one for group in optimizer.param_groups for one in group["params"]] if optimizer else []
+    if any(parameter not in names for parameter in parameters):
+        raise ValueError("the optimiser has parameters that are not the model's: make it after sharding")
+    return {names[parameter]: parameter for parameter in parameters}
+
+
+def _layout_of(state: Any, parameter: Tensor, spread: Mapping[Any, Layout]) -> Layout | None:
+    if not isinstance(state, DTensor):
+        return None
+    if state.shape != parameter.shape:
+        raise ValueError("a sharded parameter's optimiser state must have its shape, as Adam's and SGD's do")
+    return spread.get(parameter)

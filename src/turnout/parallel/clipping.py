@@ -1,0 +1,54 @@
+"""Gradient clipping by one norm on all ranks."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from jaxtyping import Float
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from turnout.parallel.ranks import Ranks
+from turnout.routing.sums import sum_dtype
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Iterable[Tensor], max_norm: float, *, process_group: "dist.ProcessGroup | None" = None
+) -> Float[Tensor, ""]:
+    """As torch's, for plain tensors beside DTensors of any mesh. It returns the 2-norm before clipping.
+
+    Args:
+        process_group: the ranks that hold this model, by default all. Each must call it.
+    """
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    ranks = Ranks(process_group)
+    if ranks.size == 1 and not any(isinstance(parameter, DTensor) for parameter in parameters):
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+    by_pieces: dict[int, list[Tensor]] = {}
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            pieces, local = _own_piece(gradient)
+            by_pieces.setdefault(pieces, []).append(local)
+    wide = sum_dtype(ranks.device)
+    square = torch.zeros((), dtype=wide, device=ranks.device)
+    for pieces, gradients in by_pieces.items():
+        # Each piece lies on size / pieces ranks, and must count once.
+        norms = torch._foreach_norm(gradients, 2, torch.promote_types(gradients[0].dtype, torch.float32))
+        square += torch.stack([norm.to(square) for norm in norms]).square().sum() * (pieces / ranks.size)
+    norm = ranks.sum(square).sqrt()
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for gradients in by_pieces.values():
+        torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+    return norm.float()
+
+
+def _own_piece(gradient: Tensor) -> tuple[int, Tensor]:
+    """Into how many pieces it is cut, and this rank's."""
+    if not isinstance(gradient, DTensor):
+        return 1, gradient
+    if any(placement.is_partial() for placement in gradient.placements):
+        raise ValueError("a gradient is still a partial sum over ranks: redistribute it before clipping")
+    sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate()), gradient.to_local()

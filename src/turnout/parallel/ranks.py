@@ -1,0 +1,71 @@
+"""`Ranks`: the processes of a job. One process alone is the ordinary case of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from turnout.record.record import Record
+
+T = TypeVar("T")
+
+
+class Ranks:
+    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
+        """By default all that have joined `torch.distributed`."""
+        self.group, self._is_joined = group, dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (
+            (dist.get_rank(group), dist.get_world_size(group)) if self._is_joined else (0, 1)
+        )
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def device(self) -> torch.device:
+        """One whose tensors the collectives take."""
+        if not self._is_joined:
+            return torch.device("cpu")
+        return torch.device(dist.distributed_c10d._get_object_coll_device(self.group))
+
+    def share(self, batch: Tensor) -> Tensor:
+        """This rank's rows of a batch that all ranks hold. It may have none."""
+        return batch.tensor_split(self.size)[self.rank]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        total = tensor.to(self.device, copy=True)
+        dist.all_reduce(total, group=self.group)
+        return total.to(tensor.device)
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum(torch.tensor(int(flag), device="cpu")))
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """All wait at the end of the block, which holds no collective. If it failed on one, all raise."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(str(error) or type(error).__name__)
+            raise
+        for rank, failure in enumerate(self.gather("")):
+            if failure:
+                raise ChildProcessError(f"on rank {rank}: {failure}")
+
+
+def pool(record: Record, *, process_group: "dist.ProcessGroup | None" = None) -> Record:
+    """The sum of all ranks' `seen.record()`. Each must call it. A `Balancer`'s records are pooled already."""
+    first, *others = Ranks(process_group).gather(record)
+    return sum(others, first)

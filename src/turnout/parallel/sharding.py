@@ -1,0 +1,150 @@
+"""`shard` and `place`: spreading a model's experts over ranks."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import get_args
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from turnout.layer.moe import MoE
+from turnout.observe.layers import find_layers
+from turnout.parallel.bank import ShardedBank
+from turnout.parallel.dispatcher import AllToAllDispatcher
+from turnout.parallel.exchange import ExchangeFormat
+from turnout.parallel.layout import Layout
+from turnout.parallel.ranks import Ranks
+from turnout.record.placement import check_divides
+
+_EXPERT_DIMENSION_NAMES = ("ep", "expert", "experts")
+
+
+def shard(model: nn.Module, mesh: DeviceMesh, *, exchange_format: ExchangeFormat | None = None) -> None:
+    """Spread the routed experts of every `MoE` in `model` over the ranks, in place.
+
+    Their weights become DTensors, and their gradients the mean over all the mesh's ranks. Then wrap the
+    model in DDP or FSDP2 over all those ranks, which does the same for the other parameters, and only
+    then make the optimiser. Every rank must run each layer, forward and backward, even with no tokens.
+
+    Args:
+        mesh: with two dimensions, the experts are spread along the one named "ep" or "expert", or else
+            the last, and repeated along the other.
+        exchange_format: "mxfp8" rounds the tokens and their gradients for the journey, there and back.
+    """
+    if exchange_format not in (None, *get_args(ExchangeFormat)):
+        raise ValueError(f"unknown exchange_format {exchange_format!r}: choose 'mxfp8' or None")
+    spread, replicas = _dimensions(mesh)
+    layers = _layers_to_shard(model, spread.size())
+    if mesh.size() < dist.get_world_size():
+        warnings.warn(
+            f"the mesh has {mesh.size()} of {dist.get_world_size()} ranks, and the experts' gradients are "
+            "averaged over those alone: for data parallelism, pass the whole two-dimensional mesh",
+            stacklevel=2,
+        )
+    for number, moe in enumerate(layers):
+        layout = Layout(spread, replicas, moe.num_experts)
+        ShardedBank.convert(moe.experts, layout)
+        if layout.size > 1:
+            moe._dispatcher = AllToAllDispatcher(layout, number, exchange_format)
+    experts = set(expert_parameters(model))
+    names = [name for name, one in model.named_parameters(remove_duplicate=False) if one in experts]
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    )
+
+
+def expert_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Those that `shard` has spread. A fused or foreach optimiser needs them in a group of their own."""
+    return list(layouts(model))
+
+
+def layouts(model: nn.Module) -> dict[nn.Parameter, Layout]:
+    banks = (module for module in model.modules() if isinstance(module, ShardedBank))
+    return {parameter: bank.layout for bank in banks for parameter in bank.parameters()}
+
+
+@torch.no_grad()
+def place(
+    model: nn.Module,
+    placement: Mapping[str, Sequence[int]],
+    optimizer: torch.optim.Optimizer | None = None,
+) -> None:
+    """Move experts between the ranks, with their gradients. All ranks call it, between two steps.
+
+    The experts keep their numbers, and the model its function.
+
+    Args:
+        placement: by the layer's name, the rank of each expert, as `plan_placement` gives it.
+        optimizer: its state moves too. Always pass one that has taken a step.
+    """
+    banks = {
+        layer.name: bank
+        for layer in find_layers(model)
+        if isinstance(bank := getattr(layer.module, "experts", None), ShardedBank)
+    }
+    if not banks:
+        raise ValueError("this model is not sharded: call turnout.parallel.shard first")
+    wanted = {name: [int(rank) for rank in ranks] for name, ranks in sorted(placement.items())}
+    if any(theirs != wanted for theirs in _gathered(wanted, next(iter(banks.values())).layout)):
+        raise ValueError("the ranks were given different placements: plan from a record of all ranks")
+    for name, ranks in wanted.items():
+        if name not in banks:
+            raise ValueError(f"the model has no sharded layer {name!r}: it has {', '.join(banks)}")
+        if Counter(ranks) != Counter((layout := banks[name].layout).in_order):
+            raise ValueError(
+                f"layer {name!r} needs {layout.per_rank} experts on each of ranks 0 to {layout.size - 1}, "
+                f"but the placement has {dict(sorted(Counter(ranks).items()))}"
+            )
+    for name, ranks in wanted.items():
+        layout = banks[name].layout
+        for parameter in banks[name].parameters():
+            state = optimizer.state.get(parameter, {}) if optimizer else {}
+            for stacked in (parameter, parameter.grad, *state.values()):
+                if isinstance(stacked, DTensor) and stacked.shape[:1] == parameter.shape[:1]:
+                    stacked.copy_(layout.moved(stacked, layout.expert_ranks, ranks))
+        layout.assign(ranks)
+
+
+def _gathered(value: object, layout: Layout) -> list[object]:
+    values = Ranks(layout.group).gather(value)
+    return (
+        values if layout.replicas is None else list(chain(*Ranks(layout.replicas.get_group()).gather(values)))
+    )
+
+
+def _dimensions(mesh: DeviceMesh) -> tuple[DeviceMesh, DeviceMesh | None]:
+    """The ranks that share out the experts with this one, and any that hold the same experts as it."""
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"expected a DeviceMesh, as init_device_mesh gives it, got {type(mesh).__name__}")
+    if mesh.ndim > 2:
+        raise ValueError(f"the mesh must have one dimension or two, got the shape {list(mesh.shape)}")
+    if mesh.ndim == 1:
+        return mesh, None
+    if names := mesh.mesh_dim_names:
+        order = names if names[0] in _EXPERT_DIMENSION_NAMES else names[::-1]
+        spread, replicas = (mesh[name] for name in order)
+    else:
+        spread, replicas = (DeviceMesh.from_group(mesh.get_group(dim), mesh.device_type) for dim in (1, 0))
+    return spread, replicas if replicas.size() > 1 else None
+
+
+def _layers_to_shard(model: nn.Module, ranks: int) -> list[MoE]:
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise ValueError("shard the model first, and then wrap it in DistributedDataParallel")
+    layers = []
+    for layer in find_layers(model):
+        if not isinstance(moe := layer.module, MoE):
+            raise ValueError(f"shard spreads only turnout.MoE layers, and {layer.name!r} is transformers'")
+        if isinstance(moe.experts.w_in, DTensor):
+            raise ValueError(f"layer {layer.name!r} is sharded already: call shard once, before fully_shard")
+        check_divides(moe.num_experts, ranks)
+        layers.append(moe)
+    uses = Counter(parameter for moe in layers for parameter in moe.experts.parameters())
+    if max(uses.values()) > 1:
+        raise ValueError("layers that share their experts' weights cannot be sharded")
+    return layers

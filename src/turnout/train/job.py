@@ -1,0 +1,92 @@
+"""`Job`: the processes that torchrun started, or this one alone, and how a model is spread over them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from turnout._validation import check_sizes
+from turnout.model.decoder import Decoder
+from turnout.parallel import place, plan_placement, shard
+from turnout.parallel.ranks import Ranks
+from turnout.record.placement import check_divides
+from turnout.record.record import Record
+from turnout.train.config import RunConfig
+from turnout.train.devices import resolve_device
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How to spread the experts. It is no part of a run's settings, because it leaves the results alone."""
+
+    ranks: int = 1
+    placed_by: Record | None = None
+
+    def check(self, config: RunConfig, processes: int) -> None:
+        check_sizes(**{"--expert-parallel": self.ranks})
+        if self.ranks == 1:
+            if self.placed_by is not None:
+                raise ValueError("--placement needs --expert-parallel of 2 or more")
+            return
+        if not config.model.moe_layers:
+            raise ValueError("--expert-parallel needs MoE layers, and this model is dense")
+        check_divides(config.model.num_experts, self.ranks)
+        if processes % self.ranks:
+            raise ValueError(
+                f"--expert-parallel {self.ranks} needs a multiple of {self.ranks} processes, and this job "
+                f"has {processes}: start it as `torchrun --nproc-per-node {self.ranks} -m turnout train ...`"
+            )
+
+
+@dataclass(frozen=True)
+class Job:
+    ranks: Ranks
+    device: torch.device
+    spread: Spread
+    mesh: DeviceMesh | None = None
+
+    def empty_model(self, config: RunConfig, vocabulary: int) -> Decoder:
+        """On the meta device, with its experts spread."""
+        with torch.device("meta"):
+            model = Decoder(config.model, vocabulary)
+        if self.mesh is not None:
+            shard(model, self.mesh, exchange_format=config.training.exchange_format)
+        return model
+
+    def place_experts(self, model: Decoder) -> None:
+        if self.spread.placed_by is not None:
+            place(model, plan_placement(self.spread.placed_by, self.spread.ranks))
+
+
+@contextmanager
+def joined(config: RunConfig, spread: Spread) -> Iterator[Job]:
+    processes = int(os.environ.get("WORLD_SIZE", "1"))
+    spread.check(config, processes)
+    device = resolve_device(config.training.device)
+    if processes == 1:
+        yield Job(Ranks(), device, spread)
+        return
+    if device.type != "cpu":
+        if device.index is not None:
+            raise ValueError(
+                f"each rank takes a device of its own: pass --device {device.type}, with no number"
+            )
+        device = resolve_device(f"{device.type}:{os.environ.get('LOCAL_RANK', '0')}")
+        torch.accelerator.set_device_index(device)
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    try:
+        shape, names = (processes // spread.ranks, spread.ranks), ("data", "expert")
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=names) if spread.ranks > 1 else None
+        yield Job(Ranks(), device, spread, mesh)
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # gloo's have no class
+            raise
+        raise ConnectionError(
+            f"rank {dist.get_rank()} lost contact with another: once the cause is fixed, --resume continues "
+            f"from the last checkpoint. The transport said: {error}"
+        ) from error
+    dist.destroy_process_group()  # not after an error, when it could wait for ranks that are gone

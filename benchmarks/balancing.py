@@ -47,7 +47,7 @@ class Experiment:
         training = {"steps": steps or self._steps, "device": "cpu"}
         return [new_config(merged(settings, {"training": training | {"seed": seed}})) for seed in self._seeds]
 
-    def untimed(self) -> Iterator[RunConfig]:
+    def all_runs(self) -> Iterator[RunConfig]:
         for part in (self.balancers, self.presets, self.sweep):
             for runs in part.values():
                 yield from runs
@@ -100,20 +100,23 @@ class Experiment:
         ]
 
     def twin_table(self) -> Table:
-        """The twins take turns. The dense one also gets a whole schedule that fills the MoE's time."""
-        pairs = zip(self.presets["default"], self.presets["dense"], strict=True)
-        sparse, dense = zip(*([self._trials.timed(run) for run in pair] for pair in pairs), strict=True)
-        ratio = fmean(one.curve[-1][1] for one in sparse) / fmean(one.curve[-1][1] for one in dense)
-        longer = self._runs(with_presets({}, preset="dense"), round(self._steps * ratio))
+        """The dense twin also gets a whole schedule that fills the MoE's time."""
+        sparse, dense = self.presets["default"], self.presets["dense"]
+        seconds = self._trials.seconds_per_step({"MoE": sparse[0], "dense": dense[0]}, self._steps // 2)
+        longer = round(self._steps * seconds["MoE"] / seconds["dense"])
         rows = {
-            "MoE": sparse,
-            "dense twin": dense,
-            "dense twin, in the MoE's time": list(map(self._trials.timed, longer)),
+            "MoE": (sparse, seconds["MoE"]),
+            "dense twin": (dense, seconds["dense"]),
+            "dense twin, in the MoE's time": (
+                self._runs(with_presets({}, preset="dense"), longer),
+                seconds["dense"],
+            ),
         }
         table = Table(["", "steps", "seconds", "validation loss after ⅓ of them", "… ⅔", "… all"])
-        for name, row in rows.items():
-            losses = (spread(row, lambda one, third=third: one.curve[third][2], 3) for third in range(3))
-            table.add([name, str(row[0].curve[-1][0]), spread(row, lambda one: one.curve[-1][1], 0), *losses])
+        for name, (runs, per_step) in rows.items():
+            outcomes, steps = list(map(self._trials.with_curve, runs)), runs[0].training.steps
+            losses = (spread(outcomes, lambda one, third=third: one.curve[third], 3) for third in range(3))
+            table.add([name, str(steps), f"{steps * per_step:.0f}", *losses])
         return table
 
 
@@ -152,7 +155,7 @@ def main() -> None:
     trials = Trials(arguments.text, arguments.store)
     experiment = Experiment(trials, arguments.seeds, arguments.steps)
     sections = {"twin": f"{experiment.twin_table()}\n\n{machine.description()}."}
-    trials.run(experiment.untimed(), arguments.processes)
+    trials.run(experiment.all_runs(), arguments.processes)
     for name in ("balancer", "sweep", "preset"):
         print()
         sections[name] = str(getattr(experiment, f"{name}_table")())

@@ -3,15 +3,16 @@
 import json
 import multiprocessing
 import sys
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import cycle
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import torch
 
+from benchmarks.timing import interleaved
 from turnout.model.decoder import Decoder
 from turnout.record.record import Record
 from turnout.train.config import RunConfig
@@ -35,23 +36,18 @@ class Outcome:
     dropped_share: float
     training_text_loads: list[float]  # on as many tokens as the validation text has
     batch_max_load: float
-    curve: list[tuple[int, float, float]]  # steps, seconds of training, validation loss
+    curve: list[float]  # the validation loss at each check
 
 
 def run_trial(text: Path, config: RunConfig, *, checks: int = 1) -> Outcome:
     """It trains as `turnout train` does, and validates `checks` times on the whole validation text."""
-    training, tokenizer = config.training, load_tokenizer(config.training.tokenizer)
-    corpus = Corpus.build(find_domains([text]), tokenizer)
-    torch.manual_seed(training.seed)
-    trainer = Trainer(Decoder(config.model, tokenizer.vocabulary), config, corpus)
-    seconds, curve, batches = 0.0, [], []
+    training, (trainer, corpus) = config.training, _new_trainer(text, config)
+    curve, batches = [], []
     for step in range(1, training.steps + 1):
-        start = time.perf_counter()
         batches = [*batches[1 - LAST_STEPS :], trainer.step(step).record]
-        seconds += time.perf_counter() - start
         if step * checks // training.steps > len(curve):
             validation = trainer.validate(training.final_eval_tokens)
-            curve.append((step, seconds, validation.loss.mean))
+            curve.append(validation.loss.mean)
     tokens, record = validation.loss.tokens, validation.record
     familiar = dict(zip(corpus.domains, corpus.split()[0], strict=True))
     on_training_text = evaluate(trainer.model, familiar, batch_size=training.batch_size, max_tokens=tokens)
@@ -66,6 +62,13 @@ def run_trial(text: Path, config: RunConfig, *, checks: int = 1) -> Outcome:
         batch_max_load=fmean(max(_loads(batch), default=1) for batch in batches),
         curve=curve,
     )
+
+
+def _new_trainer(text: Path, config: RunConfig) -> tuple[Trainer, Corpus]:
+    tokenizer = load_tokenizer(config.training.tokenizer)
+    corpus = Corpus.build(find_domains([text]), tokenizer)
+    torch.manual_seed(config.training.seed)
+    return Trainer(Decoder(config.model, tokenizer.vocabulary), config, corpus), corpus
 
 
 def _loads(record: Record) -> list[float]:
@@ -84,7 +87,7 @@ class Trials:
         return self._known[self._key(config)]
 
     def run(self, configs: Iterable[RunConfig], processes: int) -> None:
-        """Side by side on one thread each, so their times mean nothing."""
+        """Side by side, on one thread each."""
         pending = {key: config for config in configs if (key := self._key(config)) not in self._known}
         with multiprocessing.get_context("spawn").Pool(processes, torch.set_num_threads, (1,)) as pool:
             outcomes = pool.imap(partial(run_trial, self._text), pending.values())
@@ -92,8 +95,21 @@ class Trials:
                 self._keep(key, outcome)
                 print(f"{done} of {len(pending)} runs", file=sys.stderr, flush=True)
 
-    def timed(self, config: RunConfig) -> Outcome:
-        """Alone, on all threads, with three validations. It also serves as that trial untimed."""
+    def seconds_per_step(self, configs: Mapping[str, RunConfig], steps: int) -> dict[str, float]:
+        """They take turns step by step: whole runs in turn differ more by noise than by model."""
+
+        def stepper(config: RunConfig) -> Callable[[], object]:
+            (trainer, _), numbers = (
+                _new_trainer(self._text, config),
+                cycle(range(1, config.training.steps + 1)),
+            )
+            return lambda: trainer.step(next(numbers))
+
+        times = interleaved({name: stepper(config) for name, config in configs.items()}, steps)
+        return {name: median(seconds) for name, seconds in times.items()}
+
+    def with_curve(self, config: RunConfig) -> Outcome:
+        """With three validations. It also serves as the plain trial."""
         key = self._key(config)
         if key not in self._known or len(self._known[key].curve) == 1:
             self._keep(key, run_trial(self._text, config, checks=3))

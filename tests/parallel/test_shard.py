@@ -1,6 +1,7 @@
 """A sharded model against one process on all the tokens."""
 
 import math
+import warnings
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from tests.hf.families import tiny_model
 from tests.parallel.models import EXPERTS, WIDTH, Model, assert_close, mesh_of, own, spread, whole, world
 from tests.routers import steered
 from turnout import Balancer, MoE, parallel, replay, watch
+from turnout.parallel import dispatcher
 
 SHAPES = [(1,), (2,), (4,), (2, 2), (2, 1)]
 
@@ -86,6 +88,57 @@ def test_ranks_with_no_tokens(on_ranks, shape, cuts):
 def test_placing_the_experts_changes_neither_the_function_nor_its_training(on_ranks, shape):
     record = assert_equals_one_process(on_ranks, shape, placed=True)
     assert any(layer.expert_ranks != sorted(layer.expert_ranks) for layer in record.layers)
+
+
+def train_by_pairs(shape):
+    """On every other rank, as happens when few of its tokens' slots are for it."""
+    with mock.patch.object(dispatcher, "_MOST_SLOTS_PER_PAIR", 99 * (dist.get_rank() % 2)):
+        return train(shape, checkpointed=True)[:2]
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 2)])
+def test_ranks_may_differ_in_whether_they_run_slots_or_pairs(on_ranks, shape):
+    rows, tensors, *_ = train(None)
+    their_rows, their_tensors = zip(*on_ranks(4, train_by_pairs, shape), strict=True)
+    assert_close({name: torch.cat([one[name] for one in their_rows]) for name in rows}, rows)
+    assert_close(their_tensors[0], tensors)
+
+
+def placed_while_gathered():
+    model, x = Model(), torch.randn(5, WIDTH)
+    spread(model, (2, 2), "fsdp with experts")
+    for layer in model.layers:
+        layer.experts.set_reshard_after_forward(False)
+    with torch.no_grad():
+        before = model(x)
+        parallel.place(model, {"layers.0": [1, 0] * 4})
+        model.layers[0].experts.reshard()
+        return {"y": model(x)}, {"y": before}
+
+
+def test_placing_after_an_evaluation_moves_fsdps_real_parameters(on_ranks):
+    assert_close(*on_ranks(4, placed_while_gathered)[0])
+
+
+def in_the_wrong_order(path):
+    model = Model()
+    early = torch.optim.SGD(model.parameters())
+    spread(model, (2,), None)
+    with pytest.warns(UserWarning, match="make it after sharding"):
+        model(torch.randn(2 + dist.get_rank(), WIDTH)).sum().backward()
+    with pytest.raises(ValueError, match="make it after sharding"):
+        parallel.save(path, model, early)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    with pytest.warns(UserWarning, match="DDP or FSDP must span all"):
+        parallel.save(path, model)
+    replica = torch.nn.parallel.DistributedDataParallel(torch.compile(model, backend="eager"))
+    with warnings.catch_warnings(action="error"):
+        parallel.save(path, replica)
+    return parallel.load(path, Model())
+
+
+def test_an_early_optimiser_and_a_missing_ddp_are_noticed(on_ranks, tmp_path):
+    assert on_ranks(2, in_the_wrong_order, tmp_path / "model") == [{}, {}]
 
 
 def collapsed(shape, cuts, backend):

@@ -67,11 +67,11 @@ def train(
         Path | None, Option(metavar="RECORD", help="Place the experts so that this record's load is even.")
     ] = None,
     exchange_format: Annotated[
-        Literal["mxfp8"] | None, Option(help="Round the tokens that travel between ranks.")
+        Literal["none", "mxfp8"] | None, Option(help="Round the tokens that travel between ranks.")
     ] = None,
 ) -> None:
     """Train a sparse language model, and see where its tokens go."""
-    if exchange_format and expert_parallel == 1:
+    if exchange_format == "mxfp8" and expert_parallel == 1:
         raise ValueError("--exchange-format needs --expert-parallel of 2 or more: otherwise no token travels")
     if resume and overwrite:
         raise ValueError("--resume continues a run and --overwrite replaces it: pass one of them")

@@ -1,5 +1,7 @@
 """An expert bank whose weights are DTensors."""
 
+import warnings
+import weakref
 from typing import Any, cast
 
 import torch
@@ -15,10 +17,12 @@ class ShardedBank(ExpertBank):
     """It runs this rank's experts, by their numbers here. Its state dict has all of them in their order."""
 
     layout: Layout
+    _replaced: "weakref.ref[nn.Parameter] | None"  # the whole weights, until the first pass
 
     @classmethod
     def convert(cls, bank: ExpertBank, layout: Layout) -> None:
         """As in DDP, every rank starts from the first one's weights."""
+        replaced = weakref.ref(bank.w_in)
         for module in bank.modules():
             for name, whole in list(module.named_parameters(recurse=False)):
                 spread = distribute_tensor(whole.detach(), layout.mesh, [Shard(0)])
@@ -26,11 +30,19 @@ class ShardedBank(ExpertBank):
                     dist.broadcast(spread.to_local(), group=layout.replicas.get_group(), group_src=0)
                 module.register_parameter(name, nn.Parameter(spread, whole.requires_grad))
         bank.__class__ = cls  # in place, so that its hooks and those who hold it stay as they are
-        cast(ShardedBank, bank).layout = layout
+        assert isinstance(bank, ShardedBank)
+        bank.layout, bank._replaced = layout, replaced
         bank.register_state_dict_post_hook(_put_in_order)
         bank.register_load_state_dict_pre_hook(_take_own_experts)
 
     def operands(self) -> list[Any]:
+        if self._replaced is not None and self._replaced() is not None:
+            warnings.warn(
+                "something still holds the experts' weights from before shard(). If it is the optimiser, "
+                "they will not train: make it after sharding",
+                stacklevel=1,
+            )
+        self._replaced = None
         return [None if weight is None else self._local(weight) for weight in super().operands()]
 
     def _local(self, weight: Tensor) -> Tensor:

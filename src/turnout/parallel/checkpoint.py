@@ -1,6 +1,9 @@
 """A model and its optimiser's state, saved by any number of ranks and loaded by any other."""
 
+import math
+import warnings
 from collections.abc import Mapping
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,7 @@ from torch.optim import Optimizer
 from turnout.observe.layers import unwrapped, without_wrappers
 from turnout.parallel.layout import Layout
 from turnout.parallel.ranks import Ranks
-from turnout.parallel.sharding import layouts
+from turnout.parallel.sharding import layouts, reshard
 from turnout.parallel.storage import Stored, write_tensors
 
 _MODEL, _OPTIMIZER = "model.", "optimizer."
@@ -41,14 +44,16 @@ def save(
     spread = layouts(model)
     for name, parameter in _optimized(model, optimizer).items():
         for key, value in optimizer.state.get(parameter, {}).items() if optimizer else ():
-            if (layout := _layout_of(value, parameter, spread)) is not None:
-                value = layout.moved(value, layout.expert_ranks, layout.in_order)
+            layout = _layout_of(value, parameter, spread)
+            if layout is not None and layout.expert_ranks != layout.in_order:
+                value = layout.moved(value, layout.expert_ranks, layout.in_order).cpu()  # it is a copy
             tensors[f"{_OPTIMIZER}{name}.{key}"] = value
     for name, value in tensors.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"only tensors can be saved, and {name} is {type(value).__name__}")
     own = {_OPTIMIZER_CLASS: type(optimizer).__name__} if optimizer else {}
-    write_tensors(Path(path), tensors, {**(metadata or {}), **own}, Ranks(process_group))
+    write_tensors(Path(path), tensors, {**(metadata or {}), **own}, ranks := Ranks(process_group))
+    _warn_if_copies_differ(model, ranks)
 
 
 def load(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> dict[str, str]:
@@ -58,9 +63,13 @@ def load(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer | Non
     """
     stored = Stored(Path(path))
     stored.check_whole()
+    reshard(model)
     parameters = _optimized(model, optimizer)
-    if stored.metadata.pop(_OPTIMIZER_CLASS, None) is None and optimizer is not None:
+    saved_kind = stored.metadata.pop(_OPTIMIZER_CLASS, None)
+    if optimizer is not None and saved_kind is None:
         raise ValueError(f"{path} was saved without an optimiser: load the model alone")
+    if optimizer is not None and saved_kind != (kind := type(optimizer).__name__):
+        warnings.warn(f"{path} holds the state of {saved_kind}, which may not suit {kind}", stacklevel=2)
     state = unwrapped(model).state_dict()
     targets = {_MODEL + without_wrappers(key): value for key, value in state.items()}
     for name in sorted(targets.keys() | {name for name in stored.shapes if name.startswith(_MODEL)}):
@@ -79,6 +88,29 @@ def load(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer | Non
     if optimizer is not None:
         _load_optimizer(stored, optimizer, parameters, layouts(model))
     return stored.metadata
+
+
+@torch.no_grad()
+def _warn_if_copies_differ(model: nn.Module, ranks: Ranks) -> None:
+    """Only one rank's copy of a parameter is saved."""
+    if ranks.size == 1:
+        return
+    own = {}
+    for name, parameter in unwrapped(model).named_parameters():
+        local: Tensor = parameter
+        piece: tuple[int, ...] = ()
+        if isinstance(local, DTensor):
+            local, piece = local.to_local(), tuple(local.__create_chunk_list__()[0].offsets)
+        own[name, piece] = float(local.norm().nan_to_num())
+    first: dict[tuple[str, tuple[int, ...]], float] = {}
+    for key, norm in chain.from_iterable(theirs.items() for theirs in ranks.gather(own)):
+        if not math.isclose(first.setdefault(key, norm), norm, rel_tol=1e-5):
+            warnings.warn(
+                f"the ranks' copies of {key[0]} differ, and only one was saved: DDP or FSDP must span all "
+                "the mesh's ranks, and not only its data dimension",
+                stacklevel=4,
+            )
+            return
 
 
 def _load_optimizer(

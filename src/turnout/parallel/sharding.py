@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from turnout.layer.moe import MoE
@@ -53,6 +54,7 @@ def shard(model: nn.Module, mesh: DeviceMesh, *, exchange_format: ExchangeFormat
             moe._dispatcher = AllToAllDispatcher(layout, number, exchange_format)
     experts = set(expert_parameters(model))
     names = [name for name, one in model.named_parameters(remove_duplicate=False) if one in experts]
+    names += [f"_orig_mod.{name}" for name in names]  # as DDP sees them in a compiled model
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
         model, [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
     )
@@ -66,6 +68,13 @@ def expert_parameters(model: nn.Module) -> list[nn.Parameter]:
 def layouts(model: nn.Module) -> dict[nn.Parameter, Layout]:
     banks = (module for module in model.modules() if isinstance(module, ShardedBank))
     return {parameter: bank.layout for bank in banks for parameter in bank.parameters()}
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass alone, FSDP may still show gathered copies in the parameters' places."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 @torch.no_grad()
@@ -89,6 +98,7 @@ def place(
     }
     if not banks:
         raise ValueError("this model is not sharded: call turnout.parallel.shard first")
+    reshard(model)
     wanted = {name: [int(rank) for rank in ranks] for name, ranks in sorted(placement.items())}
     if any(theirs != wanted for theirs in _gathered(wanted, next(iter(banks.values())).layout)):
         raise ValueError("the ranks were given different placements: plan from a record of all ranks")

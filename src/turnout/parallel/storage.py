@@ -63,7 +63,7 @@ def write_tensors(
                     save_file(plain, draft, metadata={**metadata, _KEY: contents.model_dump_json()})
                 is_named = True
                 for earlier in set(shard_folders(path)) - {folder}:
-                    shutil.rmtree(earlier)
+                    shutil.rmtree(earlier, ignore_errors=True)  # the next save tries again
     except Exception:
         if ranks.is_first and not is_named:
             shutil.rmtree(folder, ignore_errors=True)

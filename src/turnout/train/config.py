@@ -41,7 +41,7 @@ class TrainingConfig(Settings):
     device: str = "auto"
     dtype: Literal["float32", "bfloat16"] = "float32"
     activation_checkpointing: bool = False
-    exchange_format: ExchangeFormat | None = None
+    exchange_format: ExchangeFormat | Literal["none"] = "none"
     save_every: PositiveInt = 200
     eval_every: PositiveInt = 100
     eval_tokens: PositiveInt = 1 << 14

@@ -1,6 +1,7 @@
 """`Job`: the processes that torchrun started, or this one alone, and how a model is spread over them."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from turnout.train.devices import resolve_device
 
 @dataclass(frozen=True)
 class Spread:
-    """How to spread the experts. It is no part of a run's settings, because it leaves the results alone."""
+    """How to spread the experts. It is no part of a run's settings, so that a run resumes on any layout."""
 
     ranks: int = 1
     placed_by: Record | None = None
@@ -31,6 +32,8 @@ class Spread:
         if self.ranks == 1:
             if self.placed_by is not None:
                 raise ValueError("--placement needs --expert-parallel of 2 or more")
+            if config.training.exchange_format != "none":
+                warnings.warn("without --expert-parallel no token travels, so none is rounded", stacklevel=2)
             return
         if not config.model.moe_layers:
             raise ValueError("--expert-parallel needs MoE layers, and this model is dense")
@@ -54,7 +57,8 @@ class Job:
         with torch.device("meta"):
             model = Decoder(config.model, vocabulary)
         if self.mesh is not None:
-            shard(model, self.mesh, exchange_format=config.training.exchange_format)
+            name = config.training.exchange_format
+            shard(model, self.mesh, exchange_format=None if name == "none" else name)
         return model
 
     def place_experts(self, model: Decoder) -> None:

@@ -1,6 +1,6 @@
 """`Trainer`: a model, its optimiser and its text, one step at a time. It touches no files.
 
-Under `torch.distributed` the ranks share out each micro-batch, so their number does not change a step.
+Under `torch.distributed` the ranks share out each micro-batch, so a step has the same text on any layout.
 """
 
 import math

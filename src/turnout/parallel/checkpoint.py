@@ -100,7 +100,8 @@ def _warn_if_copies_differ(model: nn.Module, ranks: Ranks) -> None:
         local: Tensor = parameter
         piece: tuple[int, ...] = ()
         if isinstance(local, DTensor):
-            local, piece = local.to_local(), tuple(local.__create_chunk_list__()[0].offsets)
+            piece = tuple(local.__create_chunk_list__()[0].offsets)
+            local = local.to_local()
         own[name, piece] = float(local.norm().nan_to_num())
     first: dict[tuple[str, tuple[int, ...]], float] = {}
     for key, norm in chain.from_iterable(theirs.items() for theirs in ranks.gather(own)):

@@ -22,7 +22,7 @@ from benchmarks.timing import medians
 from benchmarks.workload import STANDARD_SHAPES, Shape
 
 PAGE = Path("docs/parallel.md")
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
 
 class SwiGLU(nn.Module):
@@ -90,33 +90,24 @@ def problem(shape: Shape, tokens: int, dtype: torch.dtype) -> tuple[turnout.MoE,
     )
 
 
-def speed_table(mesh: DeviceMesh, shapes: list[Shape], tokens: int, rounds: int) -> str:
-    times = [
-        "Turnout, ms",
-        "DeepSpeed, ms",
-        "speed-up",
-        "Turnout with MXFP8, ms",
-        "Turnout in one process, ms",
-    ]
-    table, gains = Table(["d, h, E, k", "dtype", *times]), []
+def speed_table(mesh: DeviceMesh, shapes: list[Shape], dtype: torch.dtype, tokens: int, rounds: int) -> str:
+    ours = ["Turnout with MXFP8, ms", "Turnout in one process, ms"]
+    table, gains = Table(["d, h, E, k", "Turnout, ms", "DeepSpeed, ms", "speed-up", *ours]), []
     for shape in shapes:
-        for name, dtype in DTYPES.items():
-            layer, batch = problem(shape, tokens, dtype)
-            layers = {
-                "ours": sharded(layer, mesh),
-                "theirs": deepspeed_twin(layer),
-                "mxfp8": sharded(layer, mesh, exchange_format="mxfp8"),
-            }
-            ways = {key: partial(step, one, batch[dist.get_rank()]) for key, one in layers.items()}
-            ours, theirs = (ways[key]().float() for key in ("ours", "theirs"))
-            if (error := torch.dist(ours, theirs) / theirs.norm()) > (
-                1e-5 if dtype == torch.float32 else 2e-2
-            ):
-                raise RuntimeError(f"the two layers differ by {error:.2g} at {shape} in {name}")
-            seconds = medians(ways | {"alone": partial(alone, layer, batch)}, rounds)
-            gains.append(seconds["theirs"] / seconds["ours"])
-            cells = list(map(milliseconds, seconds.values()))
-            table.add([str(shape), name, *cells[:2], f"{gains[-1]:.2f}×", *cells[2:]])
+        layer, batch = problem(shape, tokens, dtype)
+        layers = {
+            "ours": sharded(layer, mesh),
+            "theirs": deepspeed_twin(layer),
+            "mxfp8": sharded(layer, mesh, exchange_format="mxfp8"),
+        }
+        ways = {key: partial(step, one, batch[dist.get_rank()]) for key, one in layers.items()}
+        actual, expected = (ways[key]().float() for key in ("ours", "theirs"))
+        if not (error := torch.dist(actual, expected) / expected.norm()) < TOLERANCES[dtype]:
+            raise RuntimeError(f"the two layers differ by {error:.2g} at {shape}")
+        seconds = medians(ways | {"alone": partial(alone, layer, batch)}, rounds)
+        gains.append(seconds["theirs"] / seconds["ours"])
+        cells = list(map(milliseconds, seconds.values()))
+        table.add([str(shape), *cells[:2], f"{gains[-1]:.2f}×", *cells[2:]])
     return f"{table}\n\nThe geometric mean of the speed-ups is **{geometric_mean(gains):.2f}×**."
 
 
@@ -135,15 +126,17 @@ def loopback_bytes(action: Callable[[], object]) -> int:
 
 
 def bytes_table(mesh: DeviceMesh, shapes: list[Shape], tokens: int) -> str:
-    table = Table(["d, h, E, k", "DeepSpeed, MB", "Turnout, MB", "with MXFP8, MB", "MXFP8 over bfloat16"])
-    for shape in shapes:
-        layer, batch = problem(shape, tokens, torch.bfloat16)
+    table = Table(["d, E, k", "DeepSpeed, MB", "Turnout, MB", "with MXFP8, MB", "MXFP8 over bfloat16"])
+    for d_model, _, num_experts, top_k in shapes:
+        # The hidden width changes no byte, and torch's bfloat16 products crawl on many processors.
+        layer, batch = problem(Shape(d_model, 2, num_experts, top_k), tokens, torch.bfloat16)
         layers = (deepspeed_twin(layer), sharded(layer, mesh), sharded(layer, mesh, exchange_format="mxfp8"))
         sizes = [
             min(loopback_bytes(partial(step, one, batch[dist.get_rank()])) for _ in range(2))
             for one in layers
         ]
-        table.add([str(shape), *(f"{size / 1e6:.2f}" for size in sizes), f"{sizes[2] / sizes[1]:.3f}"])
+        megabytes = (f"{size / 1e6:.2f}" for size in sizes)
+        table.add([f"{d_model}, {num_experts}, {top_k}", *megabytes, f"{sizes[2] / sizes[1]:.3f}"])
     return str(table)
 
 
@@ -151,6 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=Shape.parse, nargs="+", default=STANDARD_SHAPES, metavar="d,h,E,k")
     parser.add_argument("--tokens", type=int, default=1024, help="on each rank")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--write", action="store_true", help=f"put the tables into {PAGE}")
     arguments = parser.parse_args()
@@ -164,10 +158,9 @@ def main() -> None:
         Path(os.devnull).open("w") as nowhere,
         redirect_stdout(nowhere) if dist.get_rank() else nullcontext(),
     ):
-        speed = speed_table(mesh, arguments.shapes, arguments.tokens, arguments.rounds)
-        setting = (
-            f"{mesh.size()} ranks, each with {machine.description()}, DeepSpeed {deepspeed.__version__}."
-        )
+        dtype = getattr(torch, arguments.dtype)
+        speed = speed_table(mesh, arguments.shapes, dtype, arguments.tokens, arguments.rounds)
+        setting = f"{arguments.dtype}, {mesh.size()} ranks, each with {machine.description()}, DeepSpeed {deepspeed.__version__}."
         print(speed.splitlines()[-1], setting, sep="\n")
         wide = Shape(7168, 32, 8, 2)  # DeepSeek-V3's width
         sent = bytes_table(mesh, [*arguments.shapes, wide], arguments.tokens)

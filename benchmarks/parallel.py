@@ -160,7 +160,8 @@ def main() -> None:
     ):
         dtype = getattr(torch, arguments.dtype)
         speed = speed_table(mesh, arguments.shapes, dtype, arguments.tokens, arguments.rounds)
-        setting = f"{arguments.dtype}, {mesh.size()} ranks, each with {machine.description()}, DeepSpeed {deepspeed.__version__}."
+        versions = f"{machine.description()}, DeepSpeed {deepspeed.__version__}"
+        setting = f"{arguments.dtype}, {mesh.size()} ranks, each with {versions}."
         print(speed.splitlines()[-1], setting, sep="\n")
         wide = Shape(7168, 32, 8, 2)  # DeepSeek-V3's width
         sent = bytes_table(mesh, [*arguments.shapes, wide], arguments.tokens)

@@ -111,7 +111,9 @@ class Workload:
             for x, experts, gates, w_in, w_out in self.calls:
                 results = [contestant(x, experts, gates, w_in, w_out)]
                 if self.grad_y is not None:
-                    results += torch.autograd.grad(results[0], (x, gates, w_in, w_out), self.grad_y)
+                    results += torch.autograd.grad(
+                        results[0], (x, gates, w_in, w_out), self.grad_y, allow_unused=True
+                    )
         return results
 
     def check(self, contestants: dict[str, Contestant]) -> None:
@@ -123,7 +125,7 @@ class Workload:
             for actual, wanted in zip(one_call.run(contestant), expected, strict=True):
                 error = _norm(actual.detach() - wanted.detach()) / _norm(wanted.detach())
                 if not error < tolerance:
-                    raise SystemExit(f"{name} is wrong: its relative error is {error:.3g}")
+                    raise RuntimeError(f"{name} is wrong: its relative error is {error:.3g}")
 
     def touched_experts(self) -> float:
         return sum(len(experts.unique()) for _, experts, *_ in self.calls) / len(self.calls)

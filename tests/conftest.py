@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import tests.interpreter  # noqa: F401
 from tests.ranks import Pool
 from tests.runs import PROSE, TINY
 from turnout import _library as library
@@ -56,13 +57,19 @@ def variant(request, monkeypatch, reload_library):
     return request.param
 
 
-@pytest.fixture(params=["reference", "torch", *VARIANTS])
-def backend(request, monkeypatch, reload_library):
-    """Every back end, and the native one in every variant that this processor runs."""
-    if request.param not in VARIANTS:
-        return request.param
-    monkeypatch.setenv(library.VARIANT_VARIABLE, request.param)
-    return "native"
+def _backend_fixture(*names):
+    @pytest.fixture(params=[*names, *VARIANTS])
+    def fixture(request, monkeypatch, reload_library):
+        if request.param not in VARIANTS:
+            return request.param
+        monkeypatch.setenv(library.VARIANT_VARIABLE, request.param)
+        return "native"
+
+    return fixture
+
+
+# Each also gives the native back end, in every variant that this processor runs.
+backend, kernel = _backend_fixture("reference", "torch", "triton"), _backend_fixture("triton")
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from numbers import Integral
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
@@ -12,12 +11,6 @@ class Settings(BaseModel):
     """Options that users write. A misspelt key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-
-def check_sizes(*, least: int = 1, **sizes: object) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < least:
-            raise ValueError(f"{name} must be a whole number of at least {least}, got {size!r}")
 
 
 def _readable(number: int) -> int:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from hypothesis import strategies as st
 
 from turnout import apply_experts
 
@@ -60,28 +59,6 @@ class Problem:
         return torch.randn(self.tokens, self.d_model, generator=generator).to(self.dtype)
 
 
-@st.composite
-def problems(draw, dtypes=(torch.float32, torch.bfloat16, torch.float16)):
-    widths = st.sampled_from([7, 8, 16, 33, 64, 100, 129]) | st.integers(3, 70)
-    num_experts = draw(st.integers(1, 40))
-    dtype = draw(st.sampled_from(dtypes))
-    return Problem(
-        tokens=draw(st.sampled_from([0, 1, 2, 13, 64, 205]) | st.integers(0, 50)),
-        d_model=draw(widths),
-        d_hidden=draw(widths),
-        num_experts=num_experts,
-        top_k=draw(st.integers(1, min(num_experts, 5))),
-        activation=draw(st.sampled_from(ACTIVATIONS)),
-        dtype=dtype,
-        biases=(draw(st.booleans()), draw(st.booleans())),
-        routing=draw(st.sampled_from(["even", "skewed", "collapsed", "repeated"])),
-        empty_share=draw(st.sampled_from([0.0, 0.0, 0.3, 1.0])),
-        # Products of activations in the thousands do not fit in float16.
-        scale=draw(st.sampled_from([1.0, 8.0 if dtype == torch.float16 else 3000.0])),
-        seed=draw(st.integers(0, 2**16)),
-    )
-
-
 # Each is past some block size of the native kernel: of a sum, a group, a wave or a streamed gradient.
 LARGE_PROBLEMS = [
     Problem(tokens=9, d_model=1025, d_hidden=33, biases=(True, True)),
@@ -126,13 +103,6 @@ class LinearMap:
         return dict(zip(("y", "x", "weights", "bias"), (y.detach(), *grads), strict=True))
 
 
-def linear_maps():
-    widths = st.sampled_from([1, 7, 64, 257, 1025]) | st.integers(2, 130)
-    sizes = st.lists(st.sampled_from([0, 1, 2, 13, 200, 530]), min_size=2, max_size=5)
-    dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
-    return st.builds(LinearMap, sizes, widths, widths, dtypes, st.booleans())
-
-
 def differentiate(function, inputs, grad_y, names=DIFFERENTIABLE):
     """The output as "y", and the gradient of each named input."""
     leaves = {name: inputs[name].detach().requires_grad_() for name in names if inputs[name] is not None}
@@ -141,9 +111,17 @@ def differentiate(function, inputs, grad_y, names=DIFFERENTIABLE):
     return {"y": y.detach(), **dict(zip(leaves, grads, strict=True))}
 
 
-def solve(problem, backend, inputs=None, names=DIFFERENTIABLE):
+def device_for(backend):
+    """The Triton kernels run on a GPU if there is one, and otherwise in the interpreter."""
+    return torch.device("cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")
+
+
+def solve(problem, backend, inputs=None, names=DIFFERENTIABLE, device=None):
     def function(**arguments):
-        return apply_experts(**arguments, activation=problem.activation, backend=backend)
+        moved = {
+            name: t if t is None else t.to(device or device_for(backend)) for name, t in arguments.items()
+        }
+        return apply_experts(**moved, activation=problem.activation, backend=backend).cpu()
 
     return differentiate(function, inputs or problem.inputs(), problem.grad_y(), names)
 

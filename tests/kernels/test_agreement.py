@@ -13,12 +13,13 @@ from tests.kernels.problems import (
     LARGE_PROBLEMS,
     Problem,
     assert_agree,
+    device_for,
     differentiate,
     exact,
-    problems,
     relative_error,
     solve,
 )
+from tests.kernels.strategies import problems
 from turnout import apply_experts
 
 NARROW_AND_WIDE = [torch.float32, torch.bfloat16]
@@ -123,17 +124,17 @@ def test_a_nan_reaches_its_own_token_and_no_other(backend, activation, dtype):
     problem = Problem(activation=activation, dtype=dtype)
     inputs = problem.inputs()
     inputs["x"][5, 3] = math.nan
-    y = apply_experts(**inputs, activation=activation, backend=backend)
+    y = solve(problem, backend, inputs, ["gates"])["y"]
     assert y.isnan().any(1).nonzero().tolist() == [[5]]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_activations_over_their_whole_range(variant, activation):
+def test_activations_over_their_whole_range(kernel, activation):
     sizes = torch.cat([torch.linspace(0.01, 12, 600), torch.logspace(1, 15, 200)])
     problem = Problem(2 * len(sizes), 1, 1, num_experts=1, top_k=1, activation=activation)
     inputs = problem.inputs() | {"x": torch.cat([sizes, -sizes])[:, None]}
     inputs |= {name: torch.ones_like(inputs[name]) for name in ("gates", "w_in", "w_out")}
-    actual, expected = solve(problem, "native", inputs, ["x"]), exact(problem, inputs)
+    actual, expected = solve(problem, kernel, inputs, ["x"]), exact(problem, inputs)
     for name in ("y", "x"):
         torch.testing.assert_close(actual[name].double(), expected[name], rtol=2e-6, atol=3e-6)
 
@@ -141,7 +142,7 @@ def test_activations_over_their_whole_range(variant, activation):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast(backend, dtype):
     problem = Problem(biases=(True, True))
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(device_for(backend).type, dtype):
         results = solve(problem, backend)
     assert results["y"].dtype == dtype
     assert results["w_in"].dtype == torch.float32
@@ -164,10 +165,11 @@ def test_second_derivatives(backend):
     problem = Problem()
 
     def penalty_gradient(inputs, backend):
+        inputs = {name: t if t is None else t.to(device_for(backend)) for name, t in inputs.items()}
         x, w_in = inputs["x"].requires_grad_(), inputs["w_in"].requires_grad_()
         y = apply_experts(**inputs | {"gates": x[:, :2].sigmoid()}, backend=backend)
         (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), w_in)[0]
+        return torch.autograd.grad(slope.square().sum(), w_in)[0].cpu()
 
     wide = problem.inputs()
     wide |= {name: wide[name].double() for name in ("x", "w_in", "w_out")}

@@ -6,11 +6,19 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from tests.kernels.problems import Problem, assert_agree, differentiate, exact, relative_error, solve
+from tests.kernels.problems import (
+    Problem,
+    assert_agree,
+    device_for,
+    differentiate,
+    exact,
+    relative_error,
+    solve,
+)
 from turnout import _library as library
 from turnout import apply_experts, choose_backend
 from turnout.kernels import backends
-from turnout.kernels.native import experts_backward, experts_forward
+from turnout.kernels.fused import experts_backward, experts_forward
 from turnout.kernels.products import grouped_linear
 
 
@@ -37,7 +45,9 @@ def chosen(inputs):
         ("backend", lambda _: "fast", "unknown back end 'fast'"),
     ],
 )
-@pytest.mark.parametrize("backend_name", ["reference", "torch", "native"])
+@pytest.mark.parametrize(
+    "backend_name", ["reference", "torch", "native", *["triton"] * (not torch.cuda.is_available())]
+)
 def test_bad_input_is_named(backend_name, name, change, message):
     inputs = Problem().inputs() | {"backend": backend_name}
     with pytest.raises((ValueError, TypeError), match=message):
@@ -90,19 +100,28 @@ def test_an_unknown_variant_is_refused(monkeypatch, reload_library):
         solve(Problem(), "auto")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_opcheck(dtype):
-    problem = Problem(dtype=dtype, biases=(True, True), empty_share=0.2)
-    plain = list(problem.inputs().values())
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("native", torch.float32), ("native", torch.bfloat16), ("triton", torch.bfloat16)],
+    ids=str,
+)
+def test_opcheck(name, dtype):
+    # Triton leaves the pre-activations of empty slots unwritten, and opcheck would compare those.
+    problem = Problem(
+        6, num_experts=3, dtype=dtype, biases=(True, True), empty_share=0.2 * (name == "native")
+    )
+    ends = torch.tensor([2, 2, 5], dtype=torch.int32)
+    *plain, grad_y, ends = (
+        t.to(device_for(name)) for t in (*problem.inputs().values(), problem.grad_y(), ends)
+    )
     leaves = [tensor.clone().requires_grad_(tensor.is_floating_point()) for tensor in plain]
-    _, preactivations = experts_forward(*plain, "swiglu", True)
-    ends = torch.tensor([3, 3, 20, 30, 35], dtype=torch.int32)
+    _, preactivations = experts_forward(*plain, "swiglu", name, True)
     for operation, arguments in [
-        (experts_forward, (*leaves, "swiglu", True)),
-        (experts_forward, (*plain, "swiglu", False)),
-        (experts_backward, (problem.grad_y(), preactivations, *plain, "swiglu", [True] * 6)),
-        (grouped_linear, (leaves[0], leaves[3], leaves[5], ends, False)),
-        (grouped_linear, (leaves[0], leaves[3], leaves[5], ends, True)),
+        (experts_forward, (*leaves, "swiglu", name, True)),
+        (experts_forward, (*plain, "swiglu", name, False)),
+        (experts_backward, (grad_y, preactivations, *plain, "swiglu", name, [True] * 6)),
+        (grouped_linear, (leaves[0], leaves[3], leaves[5], ends, "torch")),
+        (grouped_linear, (leaves[0], leaves[3], leaves[5], ends, name)),
     ]:
         assert set(torch.library.opcheck(operation, arguments).values()) == {"SUCCESS"}
 

@@ -15,9 +15,8 @@ from tests.kernels.problems import (
     Problem,
     assert_agree,
     exact,
-    linear_maps,
-    problems,
 )
+from tests.kernels.strategies import linear_maps, problems
 from tests.routers import exact_tally, routings
 from turnout._library import runnable_variants
 from turnout.kernels.activations import ACTIVATIONS

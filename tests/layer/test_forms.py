@@ -1,6 +1,7 @@
 """Shared and latent experts, the capped activation and PolyNorm."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMoE
 
 from tests.hf.families import WIDTH, tiny_config
-from tests.kernels.problems import relative_error
+from tests.kernels.problems import device_for, relative_error
 from tests.routers import assert_same_gradients, gradients
 from turnout import MoE, apply_experts, routers
+from turnout.kernels import products
 
 
 def assert_same_function(ours, theirs, their_names):
@@ -101,16 +103,19 @@ def test_a_form_equals_a_float64_loop(backend, activation, latent):
             layer.shared.polynorm.bias.copy_(torch.tensor([0.9, -0.2]))
             layer.experts.polynorm.bias.copy_(torch.tensor([0.1, -0.3, 0.9, -2, 0.4, 0]))
     exact, x, direction = copy.deepcopy(layer).double(), 2 * torch.randn(40, 12), torch.randn(40, 12)
-    with torch.profiler.profile(acc_events=True, record_shapes=True) as profile:
-        y = layer(x)
+    with (
+        torch.profiler.profile(acc_events=True) as profile,
+        patch.object(products, "kernel_calls", wraps=products.kernel_calls) as asked,
+    ):
+        y = layer.to(device_for(backend))(x.to(device_for(backend))).cpu()
     expected = torch.stack([one_token(exact, token) for token in x.double()])
     assert relative_error(y, expected) < 5e-6
     ((y + expected) * direction).sum().backward()
-    assert_same_gradients(gradients(layer), gradients(exact))
-    if backend == "native":
+    assert_same_gradients(gradients(layer.cpu()), gradients(exact))
+    if backend in ("native", "triton"):
         calls = [event for event in profile.events() if event.name.startswith("turnout::")]
-        if activation == "polynorm":  # two products for the routed experts and two for the shared, all native
-            assert [call.concrete_inputs[-1] for call in calls] == [True] * 4
+        if activation == "polynorm":  # two products for the routed experts and two for the shared
+            assert [call.args[0] for call in asked.call_args_list] == [backend] * 4
         else:
             assert [call.name for call in calls] == ["turnout::experts_forward"] * 2
 
@@ -119,9 +124,8 @@ def test_a_form_equals_a_float64_loop(backend, activation, latent):
 def test_the_capped_activation_is_accurate_and_bounded_at_any_size(backend, size):
     x = (size * torch.tensor([[1.0, 1], [-1, 1], [1, -1]])).requires_grad_()
     bank = (torch.eye(2)[None], torch.tensor([[[1.0], [0]]]))
-    y = apply_experts(
-        x, torch.zeros(3, 1).long(), torch.ones(3, 1), *bank, activation="capped_swiglu", backend=backend
-    )
+    inputs = (t.to(device_for(backend)) for t in (x, torch.zeros(3, 1).long(), torch.ones(3, 1), *bank))
+    y = apply_experts(*inputs, activation="capped_swiglu", backend=backend).cpu()
     a, up = x.double().T
     expected = 4 * (a / 4).tanh() * a.sigmoid() * 25 * (up / 25).tanh()
     assert relative_error(y[:, 0], expected) < 1e-6

@@ -76,7 +76,7 @@ class Objective:
                 self.convention.counted(self.layers[group[0]].top_k),
             )
             if self.scope == "sequence":
-                values = sequence_score_sums(passes, counted, sequence_ids)
+                values = sequence_score_sums(passes, counted, sequence_ids, pooled.tallies[0].device)
             else:
                 values = pooled_score_sums(passes, counted, [pooled.tallies[i] for i in group])
             sums |= zip(group, values, strict=True)
@@ -111,7 +111,11 @@ class Objective:
             )
             means = means + self.importance_coefficient * importance + self.load_coefficient * load
         pools = self._pools()
-        parts = [(means, tokens)] if len(pools) == 1 else [(means[pool], tokens[pool]) for pool in pools]
+        parts = (
+            [(means, tokens)]
+            if len(pools) == 1
+            else [(_at(means, pool), _at(tokens, pool)) for pool in pools]
+        )
         return add_up([values.sum() / sizes.count_nonzero().clamp(min=1) for values, sizes in parts])
 
     def _pools(self) -> list[list[int]]:
@@ -119,6 +123,11 @@ class Objective:
 
     def _groups_that_share_counts(self) -> list[list[int]]:
         return self._pools() if self.convention.shares_counts else [[i] for i in range(len(self.layers))]
+
+
+def _at(vector: Tensor, indices: list[int]) -> Tensor:
+    """Indexing with the list would copy it to the device, and wait for that."""
+    return torch.stack([vector[index] for index in indices])
 
 
 def _stack(tensors: Sequence[Tensor], *, like: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ def pooled_score_sums(layers: Passes, counted: Counted, tallies: Sequence[Tensor
 
 
 def sequence_score_sums(
-    layers: Passes, counted: Counted, sequence_ids: Tensor | None
+    layers: Passes, counted: Counted, sequence_ids: Tensor | None, device: torch.device
 ) -> list[Float[Tensor, ""]]:
     """Each sequence's S, weighted by its real tokens."""
     terms: list[list[Tensor]] = [[] for _ in layers]
@@ -40,7 +40,7 @@ def sequence_score_sums(
         for index, routing in present.items():
             probs = zero_padding(routing.probs, routing.mask).reshape(counts.shape)
             terms[index].append(score_sum(counts, probs.to(counts.device, sum_dtype(counts.device))).sum())
-    return [add_up(own or [torch.zeros(())]) for own in terms]
+    return [add_up(own or [torch.zeros((), device=device)]) for own in terms]
 
 
 def _sequence_counts(

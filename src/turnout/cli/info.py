@@ -32,7 +32,7 @@ def _facts() -> dict[str, Any]:
     import torch
 
     from turnout._library import load_library, missing_kernel, runnable_variants
-    from turnout.kernels.backends import choose_backend
+    from turnout.kernels.backends import choose_backend, missing_triton
     from turnout.train.devices import available_devices
 
     if obstacle := missing_kernel():
@@ -41,13 +41,17 @@ def _facts() -> dict[str, Any]:
         variant, variants = load_library().variant, runnable_variants()
         reason = f"variant {variant}; this CPU runs {', '.join(variants)}"
         native = {"usable": True, "reason": reason, "variant": variant, "variants": variants}
+    if obstacle := missing_triton(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+        triton = {"usable": False, "reason": obstacle}
+    else:
+        triton = {"usable": True, "reason": "by name only: it has been checked only in Triton's interpreter"}
     choice = choose_backend(torch.zeros(1, 1), torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, 1, 1))
     return {
         "versions": {
             "turnout": __version__,
             "python": platform.python_version(),
             "torch": str(torch.__version__),
-            "transformers": version("transformers") if find_spec("transformers") else None,
+            **{name: version(name) if find_spec(name) else None for name in ("transformers", "triton")},
         },
         "devices": available_devices(),
         "processor": platform.machine(),
@@ -56,6 +60,7 @@ def _facts() -> dict[str, Any]:
             "reference": {"usable": True, "reason": "plain PyTorch, on any device"},
             "torch": {"usable": True, "reason": "grouped products in PyTorch, on any device"},
             "native": native,
+            "triton": triton,
         },
         "auto": choice._asdict(),
     }

@@ -35,7 +35,7 @@ def apply_experts(
         w_in: for a gated activation, `d_hidden` gate rows and then `d_hidden` up rows.
             Otherwise `d_hidden` rows.
         activation: "swiglu", "geglu" or "capped_swiglu" (gated), or "gelu", "relu" or "relu2".
-        backend: "reference", "torch", "native", or "auto" for what `choose_backend` names.
+        backend: "reference", "torch", "native", "triton", or "auto" for what `choose_backend` names.
     """
     if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(x)):
         experts, bank = narrow_bank(experts, (w_in, w_out, b_in, b_out), dtype)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -10,15 +10,16 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from turnout._library import has_amx, is_transformed, missing_kernel
+from turnout.kernels.fused import fused_experts
 from turnout.kernels.grouped import grouped_experts
-from turnout.kernels.native import native_experts
 from turnout.kernels.native_calls import DTYPE_CODES
 from turnout.kernels.reference import reference_experts
 
 BACKENDS: dict[str, Callable[..., Tensor]] = {
     "reference": reference_experts,
     "torch": grouped_experts,
-    "native": native_experts,
+    "native": partial(fused_experts, "native"),
+    "triton": partial(fused_experts, "triton"),
 }
 
 # torch's AMX products pay for their set-up from about this many tokens, and multiply-adds, per
@@ -42,6 +43,8 @@ def choose_backend(
     """The back end that `apply_experts(..., backend="auto")` runs for these inputs, and why."""
     if is_transformed():
         return Choice("reference", "only it works under torch.func and forward-mode differentiation")
+    if x.is_cuda:
+        return Choice("torch", "the Triton kernels have not yet been run on a GPU, so they run only by name")
     if obstacle := _native_obstacle(x):
         return Choice("torch", obstacle)
     num_experts, d_model, d_hidden = w_out.shape
@@ -74,8 +77,8 @@ def backend_for(name: str, x: Tensor, experts: Tensor, w_out: Tensor) -> str:
             _warn_if_kernel_is_missing()
         return name
     check_backend_name(name)
-    if name == "native" and (obstacle := _native_obstacle(x)):
-        raise RuntimeError(f"the native back end cannot run: {obstacle}")
+    if name in _OBSTACLES and (obstacle := _OBSTACLES[name](x)):
+        raise RuntimeError(f"the {name} back end cannot run: {obstacle}")
     if name != "reference" and is_transformed():
         raise RuntimeError(f"the {name} back end cannot run under torch.func or forward-mode differentiation")
     return name
@@ -89,7 +92,38 @@ def _native_obstacle(x: Tensor) -> str | None:
     return missing_kernel()
 
 
-# The compiler must call these two as they are, and not trace into ctypes or the caches.
+def _triton_obstacle(x: Tensor) -> str | None:
+    if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"its kernels have no {x.dtype}"
+    return missing_triton(x.device)
+
+
+_OBSTACLES = {"native": _native_obstacle, "triton": _triton_obstacle}
+
+
+# The compiler must call these as they are, and not trace into imports, ctypes or the caches.
+@torch.compiler.assume_constant_result
+def missing_triton(device: torch.device) -> str | None:
+    """Why the Triton kernels cannot run on this device, or None if they can."""
+    return _missing_triton(device)
+
+
+@cache
+def _missing_triton(device: torch.device) -> str | None:
+    try:
+        from turnout.kernels.gpu.blocks import INTERPRETED
+    except ImportError as error:
+        return f"it needs Triton 3.6 or later, which comes with torch's CUDA builds for Linux ({error})"
+    if INTERPRETED and device.type in ("cpu", "cuda"):
+        return None
+    if device.type != "cuda":
+        return f"it runs on a GPU, or with TRITON_INTERPRET=1 on the CPU, and not on {device}"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    return None
+
+
+@torch.compiler.assume_constant_result
 @torch.compiler.assume_constant_result
 def _has_amx() -> bool:
     return has_amx()

@@ -26,7 +26,7 @@ def linear(
         return native_calls.linear(x, weight, bias, None)
     rows = x.reshape(-1, x.shape[-1])
     ends = torch.tensor([len(rows)], dtype=torch.int32, device="cpu")
-    y = grouped_linear(rows, weight[None], None if bias is None else bias[None], ends, True)
+    y = grouped_linear(rows, weight[None], None if bias is None else bias[None], ends, "native")
     return y.view(*x.shape[:-1], len(weight))
 
 

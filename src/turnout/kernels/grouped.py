@@ -58,7 +58,7 @@ def unfused_experts(
     def product(rows: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
         if backend == "reference":
             return _plain_product(rows, weights, bias, sorted_experts)
-        return grouped_linear(rows, weights, bias, ends, backend == "native")
+        return grouped_linear(rows, weights, bias, ends, backend)
 
     # Both moves are permutations of the slots. No gradient is scattered onto another, so the
     # order of every sum is fixed, also on a GPU.

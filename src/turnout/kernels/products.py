@@ -1,6 +1,7 @@
 """The primitive under the unfused back ends: a linear map with one matrix for each group of rows."""
 
 from itertools import pairwise
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,17 +11,28 @@ from torch import Tensor
 from turnout.kernels import native_calls
 
 
+def kernel_calls(backend: str, operand: Tensor) -> ModuleType:
+    """The `forward`, `backward`, `linear` and `outer` of a back end with kernels of its own."""
+    if backend == "triton":
+        from turnout.kernels.gpu import calls
+
+        return calls
+    if not operand.is_cpu:
+        raise ValueError(f"the compiled kernel runs on the CPU, not on {operand.device}")
+    return native_calls
+
+
 # These two are custom operations so that they may read `ends` on the host where `grouped_mm`
 # does not apply, and still compile without a graph break.
 @torch.library.custom_op("turnout::grouped_linear", mutates_args=())
-def grouped_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, native: bool) -> Tensor:
+def grouped_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, backend: str) -> Tensor:
     """[pairs, in] times [experts, out, in]. Group e ends at row `ends[e]`; later rows give zeros."""
-    if native:
+    if backend != "torch":
         sizes_agree = weights.dim() == 3 and rows.shape[1:] == weights.shape[2:] and len(weights) == len(ends)
-        _check_native(
+        _check_operands(
             sizes_agree and (bias is None or bias.shape == weights.shape[:2]), ends, rows, weights, bias
         )
-        return native_calls.linear(rows, weights, bias, ends.contiguous())
+        return kernel_calls(backend, rows).linear(rows, weights, bias, ends.contiguous())
     if _suits_grouped_mm(rows, weights):
         out = F.grouped_mm(rows, weights.mT, offs=ends)
     else:
@@ -38,11 +50,11 @@ def grouped_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Ten
 
 
 @torch.library.custom_op("turnout::grouped_outer", mutates_args=())
-def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, native: bool) -> Tensor:
+def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, backend: str) -> Tensor:
     """[pairs, m] and [pairs, n] to [experts, m, n]: the sum of each group's outer products."""
-    if native:
-        _check_native(left.dim() == right.dim() == 2 and len(left) == len(right), ends, left, right)
-        return native_calls.outer(left, right, ends.contiguous())
+    if backend != "torch":
+        _check_operands(left.dim() == right.dim() == 2 and len(left) == len(right), ends, left, right)
+        return kernel_calls(backend, left).outer(left, right, ends.contiguous())
     if _suits_grouped_mm(left, right):
         out = F.grouped_mm(left.T, right, offs=ends)
         if not out.is_cpu:
@@ -55,12 +67,12 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, native: bool) -> Te
     return out
 
 
-def _check_native(sizes_agree: bool, ends: Tensor, *operands: Tensor | None) -> None:
+def _check_operands(sizes_agree: bool, ends: Tensor, *operands: Tensor | None) -> None:
     present = [tensor for tensor in operands if tensor is not None]
     if not (
         sizes_agree
-        and (ends.dim(), ends.dtype, ends.is_cpu) == (1, torch.int32, True)
-        and all(tensor.is_cpu and tensor.dtype == present[0].dtype for tensor in present)
+        and (ends.dim(), ends.dtype) == (1, torch.int32)
+        and all(tensor.device == ends.device and tensor.dtype == present[0].dtype for tensor in present)
     ):
         forms = (f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}" for tensor in (*present, ends))
         raise ValueError(f"the operands of a grouped product do not match: {', '.join(forms)}")
@@ -91,24 +103,24 @@ def _is_aligned(matrix: Tensor) -> bool:
 
 
 @grouped_linear.register_fake
-def _(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, native: bool) -> Tensor:
+def _(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, backend: str) -> Tensor:
     return rows.new_empty(rows.shape[0], weights.shape[1])
 
 
 @grouped_outer.register_fake
-def _(left: Tensor, right: Tensor, ends: Tensor, native: bool) -> Tensor:
+def _(left: Tensor, right: Tensor, ends: Tensor, backend: str) -> Tensor:
     return left.new_empty(ends.shape[0], left.shape[1], right.shape[1])
 
 
 def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[0], inputs[1], inputs[-2])
-    ctx.native = inputs[-1]
+    ctx.backend = inputs[-1]
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, weights, ends = ctx.saved_tensors
     needs_rows, needs_weights, needs_bias, *_ = ctx.needs_input_grad
-    grad, groups = grad.contiguous(), (ends, ctx.native)
+    grad, groups = grad.contiguous(), (ends, ctx.backend)
     grad_weights = None
     if needs_weights:
         # In the weights' own layout, or autograd would copy it into that.
@@ -128,7 +140,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     left, right, ends = ctx.saved_tensors
-    groups = (ends, ctx.native)
+    groups = (ends, ctx.backend)
     return (
         grouped_linear(right, grad, None, *groups),
         grouped_linear(left, grad.mT, None, *groups),

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from turnout._validation import check_sizes
+from turnout._sizes import check_sizes
 from turnout.layer.dispatch import Dispatcher, LocalDispatcher
 from turnout.layer.experts import POLYNORM, ExpertBank
 from turnout.layer.script import Script

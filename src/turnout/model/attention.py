@@ -1,13 +1,15 @@
 """Causal grouped-query attention with rotary positions, and its cache."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from turnout.model.config import DecoderConfig
+if TYPE_CHECKING:  # the model itself needs no pydantic
+    from turnout.model.config import DecoderConfig
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Rotation:
     signed_sin: Float[Tensor, "length 1 d_head"]
 
     @classmethod
-    def at(cls, positions: Tensor, config: DecoderConfig) -> "Rotation":
+    def at(cls, positions: Tensor, config: "DecoderConfig") -> "Rotation":
         exponents = torch.arange(0, config.d_head, 2, device=positions.device) / config.d_head
         angles = positions[:, None, None] * config.rope_base**-exponents
         cos, sin = angles.cos(), angles.sin()
@@ -51,7 +53,7 @@ class KVCache:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: "DecoderConfig") -> None:
         super().__init__()
         self.heads, self.kv_heads, self.d_head = config.heads, config.kv_heads, config.d_head
         self.qkv = nn.Linear(config.d_model, (self.heads + 2 * self.kv_heads) * self.d_head, bias=False)

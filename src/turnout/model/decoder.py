@@ -1,5 +1,7 @@
 """The decoder: an embedding, pre-norm blocks, and a head."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
@@ -7,7 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from turnout.kernels.activations import activation_named
 from turnout.model.attention import Attention, KVCache, Rotation
-from turnout.model.config import DecoderConfig
+
+if TYPE_CHECKING:  # the model itself needs no pydantic
+    from turnout.model.config import DecoderConfig
 
 _NORM_EPSILON = 1e-5
 
@@ -35,7 +39,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: DecoderConfig, vocabulary: int) -> None:
+    def __init__(self, config: "DecoderConfig", vocabulary: int) -> None:
         super().__init__()
         self.config = config
         self.activation_checkpointing = False
@@ -69,7 +73,7 @@ class Decoder(nn.Module):
         return self.head(self.norm(x))
 
 
-def _ffn(config: DecoderConfig, layer: int) -> nn.Module:
+def _ffn(config: "DecoderConfig", layer: int) -> nn.Module:
     if layer < config.dense_layers:
         return DenseFFN(config.d_model, config.d_dense, config.activation)
     return config.new_moe()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from turnout._validation import check_sizes
+from turnout._sizes import check_sizes
 
 ConventionName = Literal["turnout", "megatron", "deepspeed", "transformers"]
 Counted = Literal["counts", "first_counts", "unbiased_counts"]  # the fields of a layer's record

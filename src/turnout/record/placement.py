@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout._validation import check_sizes
+from turnout._sizes import check_sizes
 from turnout.record.record import Record
 
 _SEARCH_STEPS = 200_000

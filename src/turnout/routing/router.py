@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
-from turnout._validation import check_sizes
+from turnout._sizes import check_sizes
 from turnout.routing.routing import NO_EXPERT, Routing, with_padding
 from turnout.routing.selection import best_experts
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from turnout._validation import check_sizes
+from turnout._sizes import check_sizes
 from turnout.routing.router import Router, RouterOptions
 from turnout.routing.selection import best_experts
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from turnout._validation import check_sizes
+from turnout._sizes import check_sizes
 from turnout.model.decoder import Decoder
 from turnout.parallel import place, plan_placement, shard
 from turnout.parallel.ranks import Ranks

@@ -1,4 +1,4 @@
-"""The `native` back end: the compiled kernel as torch operations, for autograd and the compiler."""
+"""The `native` and `triton` back ends: their kernels as torch operations, for autograd and the compiler."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from turnout._library import can_bypass_torch
-from turnout.kernels import native_calls
 from turnout.kernels.buffers import POOL
 from turnout.kernels.checks import check_inputs
 from turnout.kernels.grouped import grouped_experts
+from turnout.kernels.products import kernel_calls
 from turnout.kernels.reference import reference_experts
 
 
-def native_experts(
+def fused_experts(
+    backend: str,
     x: Tensor,
     experts: Tensor,
     gates: Tensor,
@@ -27,12 +28,12 @@ def native_experts(
     inputs = (x, experts, gates, w_in, w_out, b_in, b_out)
     save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     if save or not can_bypass_torch(inputs):
-        return experts_forward(*inputs, activation, save)[0]
+        return experts_forward(*inputs, activation, backend, save)[0]
     # The dispatcher would take a good part of the time of decoding one token.
-    return native_calls.forward(*inputs, activation)
+    return kernel_calls(backend, x).forward(*inputs, activation)
 
 
-@torch.library.custom_op("turnout::experts_forward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("turnout::experts_forward", mutates_args=())
 def experts_forward(
     x: Tensor,
     experts: Tensor,
@@ -42,16 +43,18 @@ def experts_forward(
     b_in: Tensor | None,
     b_out: Tensor | None,
     activation: str,
+    backend: str,
     save: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return y, and the pre-activations that backward needs. Without `save` they have no rows."""
     inputs = (x, experts, gates, w_in, w_out, b_in, b_out, activation)
     check_inputs(*inputs)
-    preactivations = POOL.empty((experts.numel() if save else 0, w_in.shape[1]), x.dtype)
-    return native_calls.forward(*inputs, preactivations if save else None), preactivations
+    shape = (experts.numel() if save else 0, w_in.shape[1])
+    preactivations = POOL.empty(shape, x.dtype) if x.is_cpu else x.new_empty(shape)
+    return kernel_calls(backend, x).forward(*inputs, preactivations if save else None), preactivations
 
 
-@torch.library.custom_op("turnout::experts_backward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("turnout::experts_backward", mutates_args=())
 def experts_backward(
     grad_y: Tensor,
     preactivations: Tensor,
@@ -63,6 +66,7 @@ def experts_backward(
     b_in: Tensor | None,
     b_out: Tensor | None,
     activation: str,
+    backend: str,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     """Return those gradients of (x, gates, w_in, w_out, b_in, b_out) that are wanted."""
@@ -72,11 +76,12 @@ def experts_backward(
         ("grad_y", grad_y, x.shape),
         ("preactivations", preactivations, (experts.numel(), w_in.shape[1])),
     ):
-        if tensor.shape != shape or tensor.dtype != x.dtype:
+        if tensor.shape != shape or tensor.dtype != x.dtype or tensor.device != x.device:
             raise ValueError(
-                f"{name} must be {x.dtype} {list(shape)}, got {tensor.dtype} {list(tensor.shape)}"
+                f"{name} must be {x.dtype} {list(shape)} on {x.device}, "
+                f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
             )
-    return native_calls.backward(grad_y, preactivations, *inputs, wanted)
+    return kernel_calls(backend, x).backward(grad_y, preactivations, *inputs, wanted)
 
 
 @experts_forward.register_fake
@@ -87,12 +92,12 @@ def _(x: Tensor, experts: Tensor, gates: Tensor, w_in: Tensor, *rest: Any) -> tu
 
 @experts_backward.register_fake
 def _(grad_y: Tensor, preactivations: Tensor, x: Tensor, experts: Tensor, *rest: Any) -> list[Tensor]:
-    *others, _activation, wanted = rest
+    *others, _activation, _backend, wanted = rest
     return [like.new_empty(like.shape) for like, want in zip((x, *others), wanted, strict=True) if want]
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.activation, _ = inputs
+    *tensors, ctx.activation, ctx.backend, _ = inputs
     ctx.save_for_backward(output[1], *tensors)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or autograd fills a zero gradient for the pre-activations
@@ -105,7 +110,7 @@ def _backward(ctx: Any, grad_y: Tensor | None, _: None) -> tuple[Tensor | None, 
     preactivations, *inputs = ctx.saved_tensors
     create_graph, batched = torch.is_grad_enabled(), torch._C._functorch.is_legacy_batchedtensor(grad_y)
     if create_graph or batched:
-        # The kernel has no second derivative and no rule for `is_grads_batched`, so PyTorch steps in.
+        # The kernels have no second derivative and no rule for `is_grads_batched`, so PyTorch steps in.
         # Aliases keep these derivatives partial where one input, such as the gates, derives from another.
         with torch.enable_grad():
             inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
@@ -114,7 +119,7 @@ def _backward(ctx: Any, grad_y: Tensor | None, _: None) -> tuple[Tensor | None, 
         grads = iter(torch.autograd.grad(y, targets, grad_y, create_graph=create_graph))
     else:
         wanted = [needs[0], *needs[2:7]]
-        grads = iter(experts_backward(grad_y, preactivations, *inputs, ctx.activation, wanted))
+        grads = iter(experts_backward(grad_y, preactivations, *inputs, ctx.activation, ctx.backend, wanted))
     return tuple(next(grads) if need else None for need in needs)
 
 

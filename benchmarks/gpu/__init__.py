@@ -1,0 +1,16 @@
+"""Everything that only a GPU can show. It runs from a bare source tree, with torch and Triton alone."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated
+
+ROOT = Path(__file__).parents[2]
+sys.path.insert(0, str(ROOT / "src"))
+
+if not find_spec("jaxtyping"):  # the source uses it only to write shapes in signatures
+    sys.modules["jaxtyping"] = ModuleType("jaxtyping")
+    vars(sys.modules["jaxtyping"]).update(
+        dict.fromkeys(("Bool", "Float", "Int32", "Int64", "Integer", "UInt8"), Annotated)
+    )

@@ -1,0 +1,1 @@
+"""The Triton kernels. Nothing imports them until the `triton` back end runs."""

@@ -1,0 +1,105 @@
+"""The passes of the `triton` back end, in the form of `native_calls`. The inputs have been checked."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from turnout.kernels.gpu import linear as products
+from turnout.kernels.gpu.combine import combine
+from turnout.kernels.gpu.hidden import hidden_gradients, hidden_units
+from turnout.kernels.gpu.pairs import FEW_SLOTS, cut_into_tiles, sort_few_pairs, sort_pairs
+from turnout.routing.routing import NO_EXPERT, check_expert_range
+
+
+def forward(
+    x: Tensor,
+    experts: Tensor,
+    gates: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    b_in: Tensor | None,
+    b_out: Tensor | None,
+    activation: str,
+    preactivations: Tensor | None = None,
+) -> Tensor:
+    """Return y, and fill `preactivations` if it is given."""
+    if not experts.numel():
+        return x.new_zeros(x.shape)
+    if experts.is_cpu:  # the interpreter skips the kernels' assertion
+        check_expert_range(experts, len(w_in))
+    with _launching_beside(x):
+        choices = (experts.contiguous(), len(w_in), x.dtype)
+        pairs = sort_few_pairs(*choices) if experts.numel() <= FEW_SLOTS else sort_pairs(*choices)[0]
+        hidden = hidden_units(x.contiguous(), pairs, w_in, b_in, activation, preactivations)
+        outputs = products.linear(hidden, w_out, b_out, pairs.tiles)
+        return combine(outputs, pairs.rows, gates.contiguous(), len(x))
+
+
+def backward(
+    grad_y: Tensor,
+    preactivations: Tensor,
+    x: Tensor,
+    experts: Tensor,
+    gates: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    b_in: Tensor | None,
+    b_out: Tensor | None,
+    activation: str,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """Return those gradients of (x, gates, w_in, w_out, b_in, b_out) that are wanted."""
+    inputs = {"x": x, "gates": gates, "w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
+    asked = {
+        name: t for (name, t), want in zip(inputs.items(), wanted, strict=True) if want and t is not None
+    }
+    if not experts.numel():
+        return [like.new_zeros(like.shape) for like in asked.values()]
+    grad_y, gates, grads = grad_y.contiguous(), gates.contiguous(), {}
+    with _launching_beside(x):
+        pairs, ends = sort_pairs(experts.contiguous(), len(w_in), x.dtype)
+        grad_h, gated_hidden, grad_gates = hidden_gradients(
+            grad_y, preactivations.contiguous(), pairs, gates, w_out, activation
+        )
+        # This has the largest scratch tensor, which is free again before the weights' gradients need memory.
+        if "x" in asked:
+            grads["x"] = combine(
+                products.linear(grad_h, w_in.mT, None, pairs.tiles), pairs.rows, None, len(x)
+            )
+        if "w_out" in asked:
+            grads["w_out"] = products.outer(grad_y, gated_hidden, ends, left_rows=pairs.tokens)
+        del gated_hidden
+        if "w_in" in asked:
+            grads["w_in"] = products.outer(grad_h, x, ends, right_rows=pairs.tokens)
+        if "b_in" in asked:
+            grads["b_in"] = products.outer(grad_h, x.new_ones(len(grad_h), 1), ends)[..., 0]
+        if "b_out" in asked:
+            slots = pairs.slots.clamp(0, gates.numel() - 1)  # those after the last group hold anything
+            by_row = gates.view(-1, 1)[slots].to(x.dtype)
+            grads["b_out"] = products.outer(grad_y, by_row, ends, left_rows=pairs.tokens)[..., 0]
+    if "gates" in asked:
+        if b_out is not None:
+            by_expert = torch.mm(
+                grad_y, b_out.T, out=x.new_empty(len(x), len(b_out))
+            )  # `out` keeps autocast off
+            grad_gates += by_expert.gather(1, experts.clamp(min=0)).masked_fill(experts == NO_EXPERT, 0)
+        grads["gates"] = grad_gates.to(gates.dtype)
+    return [grads[name] for name in asked]
+
+
+def linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
+    """Rows after the last group give zeros."""
+    with _launching_beside(rows):
+        out = products.linear(rows, weights, bias, cut_into_tiles(ends, len(rows), rows.dtype))
+    return out.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= ends[-1], 0)
+
+
+def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    with _launching_beside(left):
+        return products.outer(left, right, ends)
+
+
+def _launching_beside(tensor: Tensor) -> torch.cuda.device:
+    """Triton launches on the current device, wherever its arguments lie."""
+    return torch.cuda.device(tensor.get_device())

@@ -1,0 +1,94 @@
+"""Block sizes, and launching a product with the fastest of them.
+
+The candidates of one list add in the same order, so which of them wins should not change a bit.
+They were chosen from the compiler's output, and have not been timed.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from turnout.kernels.gpu.blocks import INTERPRETED
+
+_WORTH_TUNING = 1 << 16  # weights in one matrix. Below that the launch takes longer than the product.
+_SIZES = ("width", "depth", "d_model", "d_hidden", "left_width", "right_width")
+_FORMS = ("depth_stride", "ACTIVATION", "PRECISION")
+
+
+class Blocks(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    registers: int | None = None  # a limit, so that two programs share a multiprocessor
+
+    def config(self) -> triton.Config:
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+        return triton.Config(sizes, num_warps=self.warps, num_stages=self.stages, maxnreg=self.registers)
+
+
+# By the bytes of a value, and the height of a tile. The first of each fits any GPU since Ampere.
+Candidates = Mapping[tuple[int, int], tuple[Blocks, ...]]
+
+PRODUCT: Candidates = {
+    (2, 16): (Blocks(16, 64, 128, 4, 3), Blocks(16, 32, 256, 4, 3), Blocks(16, 128, 64, 4, 4)),
+    (2, 64): (Blocks(64, 128, 64, 4, 3), Blocks(64, 128, 64, 4, 5), Blocks(64, 64, 128, 4, 3)),
+    (2, 128): (Blocks(128, 128, 64, 8, 3), Blocks(128, 256, 64, 8, 3), Blocks(128, 256, 64, 8, 4)),
+    (4, 16): (Blocks(16, 64, 32, 4, 3),),
+    (4, 64): (Blocks(64, 64, 32, 4, 3),),
+}
+# It sums along its columns, so their number and the warps are the same in all of a list.
+PRODUCT_WITH_SUMS: Candidates = {
+    (2, 16): (Blocks(16, 64, 128, 4, 3),),
+    (2, 64): (Blocks(64, 64, 64, 4, 3), Blocks(64, 64, 128, 4, 3)),
+    (2, 128): (Blocks(128, 128, 64, 8, 3, registers=128), Blocks(128, 128, 64, 8, 5)),
+    (4, 16): (Blocks(16, 64, 32, 4, 3),),
+    (4, 64): (Blocks(64, 64, 32, 4, 3),),
+}
+# The rows are the result's, and the depth runs over pairs. A gather's indices take half the stages.
+OUTER_PRODUCT: Candidates = {
+    (2, 16): (Blocks(64, 128, 16, 4, 1), Blocks(128, 128, 16, 8, 1)),
+    (2, 64): (Blocks(64, 128, 32, 4, 3), Blocks(128, 128, 32, 8, 3)),
+    (2, 128): (
+        Blocks(64, 64, 64, 4, 5),
+        Blocks(128, 128, 64, 8, 5),
+        Blocks(128, 256, 64, 8, 5),
+        Blocks(128, 256, 64, 8, 7),
+    ),
+    (4, 16): (Blocks(64, 64, 16, 4, 1),),
+    (4, 64): (Blocks(64, 64, 32, 4, 3),),
+}
+
+
+def tile_height(pairs: int, num_experts: int, dtype: torch.dtype) -> int:
+    """All that the block sizes know of the number of tokens."""
+    if pairs <= 12 * num_experts:
+        return 16
+    return 64 if pairs <= 96 * num_experts or dtype.itemsize > 2 else 128
+
+
+def launch(
+    kernel: triton.JITFunction,
+    candidates: tuple[Blocks, ...],
+    weights_per_expert: int,
+    programs: Callable[[Mapping[str, int]], int],
+    **arguments: Any,
+) -> None:
+    tuned = _tuned(kernel, _worth_trying(candidates, weights_per_expert))
+    # As in torch, float32 is exact unless the user allows TF32.
+    precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    tuned[lambda sizes: (programs(sizes),)](**arguments, PRECISION=precision)
+
+
+def _worth_trying(candidates: tuple[Blocks, ...], weights_per_expert: int) -> tuple[Blocks, ...]:
+    return candidates[:1] if INTERPRETED or weights_per_expert < _WORTH_TUNING else candidates
+
+
+@cache
+def _tuned(kernel: triton.JITFunction, candidates: tuple[Blocks, ...]) -> triton.runtime.Autotuner:
+    key = [name for name in kernel.arg_names if name in _SIZES + _FORMS]
+    return triton.autotune([blocks.config() for blocks in candidates], key)(kernel)

@@ -1,0 +1,15 @@
+"""Running the Triton kernels with block sizes of one's choice, and not the tuner's."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from turnout.kernels.gpu import tuning
+
+TABLES = (tuning.PRODUCT, tuning.PRODUCT_WITH_SUMS, tuning.OUTER_PRODUCT)
+MOST_CANDIDATES = max(len(candidates) for table in TABLES for candidates in table.values())
+
+
+@contextmanager
+def only_candidate(number):
+    with patch.object(tuning, "_worth_trying", lambda candidates, _: (candidates[number % len(candidates)],)):
+        yield

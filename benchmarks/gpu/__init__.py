@@ -9,6 +9,9 @@ from typing import Annotated
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT / "src"))
 
+# A folder with no `__init__.py` would lose to any installed package of that name.
+sys.modules.setdefault("tests", ModuleType("tests")).__path__ = [str(ROOT / "tests")]
+
 if not find_spec("jaxtyping"):  # the source uses it only to write shapes in signatures
     sys.modules["jaxtyping"] = ModuleType("jaxtyping")
     vars(sys.modules["jaxtyping"]).update(

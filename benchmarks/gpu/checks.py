@@ -16,7 +16,7 @@ from tests.kernels.problems import Problem, assert_agree, exact, relative_error,
 
 Job = tuple[str, Callable[[], str | None]]
 _BIASES = {"biases": (True, True), "empty_share": 0.2}
-# Every activation, dtype and height of tile. All but the first take biases or sizes that no block divides.
+# Every activation, dtype and height of tile.
 SMALL_PROBLEMS = [
     Problem(37, 32, 16),
     Problem(1, 33, 7, 5, 2, "gelu", torch.bfloat16, **_BIASES),
@@ -25,6 +25,10 @@ SMALL_PROBLEMS = [
     Problem(205, 7, 33, 9, 3, "relu2", torch.float32, routing="collapsed", **_BIASES),
     Problem(0, 32, 16, activation="relu", **_BIASES),
     Problem(700, 48, 80, 4, 1, "relu", torch.float16, **_BIASES),
+    # These suit `grouped_mm`, but for the number of experts in the last.
+    Problem(300, 64, 48, 9, 2, dtype=torch.bfloat16, routing="collapsed", **_BIASES),
+    Problem(300, 64, 48, 9, 2, dtype=torch.bfloat16, biases=(True, True), empty_share=1.0),
+    Problem(300, 64, 48, 1030, 2, dtype=torch.bfloat16),
 ]
 TUNED_PROBLEM = Problem(0, 512, 256, 32, 8, dtype=torch.bfloat16, routing="skewed", empty_share=0.1)
 
@@ -32,25 +36,27 @@ TUNED_PROBLEM = Problem(0, 512, 256, 32, 8, dtype=torch.bfloat16, routing="skewe
 def jobs(device: torch.device) -> Iterator[Job]:
     for problem in SMALL_PROBLEMS if device.type == "cuda" else SMALL_PROBLEMS[:2]:
         title = f"{problem.activation}, {problem.dtype}, {problem.tokens} tokens"
-        yield title, partial(back_ends_agree, problem, device)
+        for backend in ("triton", "torch", "reference"):
+            yield f"{backend}, {title}", partial(agrees_with_float64, backend, problem, device)
     yield "PolyNorm on the unfused products", partial(unfused_products_agree, device)
     if device.type == "cuda":
         for tokens in (40, 300, 3000):
             problem = replace(TUNED_PROBLEM, tokens=tokens)
             yield f"all block sizes give the same bits on {tokens} tokens", partial(bits_repeat, problem)
-        yield "tensors past 2³¹ elements", offsets_are_wide
         yield "no host synchronisation", never_waits
+        yield "tensors past 2³¹ elements", offsets_are_wide
+
+
+def graph_jobs(device: torch.device) -> Iterator[Job]:
+    if device.type == "cuda":
         yield "torch.compile(fullgraph=True)", compiles_whole
         yield "a CUDA graph, replayed on other tokens", replays_from_a_graph
 
 
-def back_ends_agree(problem: Problem, device: torch.device) -> str:
-    expected, errors = exact(problem), []
-    for backend in ("reference", "torch", "triton"):
-        actual = solve(problem, backend, device=device)
-        assert_agree(actual, expected, problem.dtype)
-        errors.append(f"{backend} {max(relative_error(actual[name], expected[name]) for name in actual):.1e}")
-    return f"largest errors: {', '.join(errors)}"
+def agrees_with_float64(backend: str, problem: Problem, device: torch.device) -> str:
+    actual, expected = solve(problem, backend, device=device), exact(problem)
+    assert_agree(actual, expected, problem.dtype)
+    return f"the largest error is {max(relative_error(actual[name], expected[name]) for name in actual):.1e}"
 
 
 def unfused_products_agree(device: torch.device) -> None:
@@ -99,7 +105,7 @@ def never_waits() -> str:
         step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    return "passed" if balancer else "passed, but for Balancer, which needs pydantic"
+    return "passed" if balancer else "passed, without watch and Balancer, which need pydantic"
 
 
 def compiles_whole() -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +16,11 @@ from benchmarks.workload import Contestant, Shape, Workload, random_weights, tra
 from turnout.kernels.activations import ACTIVATIONS
 
 CELLS = {Shape(1536, 256, 128, 8): 24576, Shape(2048, 768, 128, 8): 32768, Shape(4096, 512, 128, 8): 32768}
-FEW_TOKENS = (1, 16, 64)
+FEW_TOKENS = (64, 16, 1)
+RIVALS = {
+    "torch": lambda _: partial(turnout.apply_experts, backend="torch"),
+    "grouped_mm": partial(transformers_experts, implementation="grouped_mm"),
+}
 
 
 def jobs(device: torch.device) -> Iterator[Job]:
@@ -26,13 +29,18 @@ def jobs(device: torch.device) -> Iterator[Job]:
         return
     for shape, many in CELLS.items():
         for tokens in (many, *FEW_TOKENS):
-            yield f"({shape}), training on {tokens} tokens", partial(compare, shape, tokens, device)
-    # These come last, because a capture that fails can spoil what follows.
-    for job in ("decoding", "decoding from a CUDA graph"):
-        for shape in CELLS:
-            for tokens in FEW_TOKENS:
-                options = {"training": False, "from_graph": "graph" in job}
-                yield f"({shape}), {job}, {tokens} tokens", partial(compare, shape, tokens, device, **options)
+            for name, training in (("training", True), ("forward", False)):
+                yield (
+                    f"({shape}), {name} on {tokens} tokens",
+                    partial(compare, shape, tokens, device, training=training),
+                )
+
+
+def graph_jobs(device: torch.device) -> Iterator[Job]:
+    for shape in CELLS if device.type == "cuda" else ():
+        for tokens in FEW_TOKENS:
+            job = partial(compare, shape, tokens, device, training=False, from_graph=True)
+            yield f"({shape}), forward on {tokens} tokens from a CUDA graph", job
 
 
 def compare(
@@ -47,20 +55,25 @@ def compare(
     with device:
         sparse = Workload.build(shape, [random_weights(shape, torch.bfloat16)], tokens, training)
         wide = random_weights(Shape(shape.d_model, shape.top_k * shape.d_hidden, 1, 1), torch.bfloat16)
-    contestants = {name: partial(turnout.apply_experts, backend=name) for name in ("triton", "torch")}
-    if find_spec("transformers"):
-        contestants["grouped_mm"] = transformers_experts(shape, "grouped_mm")
-    sparse.check(contestants)
-    entries = {name: (sparse, contestant) for name, contestant in contestants.items()}
-    wide = [weight.detach()[0].requires_grad_() for weight in wide]
-    entries["dense"] = (Workload([(*call[:3], *wide) for call in sparse.calls], sparse.grad_y), dense)
+    ways, entries = {}, {}
 
-    ways = {name: partial(workload.run, contestant) for name, (workload, contestant) in entries.items()}
-    if from_graph:
-        ways = {name: captured(way)[0] for name, way in ways.items()}
+    def enter(name: str, workload: Workload, contestant: Contestant) -> None:
+        if workload is sparse:
+            workload.check({name: contestant})
+        way = partial(workload.run, contestant)
+        ways[name], entries[name] = captured(way)[0] if from_graph else way, (workload, contestant)
+
+    enter("triton", sparse, partial(turnout.apply_experts, backend="triton"))
+    wide = [weight.detach()[0].requires_grad_() for weight in wide]
+    enter("dense", Workload([(*call[:3], *wide) for call in sparse.calls], sparse.grad_y), dense)
+    lines = []
+    for name, new_rival in RIVALS.items():
+        try:
+            enter(name, sparse, new_rival(shape))
+        except Exception as error:  # Triton's figures are still worth having
+            lines.append(f"{name:>14} did not run: {error!r}")
     seconds = medians({name: partial(_to_the_end, way, device) for name, way in ways.items()}, rounds)
     flops = 2 * tokens * shape.top_k * shape.weights_per_expert * (3 if training else 1) * len(sparse.calls)
-    lines = []
     for name, taken in seconds.items():
         line = (
             f"{name:>14} {milliseconds(taken / len(sparse.calls)):>7} ms {flops / taken / 1e12:6.1f} TFLOPS"

@@ -82,6 +82,7 @@ def main(capability):
     # None of these may need another kernel.
     for tokens, d, h in ((1, 1536, 256), (61, 1536, 256), (24571, 1536, 256), (32768, 4096, 512)):
         step(tokens, d, h, 128, 8)
+    step(24640, 1536, 256, 1, 8)
     recompiled = len(compiled) - len(at_real_sizes)
 
     for activation in ACTIVATIONS:

@@ -29,26 +29,32 @@ COMPILING = {name: value for name, value in os.environ.items() if name != "TRITO
 @given(
     tokens=st.sampled_from([1, 64, 65, 200]) | st.integers(1, 30),
     top_k=st.integers(1, 3),
-    num_experts=st.sampled_from([1, 2, 7, 30]),
+    num_experts=st.sampled_from([1, 2, 7, 70]),
     few=st.booleans(),
 )
 def test_the_tiles_cover_a_stable_sort_once(tokens, top_k, num_experts, few):
     torch.manual_seed(tokens)
     experts = torch.randint(-1, num_experts, (tokens, top_k), device=DEVICE)
-    arguments = (experts, num_experts, torch.bfloat16)
-    found = pairs.sort_few_pairs(*arguments) if few else pairs.sort_pairs(*arguments)[0]
+    arguments = (experts, num_experts)
+    found = pairs.sort_few_pairs(*arguments) if few else pairs.sort_many_pairs(*arguments, torch.bfloat16)
     chosen = experts.flatten().tolist()
     order = sorted((slot for slot, expert in enumerate(chosen) if expert >= 0), key=chosen.__getitem__)
 
     assert found.slots[: len(order)].tolist() == order
     assert found.tokens[: len(order)].tolist() == [slot // top_k for slot in order]
     assert found.rows.tolist() == [order.index(slot) if e >= 0 else -1 for slot, e in enumerate(chosen)]
+    assert found.ends.tolist() == [sum(0 <= e <= expert for e in chosen) for expert in range(num_experts)]
     covered = [
         (row, expert)
         for expert, first, end in found.tiles.table.tolist()
         for row in range(first, min(first + found.tiles.height, end))
     ]
     assert covered == [(row, chosen[slot]) for row, slot in enumerate(order)]
+
+
+def test_a_shared_expert_gets_no_table_of_empty_tiles():
+    found = pairs.sort_pairs(torch.zeros(1024, 1, dtype=torch.int64, device=DEVICE), 1, torch.bfloat16)
+    assert len(found.tiles.table) == 1024 // 128 + 1
 
 
 @pytest.mark.slow
@@ -167,15 +173,13 @@ def _assert_compiled_well(kernels, table, target):
 
 
 @pytest.mark.slow
-def test_the_gpu_script_needs_only_torch_and_triton():
+def test_the_gpu_script_needs_only_torch_and_triton(tmp_path):
     absent = ["jaxtyping", "pydantic", "transformers", "hypothesis", "pytest", "scipy", "safetensors"]
-    program = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
-        "runpy.run_module('benchmarks.gpu', run_name='__main__')"
-    )
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
+    (tmp_path / "tests.py").touch()  # some packages install one
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(tmp_path)}
     output = subprocess.check_output(
-        [sys.executable, "-c", program, "--rehearse"], env=environment, text=True
+        [sys.executable, "-m", "benchmarks.gpu", "--rehearse"], env=environment, text=True
     )
     assert "2 steps of the default model: torch from" in output
     assert "dense" in output

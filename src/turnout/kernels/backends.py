@@ -124,7 +124,6 @@ def _missing_triton(device: torch.device) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-@torch.compiler.assume_constant_result
 def _has_amx() -> bool:
     return has_amx()
 

@@ -33,7 +33,7 @@ def grouped_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Ten
             sizes_agree and (bias is None or bias.shape == weights.shape[:2]), ends, rows, weights, bias
         )
         return kernel_calls(backend, rows).linear(rows, weights, bias, ends.contiguous())
-    if _suits_grouped_mm(rows, weights):
+    if _suits_grouped_mm(len(ends), rows, weights):
         out = F.grouped_mm(rows, weights.mT, offs=ends)
     else:
         out = rows.new_empty(len(rows), weights.shape[1])
@@ -55,7 +55,7 @@ def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, backend: str) -> Te
     if backend != "torch":
         _check_operands(left.dim() == right.dim() == 2 and len(left) == len(right), ends, left, right)
         return kernel_calls(backend, left).outer(left, right, ends.contiguous())
-    if _suits_grouped_mm(left, right):
+    if _suits_grouped_mm(len(ends), left, right):
         out = F.grouped_mm(left.T, right, offs=ends)
         if not out.is_cpu:
             # Nothing promises that the fused kernels write the result of an empty group.
@@ -82,10 +82,11 @@ def _groups(ends: Tensor) -> list[slice]:
     return [slice(begin, end) for begin, end in pairwise([0, *ends.tolist()])]
 
 
-def _suits_grouped_mm(*operands: Tensor) -> bool:
+def _suits_grouped_mm(groups: int, *operands: Tensor) -> bool:
     first = operands[0]
     if first.is_cuda:
-        usable = first.dtype == torch.bfloat16 and torch.cuda.get_device_capability(first.device) >= (8, 0)
+        is_covered = first.dtype == torch.bfloat16 and groups < 1024  # its kernel refuses more
+        usable = is_covered and torch.cuda.get_device_capability(first.device) >= (8, 0)
     else:
         usable = first.is_cpu and first.dtype in (torch.float32, torch.bfloat16, torch.float16)
     return usable and all(map(_is_aligned, operands))

@@ -8,7 +8,7 @@ from torch import Tensor
 from turnout.kernels.gpu import linear as products
 from turnout.kernels.gpu.combine import combine
 from turnout.kernels.gpu.hidden import hidden_gradients, hidden_units
-from turnout.kernels.gpu.pairs import FEW_SLOTS, cut_into_tiles, sort_few_pairs, sort_pairs
+from turnout.kernels.gpu.pairs import cut_into_tiles, sort_pairs
 from turnout.routing.routing import NO_EXPERT, check_expert_range
 
 
@@ -29,8 +29,7 @@ def forward(
     if experts.is_cpu:  # the interpreter skips the kernels' assertion
         check_expert_range(experts, len(w_in))
     with _launching_beside(x):
-        choices = (experts.contiguous(), len(w_in), x.dtype)
-        pairs = sort_few_pairs(*choices) if experts.numel() <= FEW_SLOTS else sort_pairs(*choices)[0]
+        pairs = sort_pairs(experts, len(w_in), x.dtype)
         hidden = hidden_units(x.contiguous(), pairs, w_in, b_in, activation, preactivations)
         outputs = products.linear(hidden, w_out, b_out, pairs.tiles)
         return combine(outputs, pairs.rows, gates.contiguous(), len(x))
@@ -58,7 +57,7 @@ def backward(
         return [like.new_zeros(like.shape) for like in asked.values()]
     grad_y, gates, grads = grad_y.contiguous(), gates.contiguous(), {}
     with _launching_beside(x):
-        pairs, ends = sort_pairs(experts.contiguous(), len(w_in), x.dtype)
+        pairs = sort_pairs(experts, len(w_in), x.dtype)
         grad_h, gated_hidden, grad_gates = hidden_gradients(
             grad_y, preactivations.contiguous(), pairs, gates, w_out, activation
         )
@@ -68,16 +67,16 @@ def backward(
                 products.linear(grad_h, w_in.mT, None, pairs.tiles), pairs.rows, None, len(x)
             )
         if "w_out" in asked:
-            grads["w_out"] = products.outer(grad_y, gated_hidden, ends, left_rows=pairs.tokens)
+            grads["w_out"] = products.outer(grad_y, gated_hidden, pairs.ends, left_rows=pairs.tokens)
         del gated_hidden
         if "w_in" in asked:
-            grads["w_in"] = products.outer(grad_h, x, ends, right_rows=pairs.tokens)
+            grads["w_in"] = products.outer(grad_h, x, pairs.ends, right_rows=pairs.tokens)
         if "b_in" in asked:
-            grads["b_in"] = products.outer(grad_h, x.new_ones(len(grad_h), 1), ends)[..., 0]
+            grads["b_in"] = products.outer(grad_h, x.new_ones(len(grad_h), 1), pairs.ends)[..., 0]
         if "b_out" in asked:
             slots = pairs.slots.clamp(0, gates.numel() - 1)  # those after the last group hold anything
             by_row = gates.view(-1, 1)[slots].to(x.dtype)
-            grads["b_out"] = products.outer(grad_y, by_row, ends, left_rows=pairs.tokens)[..., 0]
+            grads["b_out"] = products.outer(grad_y, by_row, pairs.ends, left_rows=pairs.tokens)[..., 0]
     if "gates" in asked:
         if b_out is not None:
             by_expert = torch.mm(

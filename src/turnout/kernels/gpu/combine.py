@@ -33,7 +33,7 @@ def _combine(
     tokens = tl.program_id(0) // blocks * TOKENS + tl.arange(0, TOKENS)[:, None]
     columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     total = tl.full((TOKENS, COLUMNS), 0, tl.float32)
-    for choice in tl.static_range(TOP_K):
+    for choice in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
         slot = tokens * TOP_K + choice
         row = tl.load(rows + slot, tokens < count, other=-1)
         term = tl.load(outputs + row.to(tl.int64) * width + columns, (row >= 0) & (columns < width), other=0)

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from turnout.kernels.gpu.tuning import tile_height
+from turnout.kernels.gpu.tuning import LOWEST_TILE, tile_height
 
-FEW_SLOTS = 1024
+_FEW_SLOTS = 1024
 _MOST_SLOTS = 1 << 29  # rows and tiles are numbered in 32 bits
 _CHUNK = tl.constexpr(64)
 
@@ -28,34 +28,47 @@ class Pairs(NamedTuple):
     tokens: Tensor  # of each row
     slots: Tensor  # of each row
     rows: Tensor  # of each slot, or -1
+    ends: Tensor  # of each expert's rows
     tiles: Tiles
 
 
-def sort_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> tuple[Pairs, Tensor]:
-    """A counting sort with no atomics. The second result is where each expert's rows end."""
-    count, top_k = experts.numel(), experts.shape[1]
+def sort_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> Pairs:
+    count = experts.numel()
     if count > _MOST_SLOTS:
         raise ValueError(
             f"the triton back end takes at most {_MOST_SLOTS:,} choices in a call, not {count:,}"
         )
+    # With higher tiles, a table that has an entry for every slot would be nearly empty.
+    is_few = count <= _FEW_SLOTS and tile_height(count, num_experts, dtype) == LOWEST_TILE
+    return (
+        sort_few_pairs(experts.contiguous(), num_experts)
+        if is_few
+        else sort_many_pairs(experts.contiguous(), num_experts, dtype)
+    )
+
+
+def sort_many_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> Pairs:
+    """A counting sort with no atomics."""
+    count, top_k = experts.numel(), experts.shape[1]
     chunks = triton.cdiv(count, _CHUNK.value)
     counts = experts.new_zeros(num_experts * chunks, dtype=torch.int32)
-    _count[(chunks,)](experts, counts, count, num_experts)
+    _count[(chunks,)](experts, counts, count, num_experts, sanitize_overflow=False)
     totals = counts.cumsum(0, dtype=torch.int32)
     indices = _new_indices(experts)
     _place[(chunks,)](experts, totals, *indices, count, num_experts, top_k)
-    ends = totals[chunks - 1 :: chunks].contiguous()
-    return Pairs(*indices, cut_into_tiles(ends, count, dtype)), ends
+    ends = totals[chunks - 1 :: chunks].clone(memory_format=torch.contiguous_format)
+    return Pairs(*indices, ends, cut_into_tiles(ends, count, dtype))
 
 
-def sort_few_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> Pairs:
+def sort_few_pairs(experts: Tensor, num_experts: int) -> Pairs:
     """The same order in one launch, by comparing every slot with every other. It is for decoding."""
     count, top_k = experts.numel(), experts.shape[1]
     indices = _new_indices(experts)
-    tiles = Tiles(experts.new_empty(count, 3, dtype=torch.int32), tile_height(count, num_experts, dtype))
-    grid = (triton.cdiv(count, _CHUNK.value),)
-    _place_few[grid](experts, *indices, tiles.table, count, num_experts, top_k, tiles.height)
-    return Pairs(*indices, tiles)
+    ends, table = (experts.new_empty(shape, dtype=torch.int32) for shape in ((num_experts,), (count, 3)))
+    _place_few[(triton.cdiv(max(count, num_experts), _CHUNK.value),)](
+        experts, *indices, ends, table, count, num_experts, top_k, LOWEST_TILE, sanitize_overflow=False
+    )
+    return Pairs(*indices, ends, Tiles(table, LOWEST_TILE))
 
 
 def cut_into_tiles(ends: Tensor, rows: int, dtype: torch.dtype) -> Tiles:
@@ -139,6 +152,7 @@ def _place_few(
     tokens: tl.tensor,
     slots: tl.tensor,
     rows: tl.tensor,
+    ends: tl.tensor,
     tiles: tl.tensor,
     count: tl.tensor,
     num_experts: tl.tensor,
@@ -147,12 +161,15 @@ def _place_few(
 ) -> None:
     slot, chosen = _choices(experts, tl.program_id(0), count, num_experts)
     start = tl.full((_CHUNK,), 0, tl.int32)
-    same, earlier = start, start
-    for chunk in range(tl.num_programs(0)):
+    same, earlier, expert_end = start, start, start
+    expert = tl.program_id(0) * _CHUNK + tl.arange(0, _CHUNK)
+    for chunk in range((count + _CHUNK - 1) // _CHUNK):
         other_slots, others = _choices(experts, chunk, count, num_experts)
         more_same, more_earlier = _alike(slot, chosen, other_slots, others)
         same, earlier = same + more_same, earlier + more_earlier
         start += tl.sum((others[None, :] < chosen[:, None]).to(tl.int32), 1)
+        expert_end += tl.sum((others[None, :] <= expert[:, None]).to(tl.int32), 1)
+    tl.store(ends + expert, expert_end, expert < num_experts)
     row, is_pair = start + earlier, chosen < num_experts
     _seat(tokens, slots, rows, slot, row, is_pair, count, top_k)
     # Every row has an entry, which is empty unless a tile begins there.

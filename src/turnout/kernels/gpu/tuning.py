@@ -13,6 +13,8 @@ import triton
 
 from turnout.kernels.gpu.blocks import INTERPRETED
 
+LOWEST_TILE = 16
+_FULL_GRID = 512  # programs. With fewer, multiprocessors stand idle and smaller blocks win.
 _WORTH_TUNING = 1 << 16  # weights in one matrix. Below that the launch takes longer than the product.
 _SIZES = ("width", "depth", "d_model", "d_hidden", "left_width", "right_width")
 _FORMS = ("depth_stride", "ACTIVATION", "PRECISION")
@@ -65,9 +67,9 @@ OUTER_PRODUCT: Candidates = {
 
 
 def tile_height(pairs: int, num_experts: int, dtype: torch.dtype) -> int:
-    """All that the block sizes know of the number of tokens."""
+    """Tuning is repeated for each height, and not for each number of tokens."""
     if pairs <= 12 * num_experts:
-        return 16
+        return LOWEST_TILE
     return 64 if pairs <= 96 * num_experts or dtype.itemsize > 2 else 128
 
 
@@ -78,7 +80,8 @@ def launch(
     programs: Callable[[Mapping[str, int]], int],
     **arguments: Any,
 ) -> None:
-    tuned = _tuned(kernel, _worth_trying(candidates, weights_per_expert))
+    is_full = programs({"ROWS": candidates[0].rows, "COLUMNS": candidates[0].columns}) >= _FULL_GRID
+    tuned = _tuned(kernel, _worth_trying(candidates, weights_per_expert), is_full)
     # As in torch, float32 is exact unless the user allows TF32.
     precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
     tuned[lambda sizes: (programs(sizes),)](**arguments, PRECISION=precision)
@@ -89,6 +92,9 @@ def _worth_trying(candidates: tuple[Blocks, ...], weights_per_expert: int) -> tu
 
 
 @cache
-def _tuned(kernel: triton.JITFunction, candidates: tuple[Blocks, ...]) -> triton.runtime.Autotuner:
+def _tuned(
+    kernel: triton.JITFunction, candidates: tuple[Blocks, ...], is_full: bool
+) -> triton.runtime.Autotuner:
+    """Small grids get a tuner of their own."""
     key = [name for name in kernel.arg_names if name in _SIZES + _FORMS]
     return triton.autotune([blocks.config() for blocks in candidates], key)(kernel)

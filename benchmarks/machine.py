@@ -11,8 +11,9 @@ from turnout._library import load_library
 
 
 def description() -> str:
+    threads = "1 thread" if torch.get_num_threads() == 1 else f"{torch.get_num_threads()} threads"
     return (
-        f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads, "
+        f"{torch.cpu.get_capabilities()['cpu_name']}, {threads}, "
         f"kernel variant `{load_library().variant}`, torch {torch.__version__}"
     )
 

@@ -31,6 +31,8 @@ def token_by_token(x, experts, gates, w_in, w_out, b_in, b_out, activation):
             a, up = a[: len(a) // 2], a[len(a) // 2 :]
         else:
             up = 1
+        if activation == "capped_swiglu":
+            return 4 * (a / 4).tanh() / (1 + (-a).exp()) * 25 * (up / 25).tanh()
         if activation == "swiglu":
             return a / (1 + (-a).exp()) * up
         if activation.startswith("ge"):

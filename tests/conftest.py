@@ -18,6 +18,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, so that the other workers finish beside it."""
+    items.sort(key=lambda item: item.name != "test_random_problems[triton]")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -69,7 +74,8 @@ def _backend_fixture(*names):
 
 
 # Each also gives the native back end, in every variant that this processor runs.
-backend, kernel = _backend_fixture("reference", "torch", "triton"), _backend_fixture("triton")
+backend = _backend_fixture("reference", "torch", pytest.param("triton", marks=pytest.mark.slow))
+kernel = _backend_fixture("triton")
 
 
 @pytest.fixture

@@ -151,6 +151,9 @@ def balanced_pass(model, balancer):
 )
 def test_a_transformers_familys_biases_move_by_its_counts(family):
     model = tiny_model(family).bfloat16()
+    for name, weight in model.named_parameters():
+        if family.startswith("inkling2") and name.endswith("mlp.gate.weight"):  # it routes only in float32
+            weight.data = weight.data.float()
     before, dtype = biases_of(model), call(model, TOKENS, MASK).dtype
     record = balanced_pass(model, Balancer(model, coefficient=0))
     for name, bias in biases_of(model).items():

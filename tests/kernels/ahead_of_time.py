@@ -60,10 +60,10 @@ def describe(kernel, options):
         file.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
-    ptx, shape = kernel.asm["ptx"], ("ROWS", "COLUMNS", "DEPTH", "num_warps", "num_stages")
+    ptx, shape = kernel.asm["ptx"], ("ROWS", "COLUMNS", "DEPTH", "num_warps", "num_stages", "maxnreg")
     return {
         "name": kernel.name,
-        "blocks": [options[name] for name in shape] if "DEPTH" in options else None,
+        "blocks": [options.get(name) for name in shape] if "DEPTH" in options else None,
         "dtypes": sorted(set(re.findall(r"ptr<(b?f\d+)>", kernel.asm["ttir"]))),
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),

@@ -73,7 +73,7 @@ void solve_experts() {
     }
     const Array x(stdin), experts(stdin), gates(stdin), w_in(stdin), w_out(stdin), b_in(stdin), b_out(stdin),
         grad_y(stdin);
-    const int64_t width = call.d_hidden * (call.activation <= TURNOUT_GEGLU ? 2 : 1);
+    const int64_t width = call.d_hidden * w_in.bytes / w_out.bytes;
     const Array saved(call.tokens * call.top_k * width * (call.dtype == TURNOUT_FLOAT32 ? 4 : 2));
     call.parallel_for = parallel_for;
     call.x = x.data;

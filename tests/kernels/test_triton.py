@@ -158,11 +158,11 @@ def _assert_compiled_well(kernels, table, target):
             own = [
                 k
                 for k in kernels
-                if k["blocks"] == list(blocks[:5]) and (k["dtypes"] == ["f32"]) == (itemsize == 4)
+                if k["blocks"] == list(blocks) and (k["dtypes"] == ["f32"]) == (itemsize == 4)
             ]
             assert own, blocks
             for kernel in own:
-                assert kernel["spilled"] <= 64, kernel
+                assert kernel["spilled"] <= 64 or blocks.registers, kernel  # a limit accepts spills
                 assert "cp.async" in kernel["has"] or blocks.stages == 1, kernel
                 if itemsize == 2:
                     assert ("wgmma" if target == 90 and blocks.rows > 16 else "mma.sync") in kernel["has"], (

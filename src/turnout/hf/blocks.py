@@ -122,7 +122,7 @@ class Block:
         def shaped(tensor: Tensor) -> Tensor:
             return tensor.to(logits.device).reshape(*tokens, tensor.shape[-1])
 
-        logits, gates = shaped(logits), shaped(captured.gates)
+        logits, gates = shaped(logits), shaped(self.gates(captured, experts))
         bias = self._final_bias if self._final_bias is not None or not self.bias else getattr(*self.bias)
         dropped = None if dropped is None else shaped(dropped)
         return Routing(
@@ -143,6 +143,9 @@ class Block:
     def choices(self, captured: Captured, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """The experts chosen, and which of those were dropped."""
         return captured.experts.masked_fill(captured.experts == self.num_experts, NO_EXPERT), None
+
+    def gates(self, captured: Captured, experts: Tensor) -> Tensor:
+        return captured.gates
 
     def ranking(self, logits: Tensor, bias: Tensor) -> Tensor:
         return self.scoring.function(logits) + bias.flatten().to(logits.device)
@@ -195,6 +198,11 @@ class LongcatBlock(Block):
 
     def choices(self, captured: Captured, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         return next(output for output in captured.router_output if not output.is_floating_point()), None
+
+    def gates(self, captured: Captured, experts: Tensor) -> Tensor:
+        """Those that the real experts get are 0 for a copy."""
+        floats = (output for output in captured.router_output if output.is_floating_point())
+        return next(one for one in floats if one.shape == experts.shape).masked_fill(experts == NO_EXPERT, 0)
 
 
 class ZayaBlock(Block):

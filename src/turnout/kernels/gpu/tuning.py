@@ -47,7 +47,11 @@ PRODUCT: Candidates = {
 PRODUCT_WITH_SUMS: Candidates = {
     (2, 16): (Blocks(16, 64, 128, 4, 3),),
     (2, 64): (Blocks(64, 64, 64, 4, 3), Blocks(64, 64, 128, 4, 3)),
-    (2, 128): (Blocks(128, 128, 64, 8, 3, registers=128), Blocks(128, 128, 64, 8, 5)),
+    (2, 128): (
+        Blocks(128, 128, 64, 8, 3),
+        Blocks(128, 128, 64, 8, 3, registers=128),
+        Blocks(128, 128, 64, 8, 5),
+    ),
     (4, 16): (Blocks(16, 64, 32, 4, 3),),
     (4, 64): (Blocks(64, 64, 32, 4, 3),),
 }

@@ -19,12 +19,12 @@ _BIASES = {"biases": (True, True), "empty_share": 0.2}
 # Every activation, dtype and height of tile.
 SMALL_PROBLEMS = [
     Problem(37, 32, 16),
-    Problem(1, 33, 7, 5, 2, "gelu", torch.bfloat16, **_BIASES),
+    Problem(1, 33, 7, 5, 2, "gelu", torch.bfloat16, biases=(True, True)),
     Problem(1100, 100, 129, 3, 2, "capped_swiglu", torch.bfloat16, routing="skewed", **_BIASES),
     Problem(200, 64, 48, 8, 2, "geglu", torch.float16, routing="repeated", **_BIASES),
     Problem(205, 7, 33, 9, 3, "relu2", torch.float32, routing="collapsed", **_BIASES),
     Problem(0, 32, 16, activation="relu", **_BIASES),
-    Problem(700, 48, 80, 4, 1, "relu", torch.float16, **_BIASES),
+    Problem(700, 48, 80, 4, 1, "relu", torch.float16, biases=(False, True), empty_share=0.2),
     # These suit `grouped_mm`, but for the number of experts in the last.
     Problem(300, 64, 48, 9, 2, dtype=torch.bfloat16, routing="collapsed", **_BIASES),
     Problem(300, 64, 48, 9, 2, dtype=torch.bfloat16, biases=(True, True), empty_share=1.0),

@@ -18,7 +18,7 @@ def info(as_json: Json = False) -> None:
     print(", ".join(f"{name} {number or 'not installed'}" for name, number in facts["versions"].items()))
     print(
         f"Devices: {', '.join(facts['devices'])}. "
-        f"The CPU is {facts['processor']}, with {facts['threads']} threads."
+        f"The CPU is {facts['processor']}, with {facts['threads']} thread{'s' * (facts['threads'] > 1)}."
     )
     print("Back ends:")
     for name, backend in facts["backends"].items():

@@ -79,9 +79,8 @@ def backward(
             grads["b_out"] = products.outer(grad_y, by_row, pairs.ends, left_rows=pairs.tokens)[..., 0]
     if "gates" in asked:
         if b_out is not None:
-            by_expert = torch.mm(
-                grad_y, b_out.T, out=x.new_empty(len(x), len(b_out))
-            )  # `out` keeps autocast off
+            # `out` keeps autocast off.
+            by_expert = torch.mm(grad_y, b_out.T, out=x.new_empty(len(x), len(b_out)))
             grad_gates += by_expert.gather(1, experts.clamp(min=0)).masked_fill(experts == NO_EXPERT, 0)
         grads["gates"] = grad_gates.to(gates.dtype)
     return [grads[name] for name in asked]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_NEIGHBOURS = tl.constexpr(8)  # tiles that run together, and so share the weights in the L2 cache
+NEIGHBOURS = tl.constexpr(8)  # tiles that run together, and so share the weights in the L2 cache
 
 
 @triton.jit
@@ -25,10 +25,21 @@ def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION:
 
 
 @triton.jit
+def store_tiles(
+    tiles: tl.tensor, tile: tl.tensor, expert: tl.tensor, first: tl.tensor, end: tl.tensor, mask: tl.tensor
+) -> None:
+    """The entries that `own_tile` reads."""
+    entry = tiles + 3 * tile
+    tl.store(entry, expert, mask)
+    tl.store(entry + 1, first, mask)
+    tl.store(entry + 2, end, mask)
+
+
+@triton.jit
 def own_tile(tiles: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, ...]:
     """This program's expert, first row and end of rows, and which of the `blocks` of columns it takes."""
     program, count = tl.program_id(0), tl.num_programs(0) // blocks
-    tile, block = tl.swizzle2d(program // blocks, program % blocks, count, blocks, _NEIGHBOURS)
+    tile, block = tl.swizzle2d(program // blocks, program % blocks, count, blocks, NEIGHBOURS)
     entry = tiles + 3 * tile
     return tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2), block
 

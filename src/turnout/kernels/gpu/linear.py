@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from turnout.kernels.gpu.blocks import multiply_add, own_tile, product, store
+from turnout.kernels.gpu.blocks import NEIGHBOURS, multiply_add, own_tile, product, store
 from turnout.kernels.gpu.pairs import Tiles
 from turnout.kernels.gpu.tuning import OUTER_PRODUCT, PRODUCT, launch, tile_height
 
@@ -128,7 +128,7 @@ def _outer(
     """One program adds all of an expert's pairs into its block, in order. An idle expert's is zeros."""
     down, across = (left_width + ROWS - 1) // ROWS, (right_width + COLUMNS - 1) // COLUMNS
     expert, block = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    row_block, column_block = tl.swizzle2d(block // across, block % across, down, across, 8)
+    row_block, column_block = tl.swizzle2d(block // across, block % across, down, across, NEIGHBOURS)
     rows, columns = row_block * ROWS + tl.arange(0, ROWS), column_block * COLUMNS + tl.arange(0, COLUMNS)
     is_row, is_column = rows < left_width, columns < right_width
     start, end = tl.load(ends + expert - 1, expert > 0, other=0), tl.load(ends + expert)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from turnout.kernels.gpu.blocks import store_tiles
 from turnout.kernels.gpu.tuning import LOWEST_TILE, tile_height
 
 _FEW_SLOTS = 1024
@@ -38,13 +39,11 @@ def sort_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> Pairs:
         raise ValueError(
             f"the triton back end takes at most {_MOST_SLOTS:,} choices in a call, not {count:,}"
         )
+    experts = experts.contiguous()
     # With higher tiles, a table that has an entry for every slot would be nearly empty.
-    is_few = count <= _FEW_SLOTS and tile_height(count, num_experts, dtype) == LOWEST_TILE
-    return (
-        sort_few_pairs(experts.contiguous(), num_experts)
-        if is_few
-        else sort_many_pairs(experts.contiguous(), num_experts, dtype)
-    )
+    if count <= _FEW_SLOTS and tile_height(count, num_experts, dtype) == LOWEST_TILE:
+        return sort_few_pairs(experts, num_experts)
+    return sort_many_pairs(experts, num_experts, dtype)
 
 
 def sort_many_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> Pairs:
@@ -174,9 +173,7 @@ def _place_few(
     _seat(tokens, slots, rows, slot, row, is_pair, count, top_k)
     # Every row has an entry, which is empty unless a tile begins there.
     end = tl.where(is_pair & (earlier % HEIGHT == 0), start + same, 0)
-    tl.store(tiles + 3 * row, chosen, slot < count)
-    tl.store(tiles + 3 * row + 1, row, slot < count)
-    tl.store(tiles + 3 * row + 2, end, slot < count)
+    store_tiles(tiles, row, chosen, row, end, slot < count)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -188,6 +185,4 @@ def _cut(ends: tl.tensor, tiles: tl.tensor, count: tl.tensor, HEIGHT: tl.constex
     stop = tl.where(expert == tl.num_programs(0) - 1, count, end // HEIGHT + expert + 1)
     for done in range(first, stop, _CHUNK):
         tile = done + tl.arange(0, _CHUNK)
-        tl.store(tiles + 3 * tile, expert, tile < stop)
-        tl.store(tiles + 3 * tile + 1, start + (tile - first) * HEIGHT, tile < stop)
-        tl.store(tiles + 3 * tile + 2, end, tile < stop)
+        store_tiles(tiles, tile, expert, start + (tile - first) * HEIGHT, end, tile < stop)

@@ -11,7 +11,7 @@ from benchmarks.protocol import CONTEXT, Bench, in_float32, protocol_arguments
 from benchmarks.quantized import PAGE
 from benchmarks.tables import Table, replace_section
 from turnout.compress.candidates import Freedom
-from turnout.compress.compressing import Compression, Even, Search
+from turnout.compress.compressing import Compression, Even, Search, planned
 from turnout.compress.figures import qualities
 from turnout.compress.scoring import sites_for_scoring
 from turnout.compress.search import Space
@@ -52,7 +52,9 @@ def compressed(bench: Bench, request: Even | Search, rule: str = "sum", steps: i
         Distillation(steps, 1, CONTEXT, rate, divergence="forward", freeze_experts=True) if steps else None
     )
     workshop = bench.workshop if rule == "sum" else replace(bench.workshop, rule=rule)
-    return Compression(bench.parent, workshop, healing).run(request).model
+    compression = Compression(bench.parent, workshop, healing)
+    planned(bench.parent, request, healing)(compression)
+    return compression.model
 
 
 CHANGES: dict[str, Callable[[Bench], nn.Module]] = {

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 _MARKS_OF_A_MODEL = ("config.json", "turnout.json")  # they arrive last
@@ -36,6 +37,18 @@ def remove_drafts(path: Path) -> None:
     """Those that a killed writer has left. No other may be writing to `path`."""
     for stale in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
         shutil.rmtree(stale, ignore_errors=True)
+
+
+@contextmanager
+def exclusively(folder: Path, refusal: str) -> Iterator[None]:
+    """Make the folder, and be its only writer during the block."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise BlockingIOError(refusal) from None
+    with lock:
+        yield
 
 
 def check_new_folder(path: Path, *sources: str) -> None:

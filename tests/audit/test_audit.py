@@ -17,10 +17,10 @@ from transformers import (
 
 from tests.hf.families import MAIN, TOP_K, byte_tokenizer, saved_model, switch_drops, with_experts_interface
 from tests.runs import PROSE, error_of, json_of, output_of, train, turnout
-from turnout import Record, watch
+from turnout import Record, load, watch
+from turnout._folder import Folder
 from turnout.audit.audit import Audit
 from turnout.audit.windows import shares
-from turnout.train.folder import RunFolder
 
 DOCUMENTS = ["Café 東京 🚂", "x", "The 7:15 is late. " * 4]
 
@@ -50,7 +50,7 @@ def test_an_audit_counts_what_transformers_chooses(model, workspace, capsys):
         r.flatten().bincount().tolist() for r in routes
     ]
     assert (result["stage"], result["source"]["cut_domains"]) == ("evaluation", [])
-    audit = Audit.load(RunFolder(workspace / "out"))
+    audit = Audit.load(Folder(workspace / "out"))
     assert audit.sample.experts.tolist() == routes.tolist()
     assert "".join(audit.sample.text.pieces) == "".join(DOCUMENTS)
     assert audit.record == Record.model_validate(result)
@@ -257,9 +257,19 @@ def test_remote_code_runs_only_on_request(model, workspace, capsys, monkeypatch)
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     edit_config(workspace / "model", model_type="own", auto_map=classes)
     assert "--trust-remote-code" in error_of(capsys, "audit", "model", "docs.jsonl")
+    assert "--trust-remote-code" in error_of(
+        capsys, "train", "prose.txt", "--init-from", "model", "--out", "run"
+    )
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        load("model")
     assert not (workspace / "ran").exists()
     assert len(json_of(capsys, "audit", "model", "docs.jsonl", "--trust-remote-code")["layers"]) == 2
     assert (workspace / "ran").exists()
+    assert type(load("model", trust_remote_code=True)).__name__ == "Model"
+    training = ["train", "prose.txt", "--out", "run", "--context", "16", "--trust-remote-code"]
+    assert json_of(capsys, *training, "--init-from", "model", "--steps", "1")["step"] == 1
+    assert "--trust-remote-code" in error_of(capsys, "train", "--out", "run", "--resume", "--steps", "2")
+    assert json_of(capsys, *training, "--resume", "--steps", "2")["step"] == 2
 
 
 def test_without_transformers_it_names_the_extra():

@@ -4,8 +4,8 @@ import pytest
 from tests.hf.families import saved_model
 from tests.report.browser import MARKUP, opened
 from tests.runs import json_of
+from turnout._folder import Folder
 from turnout.audit.audit import Audit
-from turnout.train.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 HOSTILE = f"</script><!--{MARKUP} {{{{ 7 * 7 }}}} &amp; café 東京\n" * 5
@@ -15,7 +15,7 @@ def test_the_page_shows_the_audit_and_text_stays_text(workspace, capsys):
     saved_model(workspace / "model")
     (workspace / MARKUP).write_text(HOSTILE, encoding="utf-8")
     result = json_of(capsys, "audit", "model", MARKUP, "prose.txt", "--out", "out")
-    sample = Audit.load(RunFolder(workspace / "out")).sample
+    sample = Audit.load(Folder(workspace / "out")).sample
     visible = [at for at in range(len(HOSTILE.encode())) if sample.text.pieces[at]]
     with opened(workspace / "out/report.html") as page:
         assert sorted(page.locator(".finding span").all_text_contents()) == sorted(

@@ -6,7 +6,8 @@ from tests.runs import metrics, train
 from turnout import Record
 from turnout.record.layer import LayerRecord
 from turnout.report.history import MOST_POINTS, History
-from turnout.report.terminal import load_table, plain_console
+from turnout.report.printing import plain_console
+from turnout.report.terminal import load_table
 from turnout.train.metrics import StepMetrics
 
 

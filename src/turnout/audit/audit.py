@@ -8,11 +8,11 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from turnout._files import nearest_folder, write_text
+from turnout._folder import Folder
 from turnout._validation import FormatNumber, read_json
 from turnout.audit.sample import Sample
 from turnout.record.judgement import Judgement
 from turnout.record.record import Record
-from turnout.train.folder import RunFolder
 
 
 class OwnLoss(BaseModel):
@@ -53,7 +53,7 @@ class Audit:
     def judgement(self) -> Judgement:
         return self.record.judge()
 
-    def save(self, folder: RunFolder) -> None:
+    def save(self, folder: Folder) -> None:
         """It replaces an earlier audit. The parts of the two never lie side by side."""
         with folder.locked():
             check_free_for_audit(folder)
@@ -66,12 +66,12 @@ class Audit:
             self.record.save(folder.record)
 
     @classmethod
-    def load(cls, folder: RunFolder) -> "Audit":
+    def load(cls, folder: Folder) -> "Audit":
         source, record = read_json(Source, folder.audit), Record.load(folder.record)
         return cls(source, record, Sample.load(folder.sample, record) if folder.sample.exists() else None)
 
 
-def check_free_for_audit(folder: RunFolder) -> None:
+def check_free_for_audit(folder: Folder) -> None:
     nearest_folder(folder.path)
     if folder.checkpoint.exists():
         raise FileExistsError(f"{folder.path} holds a run, whose record would be lost: pass another --out")

@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from turnout._folder import Folder
 from turnout._validation import read_json
 from turnout.audit.audit import Audit, Source
 from turnout.record.comparison import Comparison, compare
 from turnout.record.record import Record
-from turnout.train.folder import RunFolder
 
 
 class _Printed(BaseModel):
@@ -20,7 +20,7 @@ class _Printed(BaseModel):
 
 def saved_audits(a: Path, b: Path) -> list[Audit] | None:
     """From records' files, or folders that hold one. None if neither is such, for then both may be models."""
-    files = [path if path.is_file() or path.suffix == ".json" else RunFolder(path).record for path in (a, b)]
+    files = [path if path.is_file() or path.suffix == ".json" else Folder(path).record for path in (a, b)]
     if not (any(file.is_file() for file in files) or ".json" in (a.suffix, b.suffix)):
         return None
     for path, file in zip((a, b), files, strict=True):
@@ -31,7 +31,7 @@ def saved_audits(a: Path, b: Path) -> list[Audit] | None:
 
 
 def _saved_audit(file: Path) -> Audit:
-    folder = RunFolder(file.parent)
+    folder = Folder(file.parent)
     if file == folder.record and folder.sample.exists():
         return Audit.load(folder)
     record = Record.load(file)

@@ -86,10 +86,8 @@ def typical_tokens(choices: Choices, words: NDArray[np.intp], num_experts: int, 
     `words` numbers each token's text, with -1 for a token to leave out. A word needs two visits.
     """
     counted = (choices >= 0) & (words >= 0)[:, None]
-    experts, visitors = (
-        choices[counted].astype(np.int64),
-        np.broadcast_to(words[:, None], choices.shape)[counted],
-    )
+    experts = choices[counted].astype(np.int64)
+    visitors = np.broadcast_to(words[:, None], choices.shape)[counted]
     vocabulary = int(words.max(initial=0)) + 1
     codes, visits = np.unique(experts * vocabulary + visitors, return_counts=True)
     expert, word = np.divmod(codes, vocabulary)

@@ -71,10 +71,8 @@ class Objective:
         """Each layer's S times the number of its tokens in `routings`."""
         sums: dict[int, Tensor] = {}
         for group in self._groups_that_share_counts():
-            passes, counted = (
-                [routings[i] for i in group],
-                self.convention.counted(self.layers[group[0]].top_k),
-            )
+            passes = [routings[i] for i in group]
+            counted = self.convention.counted(self.layers[group[0]].top_k)
             if self.scope == "sequence":
                 values = sequence_score_sums(passes, counted, sequence_ids, pooled.tallies[0].device)
             else:
@@ -106,9 +104,8 @@ class Objective:
                 for u, t in zip(pooled.usages, pooled.tallies, strict=True)
             )
             own_means = (usage * share.to(usage) for usage, share in zip(own.usages, per_token, strict=True))
-            importance, load = _stack(list(map(variations, pooled_means, own_means)), like=means).T * (
-                tokens > 0
-            )
+            by_layer = _stack(list(map(variations, pooled_means, own_means)), like=means)
+            importance, load = by_layer.T * (tokens > 0)
             means = means + self.importance_coefficient * importance + self.load_coefficient * load
         pools = self._pools()
         parts = (

@@ -26,7 +26,7 @@ from turnout.cli import (
     upcycle,
 )
 from turnout.cli.signals import handlers_restored
-from turnout.report.terminal import printable
+from turnout.report.printing import printable
 
 TRACEBACK_VARIABLE = "TURNOUT_TRACEBACK"
 _HF_EXTRA = ("accelerate", "peft", "tokenizers", "transformers")

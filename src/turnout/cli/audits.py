@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 def check_out(out: Path | None) -> None:
     """Before the work, and not after it."""
+    from turnout._folder import Folder
     from turnout.audit.audit import check_free_for_audit
-    from turnout.train.folder import RunFolder
 
     if out is not None:
-        check_free_for_audit(RunFolder(out))
+        check_free_for_audit(Folder(out))
 
 
 def audit_models(
@@ -48,10 +48,10 @@ def audit_models(
 
 
 def conclude(audit: "Audit", out: Path | None, fail_on: "Level | None", as_json: bool) -> None:
+    from turnout._folder import Folder
     from turnout.report.audits import audit_json, show_audit
-    from turnout.train.folder import RunFolder
 
-    folder = None if out is None else RunFolder(out)
+    folder = None if out is None else Folder(out)
     if folder:
         from turnout.report.page import write_report
 

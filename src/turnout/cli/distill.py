@@ -73,7 +73,7 @@ def distill(
     check_new_folder(out, model, *teachers)
 
     from turnout.cli.progress import logged_stage
-    from turnout.report.terminal import plain_console, printable, table
+    from turnout.report.printing import plain_console, printable, table
     from turnout.saved.models import Loading
     from turnout.train.distillation import Distillation, usual_learning_rate
     from turnout.train.loading import open_model

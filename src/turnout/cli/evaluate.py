@@ -28,7 +28,8 @@ def evaluate(
 ) -> None:
     """Measure loss, perplexity and expert load on text."""
     from turnout.cli.progress import progress_bar
-    from turnout.report.terminal import load_table, loss_table, plain_console
+    from turnout.report.printing import plain_console
+    from turnout.report.terminal import load_table, loss_table
     from turnout.saved.models import Loading
     from turnout.train import evaluation
     from turnout.train.corpus import Corpus

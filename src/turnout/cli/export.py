@@ -17,7 +17,7 @@ def export(
 
     check_new_folder(out, model)
 
-    from turnout.report.terminal import printable
+    from turnout.report.printing import printable
     from turnout.saved import exporting
     from turnout.saved.models import Loading
     from turnout.train.loading import open_model

@@ -44,7 +44,7 @@ def generate(
 
     from turnout.cli.progress import progress_bar
     from turnout.model.writing import write
-    from turnout.report.terminal import printable
+    from turnout.report.printing import printable
     from turnout.saved.models import Loading
     from turnout.train.loading import open_model
 

@@ -149,13 +149,14 @@ def plan(
     if device != "auto" and hardware != "local":
         raise ValueError("--device says what to measure: it needs --hardware local")
 
+    from turnout._folder import Folder
     from turnout.plan import Hardware, estimate
-    from turnout.plan.plan import FILE, check_free_for_plan
+    from turnout.plan.plan import check_free_for_plan
     from turnout.plan.scenario import wide_format_beside
     from turnout.report.plans import show_plan
 
     if out:
-        check_free_for_plan(out)
+        check_free_for_plan(Folder(out))
     if hardware == "local":
         rates = Hardware.measured(device, dtype=wide_format_beside(weight_format))
     else:
@@ -166,7 +167,7 @@ def plan(
         from turnout.report.plan_page import write_plan_page
 
         out.mkdir(parents=True, exist_ok=True)
-        result.save(out / FILE)
+        result.save(Folder(out).plan)
         write_plan_page(result, out)
     show_plan(result, out, as_json)
 

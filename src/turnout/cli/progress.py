@@ -9,7 +9,7 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from turnout._progress import Advance
-from turnout.report.terminal import plain_console
+from turnout.report.printing import plain_console
 
 _LOG_EVERY = 30  # seconds
 

@@ -16,24 +16,38 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Draw report.html again from a folder's files. A run may still be going."""
-    from turnout.compress.outcome import FILE, Outcome
-    from turnout.plan import plan
+    from turnout._folder import Folder
+
+    files = Folder(folder)
+    if files.compression.exists():
+        _of_compression(folder, as_json)
+    elif files.plan.exists() and not files.record.exists():
+        _of_plan(files.plan, as_json)
+    else:
+        from turnout.report.page import write_report
+
+        summary = write_report(files)
+        if as_json:
+            print(json.dumps(summary.as_json()))
+        else:
+            summary.show()
+
+
+def _of_compression(folder: Path, as_json: bool) -> None:
+    """Only this kind waits for torch to load."""
+    from turnout.compress.outcome import Outcome
     from turnout.report.compressions import show_compression, write_compression_page
-    from turnout.report.page import write_report
+
+    outcome = Outcome.load(folder)
+    write_compression_page(outcome, folder)
+    show_compression(outcome, folder, as_json)
+
+
+def _of_plan(file: Path, as_json: bool) -> None:
+    from turnout.plan.plan import Plan
     from turnout.report.plan_page import write_plan_page
     from turnout.report.plans import show_plan
-    from turnout.train.folder import RunFolder
 
-    if (folder / FILE).exists():
-        write_compression_page(outcome := Outcome.load(folder), folder)
-        show_compression(outcome, folder, as_json)
-        return
-    if (folder / plan.FILE).exists() and not RunFolder(folder).record.exists():
-        write_plan_page(saved := plan.Plan.load(folder / plan.FILE), folder)
-        show_plan(saved, folder, as_json)
-        return
-    summary = write_report(RunFolder(folder))
-    if as_json:
-        print(json.dumps(summary.as_json()))
-    else:
-        summary.show()
+    plan = Plan.load(file)
+    write_plan_page(plan, file.parent)
+    show_plan(plan, file.parent, as_json)

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import typer
 
@@ -14,19 +15,25 @@ class Stopped(typer.TyperException):
         self.exit_code = 128 + signal_number
 
 
-def _catchable() -> tuple[int, ...]:
-    return (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+def _handlers() -> dict[int, Any]:
+    """Only the main thread may change them."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+
+
+def _restore(handlers: dict[int, Any]) -> None:
+    for number, handler in handlers.items():
+        if signal.getsignal(number) is not handler:
+            signal.signal(number, handler)
 
 
 @contextmanager
 def handlers_restored() -> Iterator[None]:
-    previous = {number: signal.getsignal(number) for number in _catchable()}
+    previous = _handlers()
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            if signal.getsignal(number) is not handler:
-                signal.signal(number, handler)
+        _restore(previous)
 
 
 @contextmanager
@@ -36,13 +43,13 @@ def deferred_signals() -> Iterator[list[int]]:
     After a failure they stay deferred until the command has named its cause: when a rank dies, torchrun
     sends SIGTERM to the others just as they fail.
     """
-    received: list[int] = []
+    previous, received = _handlers(), list[int]()
 
     def note(number: int, frame: object) -> None:
         received.append(number)
         signal.signal(number, previous[number])
 
-    previous = {number: signal.signal(number, note) for number in _catchable()}
+    for number in previous:
+        signal.signal(number, note)
     yield received
-    for number, handler in previous.items():
-        signal.signal(number, handler)
+    _restore(previous)

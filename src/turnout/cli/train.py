@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from turnout.cli.options import DEVICE_HELP, Json, Texts
+from turnout.cli.options import DEVICE_HELP, Json, Texts, TrustRemoteCode
 from turnout.cli.signals import Stopped, deferred_signals
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def train(
     tensorboard: Annotated[
         bool, Option("--tensorboard", help="Also log the metrics to DIR/tensorboard.")
     ] = False,
+    trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
     # These default to None, so that the config file or the resumed run can speak.
     steps: Annotated[int | None, Option(help="Optimiser steps in all.")] = None,
@@ -131,9 +132,9 @@ def train(
     folder, texts = RunFolder(out), texts or []
     spread = Spread(expert_parallel, Record.load(placement) if placement else None)
     check_outside(out, *filter(None, [init_from]))
-    origin = open_model(init_from, Loading("cpu")) if init_from else None
+    origin = open_model(init_from, Loading("cpu", trust_remote_code=trust_remote_code)) if init_from else None
     opened = (
-        resumed_run(folder, texts, overrides, spread)
+        resumed_run(folder, texts, overrides, spread, trust_remote_code=trust_remote_code)
         if resume
         else new_run(folder, texts, overrides, spread, overwrite=overwrite, origin=origin)
     )

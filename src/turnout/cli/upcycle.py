@@ -35,7 +35,7 @@ def upcycle(
     check_new_folder(out, model)
 
     from turnout.compress import upcycling
-    from turnout.report.terminal import printable
+    from turnout.report.printing import printable
     from turnout.saved.models import Loading
     from turnout.surgery.sizes import active_parameters, parameters
     from turnout.train.loading import open_model
@@ -71,5 +71,5 @@ def upcycle(
     print(f"Saved {kind} in {printable(str(out))}")
     print("It takes {top_k} of {num_experts} experts".format(**result), end=": ")
     print("{total_parameters:,} parameters, {active_parameters:,} active".format(**result))
-    print(f"It gives the dense model's logits to {error:.1e} of their norm, which is rounding")
+    print(f"It gives the dense model's logits to {error:.1e} of their norm")
     print("Its experts are copies until they are trained: pass it to `turnout train --init-from`")

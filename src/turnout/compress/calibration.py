@@ -106,12 +106,11 @@ def _recorded(model: nn.Module, tokens: Tensor, sites: Sites, seed: int) -> dict
             return result
         if name in sites.with_output:
             keep(f"{call}output", output)
-        (output if output.requires_grad else output.requires_grad_()).register_hook(
-            partial(keep, f"{call}gradient")
-        )
-        return (
-            (output.clone(), *result[1:]) if isinstance(result, tuple) else output.clone()
-        )  # it may be changed in place
+        if not output.requires_grad:
+            output.requires_grad_()
+        output.register_hook(partial(keep, f"{call}gradient"))
+        copy = output.clone()  # the caller may change it in place
+        return (copy, *result[1:]) if isinstance(result, tuple) else copy
 
     with ExitStack() as stack, torch.set_grad_enabled(bool(sites.scored)):
         for name in dict.fromkeys([*sites.always, *sites.scored]):

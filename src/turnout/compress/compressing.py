@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 from torch import nn
 
-from turnout._files import new_folder, work_folder_of
+from turnout._files import exclusively, new_folder, work_folder_of
 from turnout._progress import Stage
 from turnout.compress.candidates import Freedom
 from turnout.compress.figures import figures, qualities
@@ -71,21 +70,18 @@ class Compression:
         self._kept = {layer.name: torch.arange(layer.num_experts) for layer in expert_layers(self.parent)}
         self._saliencies: dict[str, Saliency] = {}
 
-    def run(self, request: Even | Search, space: Space | None = None) -> "Compression":
-        """`space` is the parent's, if it has been built already."""
-        if isinstance(request, Even):
-            self._follow(even_recipe(self.model, **vars(request)), is_last=True)
-            return self
-        budget: Budget = {}
+    def evenly(self, request: Even) -> None:
+        self._follow(even_recipe(self.model, **vars(request)), is_last=True)
+
+    def search(self, request: Search, space: Space) -> None:
+        """`space` is the parent's."""
+        budget = request.budget(space)
         for rounds_left in range(request.rounds, 0, -1):
-            if space is None or self.model is not self.parent:
+            if self.model is not self.parent:
                 space = Space.of(self.model, request.freedom)
             scores = self.workshop.scores(self.model, space, request.freedom)
-            if not budget:
-                budget = request.budget(space)
-                self.frontier = space.frontier(scores, budget)
+            self.frontier = self.frontier or space.frontier(scores, budget)
             self._follow(space.on_the_way(scores, budget, rounds_left), is_last=rounds_left == 1)
-        return self
 
     def _follow(self, recipe: Recipe, *, is_last: bool) -> None:
         workshop, model, healing = self.workshop, self.model, self.healing
@@ -170,6 +166,18 @@ def check_even(model: nn.Module, request: Even, healing: Distillation | None = N
             shape.applied_to(layer)
 
 
+def planned(
+    parent: nn.Module, request: Even | Search, healing: Distillation | None
+) -> Callable[[Compression], None]:
+    """The work to do. What cannot be done is refused before any of it begins."""
+    if isinstance(request, Even):
+        check_even(parent, request, healing)
+        return lambda compression: compression.evenly(request)
+    space = Space.of(parent, request.freedom)
+    space.check(request.budget(space))
+    return lambda compression: compression.search(request, space)
+
+
 def compress(
     source: SavedModel,
     samples: Samples,
@@ -179,17 +187,13 @@ def compress(
     report: Callable[[Outcome, Path], None],
 ) -> Outcome:
     """`out` appears only when all has gone well. `report` may add files to it."""
-    parent, space, is_search = loaded_parent(source), None, isinstance(job.request, Search)
-    if isinstance(job.request, Search):
-        space = Space.of(parent, job.request.freedom)
-        space.check(job.request.budget(space))
-    else:
-        check_even(parent, job.request, job.healing)
+    parent, is_search = loaded_parent(source), isinstance(job.request, Search)
+    carry_out = planned(parent, job.request, job.healing)
     if job.healing:
         check_memory(parent, device_of(parent), job.healing)
     with _work_folder(out, survives=is_search or bool(job.healing)) as folder:
-        workshop = Workshop(folder, samples, job.rule, stage)
-        done = Compression(parent, workshop, job.healing).run(job.request, space)
+        done = Compression(parent, Workshop(folder, samples, job.rule, stage), job.healing)
+        carry_out(done)
         with new_folder(out) as draft:
             # transformers' files of a search could pass its budget, by their longer header.
             child = save_checked(
@@ -226,12 +230,7 @@ def compress(
 @contextmanager
 def _work_folder(out: Path, *, survives: bool) -> Iterator[Path]:
     """One that `survives` stays after a failure, for the same command to take up."""
-    (folder := work_folder_of(out)).mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / "lock").acquire(timeout=0)
-    except Timeout:
-        raise BlockingIOError(f"another compression is writing to {out}") from None
-    with lock:
+    with exclusively(folder := work_folder_of(out), f"another compression is writing to {out}"):
         try:
             yield folder
         except BaseException:

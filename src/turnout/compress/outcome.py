@@ -5,13 +5,12 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from turnout._files import write_text
+from turnout._folder import Folder
 from turnout._validation import FormatNumber, read_json
 from turnout._version import __version__
 from turnout.compress.figures import Figures, Quality
 from turnout.compress.saliency import SaliencyRule
 from turnout.formats.quantized import WeightFormat
-
-FILE = "compression.json"
 
 
 class LayerOutcome(BaseModel):
@@ -58,8 +57,8 @@ class Outcome(BaseModel):
     frontier: list[tuple[int, float]]
 
     def save(self, folder: Path) -> None:
-        write_text(folder / FILE, self.model_dump_json() + "\n")
+        write_text(Folder(folder).compression, self.model_dump_json() + "\n")
 
     @classmethod
     def load(cls, folder: Path) -> "Outcome":
-        return read_json(cls, folder / FILE)
+        return read_json(cls, Folder(folder).compression)

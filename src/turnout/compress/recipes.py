@@ -47,13 +47,9 @@ def even_recipe(
                 f"--keep-experts {experts:g} leaves {count} of {layer.num_experts} experts, and a layer that "
                 f"chooses {layer.top_k}{groups} needs {layer.fewest_experts}"
             )
-        shape = ExpertShape(
-            num_experts=count,
-            d_hidden=min(layer.d_hidden, max(_WIDTH_UNIT, share_of(layer.d_hidden, width, _WIDTH_UNIT)))
-            if width < 1
-            else layer.d_hidden,
-            top_k=layer.top_k,
-        )
+        narrower = min(layer.d_hidden, max(_WIDTH_UNIT, share_of(layer.d_hidden, width, _WIDTH_UNIT)))
+        d_hidden = narrower if width < 1 else layer.d_hidden
+        shape = ExpertShape(num_experts=count, d_hidden=d_hidden, top_k=layer.top_k)
         recipe[layer.name] = Choice(shape=None if shape == ExpertShape.of(layer) else shape, format=format)
     return recipe
 

@@ -43,11 +43,9 @@ def score(model: nn.Module, part: Part, calibration: Calibration, rule: Saliency
             assert format
             narrow = quantized_weight(model, weight, format, fitting)
             for name, owner in zip(weight.names, weight.owners, strict=True):
-                put(
-                    candidate := copied(module := model.get_submodule(owner)),
-                    [name.rpartition(".")[2]],
-                    narrow,
-                )
+                module = model.get_submodule(owner)
+                candidate = copied(module)
+                put(candidate, [name.rpartition(".")[2]], narrow)
                 total += _scorer(module, scoring, owner)(candidate)
         return total
 

@@ -78,10 +78,8 @@ def upcycle(source: SavedModel, settings: Upcycling, out: Path) -> tuple[nn.Modu
     probe = torch.randint(family.tokenizer.vocabulary, shape, generator=torch.Generator().manual_seed(0))
     with new_folder(out) as draft:
         reloaded = save_checked(draft, replace(source, family=family), sparse, probe)
-        if (
-            not (error := logit_error(reloaded, dense, probe))
-            <= _LARGEST_ERROR[embedding_of(dense).weight.itemsize]
-        ):
+        error = logit_error(reloaded, dense, probe)
+        if not error <= _LARGEST_ERROR[embedding_of(dense).weight.itemsize]:
             raise ValueError(
                 f"the MoE's logits differ from the dense model's by {error:.1%}, so nothing was written"
             )

@@ -139,10 +139,8 @@ class Workshop:
         return layer
 
     def healed(self, model: nn.Module, parent: nn.Module, settings: Distillation) -> nn.Module:
-        student, path = (
-            copied(model),
-            self._place(model, settings, self._place(parent).name).with_suffix(".safetensors"),
-        )
+        student = copied(model)
+        path = self._place(model, settings, self._place(parent).name).with_suffix(".safetensors")
         if path.exists():
             read_weights(path, student, device_of(model), None)
             return student

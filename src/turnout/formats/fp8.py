@@ -42,7 +42,7 @@ class MXFP8:
             raise ValueError(f"unknown rule {rule!r}: choose from {', '.join(get_args(ScaleRule))}")
         if x.dim() == 0:
             raise ValueError("MXFP8 needs an axis to cut into blocks, got a tensor of no dimensions")
-        blocks = in_blocks(widened(x))
+        blocks = in_blocks(as_float32(x))
         scales, exponents = _scales(blocks.abs().amax(-1), rule)
         values = _rounded(blocks * (-exponents).exp2()[..., None])
         return cls(values.flatten(-2)[..., : x.shape[-1]], scales)
@@ -74,7 +74,7 @@ class FP8:
 
     @classmethod
     def quantize(cls, x: Float[Tensor, "*shape"]) -> Self:
-        x = widened(x)
+        x = as_float32(x)
         peak = x.abs().amax() if x.numel() else x.new_zeros(())
         scale = (peak / _LARGEST).clamp(min=torch.finfo(x.dtype).tiny)
         return cls(_rounded(x / scale), scale)
@@ -89,7 +89,7 @@ def rounded_to_mxfp8(x: Tensor, axis: int) -> Tensor:
     It rounds in float32, because a CPU casts to float8 one value at a time.
     """
     axis %= x.dim()
-    blocks = in_blocks(widened(x), axis)
+    blocks = in_blocks(as_float32(x), axis)
     _, exponents = _scales(blocks.abs().amax(axis + 1, keepdim=True), "ceil")
     scaled = blocks * (-exponents).exp2()
     binades = (scaled.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
@@ -110,7 +110,7 @@ def _scales(peaks: Tensor, rule: ScaleRule) -> tuple[Tensor, Tensor]:
     return scales, exponents.masked_fill(scales == 0, 0 if rule == "ceil" else 1 - _BIAS)
 
 
-def widened(x: Tensor) -> Tensor:
+def as_float32(x: Tensor) -> Tensor:
     if not x.is_floating_point():
         raise TypeError(f"only floating-point tensors can be quantised, got {x.dtype}")
     return x.detach().float()

@@ -8,7 +8,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from turnout.formats.fp8 import BLOCK, MXFP8, widened
+from turnout.formats.fp8 import BLOCK, MXFP8, as_float32
 from turnout.formats.integers import pack_int4, pack_int8, unpack_int4, unpack_int8
 
 WeightFormat = Literal["int8", "int4", "mxfp8"]
@@ -56,7 +56,7 @@ def quantize(
     width, result = weights.shape[-1], unfilled(weights, format)
     rows, at_once = weights.detach().reshape(-1, width), -(-_VALUES_AT_ONCE // width)
     for wide, narrow in zip(rows.split(at_once), result.packed.flatten(0, -2).split(at_once), strict=True):
-        if not (wide := widened(wide)).abs().amax().isfinite():
+        if not (wide := as_float32(wide)).abs().amax().isfinite():
             raise ValueError("weights that are not finite cannot be quantised")
         narrow.copy_(layout.pack(wide))
     return result

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from turnout.hf.calls import replaced
+from turnout.formats.wide import widened
+from turnout.hf.patching import replaced
 from turnout.layer.tap import Tap
 from turnout.routing.routing import NO_EXPERT, Routing
 
@@ -112,7 +113,7 @@ class Block:
 
     def read(self, captured: Captured) -> Routing:
         logits = self._logits(captured)
-        logits = logits.reshape(-1, self.num_experts).to(torch.promote_types(logits.dtype, torch.float32))
+        logits = widened(logits.reshape(-1, self.num_experts))
         experts, dropped = captured.replayed or self.choices(captured, logits)
         if experts.shape != (len(logits), self.top_k):
             raise self._unreadable(f"its choices are {list(experts.shape)}, not {[len(logits), self.top_k]}")

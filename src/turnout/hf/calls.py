@@ -1,8 +1,8 @@
 """Which tokens of a transformers call are real: its attention mask, less the rows that have finished."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,23 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import StoppingCriteriaList
 
+from turnout.hf.patching import replaced
 from turnout.layer.tap import Tap
 from turnout.observe.masks import ModelCall, columns_of_call
 
 _IGNORED_LABEL = -100
-
-
-@contextmanager
-def replaced(holder: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of one object for the length of a block."""
-    own = vars(holder)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
 
 
 class FinishedRows:

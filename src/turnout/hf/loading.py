@@ -15,9 +15,9 @@ from accelerate import big_modeling
 from accelerate.hooks import remove_hook_from_module
 from transformers import GenerationConfig
 
-from turnout.hf.calls import replaced
 from turnout.hf.layers import check_not_quantized
 from turnout.hf.opening import adapted_classes, adapter_settings, loader_for, open_config, open_tokenizer
+from turnout.hf.patching import replaced
 from turnout.hf.quiet import quietly
 
 _SWITCH_LOSS_WORKS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)  # 5.17's raises

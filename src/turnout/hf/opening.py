@@ -75,7 +75,8 @@ def open_config(name: str, trust_remote_code: bool, limits: Mapping[str, int] | 
     family = settings.get("model_type")
     if family not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in settings):
         raise ValueError(
-            f"{name} needs code of its own: read that code, then pass --trust-remote-code to run it"
+            f"{name} needs code of its own: read that code, then pass --trust-remote-code to run it "
+            "(in Python, trust_remote_code=True)"
             if "auto_map" in settings
             else f"{name} has the model_type {family!r}, "
             f"which transformers {transformers.__version__} does not know"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from turnout.hf.blocks import REPLAYED, Block
-from turnout.hf.calls import replaced
+from turnout.hf.patching import replaced
 from turnout.layer.script import Route, Script
 from turnout.routing.routing import NO_EXPERT
 

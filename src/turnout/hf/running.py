@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 
-from turnout.hf.calls import replaced
+from turnout.hf.patching import replaced
 
 
 def continue_with(model: Any, prompts: Tensor, count: int, draw: Callable[[Tensor], Tensor | None]) -> None:

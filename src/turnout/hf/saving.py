@@ -76,9 +76,8 @@ def save_translation(
             tokenizer.save_pretrained(draft)
         with quietly("transformers cannot run the exported model"):
             error = _difference(AutoModelForCausalLM.from_pretrained(draft, dtype=torch.float32), original)
-            same_tokens = AutoTokenizer.from_pretrained(draft).encode(_PROBE_TEXT) == tokenizer.encode(
-                _PROBE_TEXT
-            )
+            reloaded = AutoTokenizer.from_pretrained(draft)
+            same_tokens = reloaded.encode(_PROBE_TEXT) == tokenizer.encode(_PROBE_TEXT)
         if not error <= _LARGEST_ERROR:
             raise ValueError(
                 f"transformers' logits differ from the run's by {error:.1%}, so nothing was written"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from turnout.balance.balancer import Balancer
-from turnout.hf.calls import replaced
+from turnout.hf.patching import replaced
 from turnout.observe.layers import find_layers
 from turnout.observe.watching import watch
 from turnout.record.record import Record
@@ -163,10 +163,9 @@ def _real_tokens(batch: object) -> int:
 def _zeroed(model: nn.Module, names: tuple[str, ...]) -> Iterator[None]:
     """Only while the model runs, so that a checkpoint's config keeps the model's own coefficients."""
     models = [module for module in model.modules() if "config" in vars(module)]
+    holders = {id(holder): holder for module in models for holder in (module, module.config)}
     with ExitStack() as stack:
-        for holder in {
-            id(holder): holder for module in models for holder in (module, module.config)
-        }.values():
+        for holder in holders.values():
             for name in getattr(holder, "__dict__", {}).keys() & names:
                 stack.enter_context(replaced(holder, name, 0.0))
         yield

@@ -37,11 +37,8 @@ def linear(
 def _quantized(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` would keep the widened weights for backward."""
     if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(x)):
-        x, weight, bias = (
-            narrow(x, dtype),
-            narrow(weight, dtype),
-            bias if bias is None else narrow(bias, dtype),
-        )
+        x, weight = narrow(x, dtype), narrow(weight, dtype)
+        bias = None if bias is None else narrow(bias, dtype)
     is_native = _fits(x, weight, bias)
     if is_native and not _needs_gradient(x, bias) and can_bypass_torch((x, stored_in_rows(weight), bias)):
         return native_calls.linear(x, weight, bias, None)

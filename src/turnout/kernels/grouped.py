@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from turnout.formats.quantized import QuantizedTensor
+from turnout.formats.wide import wide_dtype
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.mxfp8 import ProductFormat, mxfp8_linear
 from turnout.kernels.products import grouped_linear
@@ -78,7 +79,7 @@ def unfused_experts(
         outputs = finish(outputs, owners)
     outputs = outputs.index_select(0, order.argsort())
 
-    wide_gates = gates.masked_fill(empty, 0).to(torch.promote_types(x.dtype, torch.float32))
+    wide_gates = gates.masked_fill(empty, 0).to(wide_dtype(x.dtype))
     return (outputs.view(tokens, top_k, d_model) * wide_gates[..., None]).sum(1).to(x.dtype)
 
 

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from turnout.formats.wide import wide_dtype
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.routing.routing import check_expert_range
 
@@ -19,7 +20,7 @@ def reference_experts(
     activation: str,
 ) -> Tensor:
     check_expert_range(experts, len(w_in))
-    wide = torch.promote_types(x.dtype, torch.float32)
+    wide = wide_dtype(x.dtype)
     wide_x = x.to(wide)
     y = torch.zeros_like(wide_x)
     # Idle experts run too, on no tokens, so that their gradients are zero and not missing.

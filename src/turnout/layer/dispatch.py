@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
+from turnout.formats.wide import widened
 from turnout.layer.experts import ExpertBank
 from turnout.routing.routing import NO_EXPERT
 
@@ -54,5 +55,5 @@ def run_pairs(bank: ExpertBank, rows: Tensor, experts: Tensor, gates: Tensor, mo
     tokens = slots[:, 0].clamp(min=0) // experts.shape[1]
     experts = experts.flatten()[slots].masked_fill(slots < 0, NO_EXPERT)
     outputs = bank(rows.index_select(0, tokens), experts, gates.flatten()[slots])
-    wide = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    wide = widened(outputs)
     return wide.new_zeros(rows.shape).index_add(0, tokens, wide).to(outputs.dtype)

@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float, Int64
 from torch import Tensor, nn
 
+from turnout.formats.wide import wide_dtype
+
 _EPSILON = 1e-6
 
 
@@ -42,7 +44,7 @@ class PolyNorm(nn.Module):
     ) -> Float[Tensor, "pairs d_hidden"]:
         """`parameters` stand in for the weight and the bias."""
         weight, bias = parameters or (self.weight, self.bias)
-        wide = torch.promote_types(preactivations.dtype, torch.float32)
+        wide = wide_dtype(preactivations.dtype)
         a, up = preactivations.to(wide).chunk(2, dim=-1)
         coefficients = weight.to(wide).sigmoid().index_select(0, owners)
         bias = bias.to(wide).clamp(-self.bias_limit, self.bias_limit).index_select(0, owners)

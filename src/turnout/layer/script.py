@@ -29,10 +29,8 @@ class Script:
     def open(self, route: Route) -> None:
         if self.route is not None:
             raise RuntimeError("this model is already being replayed: end that block first")
-        self.route, self._first_node = (
-            route,
-            torch.tensor(torch._C._autograd._get_sequence_nr(), device="cpu"),
-        )
+        self.route = route
+        self._first_node = torch.tensor(torch._C._autograd._get_sequence_nr(), device="cpu")
 
     def close(self) -> None:
         while self._compiled_passes:

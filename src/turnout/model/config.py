@@ -20,17 +20,17 @@ _Part = TypeVar("_Part")
 
 _WIDTH_PER_LAYER = 32
 _MOE_FIELDS = {
-    *(
-        "d_model",
-        "d_hidden",
-        "num_experts",
-        "top_k",
-        "activation",
-        "shared_experts",
-        "d_latent",
-        "latent_norm",
-    ),
-    *("capacity_factor", "drop_order", "renormalize_after_drop"),
+    "d_model",
+    "d_hidden",
+    "num_experts",
+    "top_k",
+    "activation",
+    "shared_experts",
+    "d_latent",
+    "latent_norm",
+    "capacity_factor",
+    "drop_order",
+    "renormalize_after_drop",
 }
 
 
@@ -49,9 +49,8 @@ class DecoderConfig(Settings):
     context: PositiveInt = 64
     rope_base: PositiveFloat = 10_000.0
 
-    mixers: list[str] = Field(
-        default=["attention"], min_length=1, max_length=1024
-    )  # repeated over the layers
+    # They are repeated over the layers.
+    mixers: list[str] = Field(default=["attention"], min_length=1, max_length=1024)
     window: PositiveInt | None = None
     global_every: PositiveInt | None = None  # layers 0, n, 2n, ... have no window
     noise_heads: PositiveInt = Field(default_factory=lambda given: given["heads"])

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from turnout._sizes import check_multiples, check_sizes
+from turnout.formats.wide import widened
 from turnout.model.attention import ROPE_BASE, RotaryMixer, check_rotary
 from turnout.model.caches import AttentionCache, Counts
-from turnout.model.wide import EPSILON, widened
+from turnout.model.wide import EPSILON
 
 
 class DifferentialAttention(RotaryMixer):
@@ -45,9 +46,8 @@ class DifferentialAttention(RotaryMixer):
         super().__init__(d_model, half, 2 * kv_heads * d_head, window, rope_base)
         self.heads, self.noise_heads, self.kv_heads, self.d_head = heads, noise_heads, kv_heads, d_head
         self.initial_lambda = 0.8 - 0.6 * math.exp(-0.3 * layer)
-        self.lambda_vectors = nn.Parameter(
-            torch.empty(4 * half)
-        )  # q₁, k₁, q₂, k₂; flat, so they do not decay
+        # q₁, k₁, q₂ and k₂. They are flat, so that weight decay leaves them alone.
+        self.lambda_vectors = nn.Parameter(torch.empty(4 * half))
         self.reset_parameters()
         # Its rows: signal queries, noise queries, each key's signal and noise halves, and values.
         self.qkv = nn.Linear(d_model, (heads + noise_heads + 4 * kv_heads) * half, bias=False)

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from turnout._sizes import check_multiples, check_sizes
+from turnout.formats.wide import widened
 from turnout.model.caches import Cache, Counts, Tail, held_bytes
 from turnout.model.mixer import Mixer
 from turnout.model.scan import ScanInputs, chunked_scan, step
-from turnout.model.wide import EPSILON, full_precision, widened
+from turnout.model.wide import EPSILON, full_precision
 
 _FIRST_STEPS, _FIRST_RATES = (1e-3, 1e-1), (1.0, 16.0)  # the ranges of Δ and exp(A) at the start
 

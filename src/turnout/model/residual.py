@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from turnout._sizes import check_sizes
+from turnout.formats.wide import widened
 from turnout.model.manifolds import MIXINGS, Matrices
-from turnout.model.wide import EPSILON, full_precision, widened
+from turnout.model.wide import EPSILON, full_precision
 
 _FIRST_SCALE = 0.01
 _FIRST_DIAGONAL = 3.0  # of the mixing logits: each of four streams starts by keeping 87% of itself

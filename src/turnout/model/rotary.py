@@ -4,6 +4,8 @@ import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
+from turnout.formats.wide import wide_dtype
+
 
 class Rotation:
     """Feature i pairs with feature i + width/2."""
@@ -11,7 +13,7 @@ class Rotation:
     def __init__(
         self, positions: Int64[Tensor, "rows length"], width: int, base: float, dtype: torch.dtype
     ) -> None:
-        wide = torch.promote_types(dtype, torch.float32)
+        wide = wide_dtype(dtype)
         frequencies = base ** (torch.arange(0, width, 2, device=positions.device, dtype=wide) / -width)
         angles = positions[..., None, None] * torch.cat([-frequencies, frequencies])
         self._cos, self._signed_sin = angles.cos(), angles.sin()

@@ -106,9 +106,8 @@ class Sampler:
         for index, (draft, proposal) in enumerate(zip(drafts, proposals, strict=True)):
             tally.judged += 1
             probs = all_probs[index]
-            if float(torch.rand((), generator=self._generator)) * float(proposal[draft]) >= float(
-                probs[draft]
-            ):
+            chance = float(torch.rand((), generator=self._generator))
+            if chance * float(proposal[draft]) >= float(probs[draft]):
                 excess = (probs - proposal).clamp(min=0)
                 return [*drafts[:index], self._draw(excess if excess.any() else probs)]
             tally.accepted += 1

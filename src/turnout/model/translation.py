@@ -105,9 +105,8 @@ def _deepseek_settings(config: DecoderConfig) -> dict[str, Any]:
 
 def _deepseek_block(block: Any) -> Weights:
     mixer, ffn = block.mixer, block.ffn
-    queries = _interleaved(mixer.query_up.weight.unflatten(0, (mixer.heads, -1)), mixer.d_rotary).flatten(
-        0, 1
-    )
+    by_head = mixer.query_up.weight.unflatten(0, (mixer.heads, -1))
+    queries = _interleaved(by_head, mixer.d_rotary).flatten(0, 1)
     if hasattr(mixer.query_down, "weight"):
         yield "self_attn.q_a_proj.weight", mixer.query_down.weight
         yield "self_attn.q_a_layernorm.weight", mixer.query_norm.weight

@@ -20,10 +20,6 @@ class Norm(nn.RMSNorm):
         return super().forward(x.to(self.weight.dtype))
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def full_precision(x: Tensor) -> AbstractContextManager[object]:
     """Turns autocast off for x's device."""
     return torch.autocast(x.device.type, enabled=False) if autocast_dtype(x) else nullcontext()

@@ -48,9 +48,7 @@ def write(
     def should_stop(tokens: Tensor) -> bool:
         return not goes_on(int(tokens))
 
-    count, generator = (
-        min(count, context - len(prompt) if context else count),
-        torch.Generator().manual_seed(seed),
-    )
+    count = min(count, context - len(prompt)) if context else count
+    generator = torch.Generator().manual_seed(seed)
     options: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "should_stop": should_stop}
     return continued(model, torch.tensor([prompt]), count, generator, **options)[0].tolist(), Speculation(0)

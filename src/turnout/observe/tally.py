@@ -1,6 +1,6 @@
 """A layer's sums while they are still on the device, as one vector that can be added up and sent.
 
-It holds the tokens and the z sum, then each of `_PARTS` for every expert.
+It holds the tokens and the z sum, then each of `PER_EXPERT` for every expert.
 It has no graph. float64 holds counts exactly up to 2⁵³.
 """
 
@@ -11,12 +11,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from turnout.record.layer import Detail, LayerRecord
+from turnout.record.layer import PER_EXPERT, Detail, LayerRecord
 from turnout.routing import native
 from turnout.routing.routing import Routing
 from turnout.routing.sums import count_choices, largest_logits, sum_dtype, sum_probs, sum_z
-
-_PARTS = ("counts", "kept", "prob_sums", "first_counts", "unbiased_counts")  # as in a record
 
 
 class Described(Protocol):
@@ -31,7 +29,7 @@ class Described(Protocol):
 def tally(routings: Sequence[Routing], num_experts: int, device: torch.device) -> Float[Tensor, " sums"]:
     """Without routings it is zeros on `device`, so that an idle layer still takes part in collectives."""
     if not routings:
-        return torch.zeros(2 + len(_PARTS) * num_experts, dtype=sum_dtype(device), device=device)
+        return torch.zeros(2 + len(PER_EXPERT) * num_experts, dtype=sum_dtype(device), device=device)
     first, *others = (
         native.tally(routing) if native.applies_to(routing.logits, routing.probs) else _torch_tally(routing)
         for routing in routings
@@ -56,7 +54,7 @@ def tokens_of(sums: Tensor) -> Tensor:
 
 
 def part_of(sums: Tensor, name: str) -> Tensor:
-    return sums[2:].view(len(_PARTS), -1)[_PARTS.index(name)]
+    return sums[2:].view(len(PER_EXPERT), -1)[PER_EXPERT.index(name)]
 
 
 def layer_record(
@@ -68,7 +66,7 @@ def layer_record(
 ) -> LayerRecord:
     tokens, z_sum, *per_expert = sums
     size = layer.num_experts
-    parts: dict[str, Any] = {name: per_expert[i * size : (i + 1) * size] for i, name in enumerate(_PARTS)}
+    parts: dict[str, Any] = {name: per_expert[i * size : (i + 1) * size] for i, name in enumerate(PER_EXPERT)}
     return LayerRecord(
         name=name,
         rule=layer.rule,

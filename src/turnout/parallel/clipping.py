@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from turnout.formats.wide import wide_dtype
 from turnout.parallel.ranks import Ranks
 from turnout.routing.sums import sum_dtype
 
@@ -35,7 +36,7 @@ def clip_grad_norm_(
     square = torch.zeros((), dtype=wide, device=ranks.device)
     for pieces, gradients in by_pieces.items():
         # Each piece lies on size / pieces ranks, and must count once.
-        norms = torch._foreach_norm(gradients, 2, torch.promote_types(gradients[0].dtype, torch.float32))
+        norms = torch._foreach_norm(gradients, 2, wide_dtype(gradients[0].dtype))
         square += torch.stack([norm.to(square) for norm in norms]).square().sum() * (pieces / ranks.size)
     norm = ranks.sum(square).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)

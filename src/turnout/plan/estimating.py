@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from turnout._folder import Folder
 from turnout._validation import reading
 from turnout.plan import memory
 from turnout.plan.decoding import decoding, intensity, tokens_per_pass
@@ -71,7 +72,7 @@ def estimate(
             sizes of `DecoderConfig`. With a model, `num_experts` and `top_k` change it.
     """
     if isinstance(record, str | PathLike):
-        record = Record.load(Path(record, "record.json") if Path(record).is_dir() else record)
+        record = Record.load(Folder(Path(record)).record if Path(record).is_dir() else record)
     if hardware == "local":
         hardware = Hardware.measured(dtype=wide_format_beside(weight_format))
     records = [layer for layer in record.layers if layer.tokens] if record is not None else []
@@ -146,11 +147,13 @@ def _answers(
         loads = {
             "formula": formula_load(layers, routed),
             "simulated": simulated_load(Unbiased(), layers, routed),
-            "measured": measured and simulated_load(measured, layers, routed),
-            "placed": measured and placed_load(measured, layers, routed),
         }
+        if measured:
+            loads["measured"] = simulated_load(measured, layers, routed)
+            if placed := placed_load(loads["measured"], measured, layers, routed):
+                loads["placed"] = placed
         of_experts = {
-            "loads": {name: load for name, load in loads.items() if load},
+            "loads": loads,
             "intensity": intensity(layers, scenario),
             "decoding": decoding(shape, routings, scenario),
             "all_to_all": all_to_alls(layers, scenario),

@@ -80,14 +80,16 @@ def simulated_load(routings: Routings, layers: ExpertLayers, scenario: Scenario)
     return load.model_copy(update={"straggler_by_tokens": dict(zip(_CURVE_TOKENS, curve, strict=True))})
 
 
-def placed_load(measured: Measured, layers: ExpertLayers, scenario: Scenario) -> Load | None:
-    """With the experts where `plan_placement` puts them. It needs equally many on each device."""
-    if scenario.expert_parallel == 1 or layers.num_experts % scenario.expert_parallel:
+def placed_load(load: Load, measured: Measured, layers: ExpertLayers, scenario: Scenario) -> Load | None:
+    """`load` with the experts where `plan_placement` puts them. It needs equally many on each device."""
+    devices = scenario.expert_parallel
+    if devices == 1 or layers.num_experts % devices:
         return None
     undropped = [one.model_copy(update={"kept": one.counts}) for one in measured.like(layers)]
-    steps = SEARCH_STEPS // len(undropped)
-    placement = {one.name: layer_placement(one, scenario.expert_parallel, steps) for one in undropped}
-    return simulated_load(Measured(undropped, placement), layers, scenario)
+    placement = {one.name: layer_placement(one, devices, SEARCH_STEPS // len(undropped)) for one in undropped}
+    (batches,) = Measured(undropped, placement).batches(layers, [scenario.group_tokens])
+    straggler = _straggler(by_device(batches, devices))
+    return load.model_copy(update={"straggler_device": straggler, "idle_share": 1 - 1 / straggler})
 
 
 def _straggler(batches: Batches) -> float:

@@ -1,12 +1,14 @@
 """`Plan`: the answers, and their file."""
 
 from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, computed_field
 
 from turnout._files import nearest_folder, write_text
+from turnout._folder import Folder
 from turnout._validation import FormatNumber, read_json
 from turnout._version import __version__
 from turnout.plan.decoding import Decoding, Intensity
@@ -16,8 +18,6 @@ from turnout.plan.scenario import Scenario
 from turnout.plan.shape import Shape
 from turnout.plan.steps import Step
 from turnout.plan.traffic import AllToAll
-
-FILE, PAGE = "plan.json", "report.html"
 
 
 class Plan(BaseModel, frozen=True):
@@ -81,20 +81,22 @@ class Plan(BaseModel, frozen=True):
     def _load(self) -> Load | None:
         return self.loads.get("measured") or self.loads.get("simulated")
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | PathLike[str]) -> None:
         write_text(Path(path), self.model_dump_json(indent=1) + "\n")
 
     @classmethod
-    def load(cls, path: str | Path) -> Self:
+    def load(cls, path: str | PathLike[str]) -> Self:
         return read_json(cls, path)
 
 
-def check_free_for_plan(folder: Path) -> None:
+def check_free_for_plan(folder: Folder) -> None:
     """An earlier plan may be replaced, and nothing else."""
-    nearest_folder(folder)
-    if (folder / FILE).exists():
+    nearest_folder(folder.path)
+    if folder.plan.exists():
         with suppress(ValueError):
-            Plan.load(folder / FILE)
+            Plan.load(folder.plan)
             return
-    if found := [name for name in (FILE, PAGE) if (folder / name).exists()]:
-        raise FileExistsError(f"{folder} is not a plan, but holds {found[0]}: move it, or pass another --out")
+    if found := [file for file in (folder.plan, folder.report) if file.exists()]:
+        raise FileExistsError(
+            f"{folder.path} is not a plan, but holds {found[0].name}: move it, or pass another --out"
+        )

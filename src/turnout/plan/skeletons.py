@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from turnout._folder import Folder
 from turnout._sizes import CacheGrowth
 from turnout.formats.quantized import QuantizedTensor
 from turnout.model.config import DecoderConfig
@@ -21,7 +22,6 @@ from turnout.surgery.caches import cache_growth
 from turnout.surgery.experts import bank_of
 from turnout.surgery.sizes import active_parameters, layers_in_use, parameters, weight_bytes
 from turnout.train.config import merged, new_config, read_toml
-from turnout.train.folder import RunFolder
 from turnout.train.loading import open_model
 from turnout.train.presets import with_presets
 
@@ -31,7 +31,7 @@ def model_shape(model: str | PathLike[str] | nn.Module, wide_format: str, trust_
         return _shape(unwrapped(model), type(unwrapped(model)).__name__, wide_format)
     if not isinstance(model, str | PathLike):
         raise TypeError(f"a model is a name, a path or a torch.nn.Module, got {type(model).__name__}")
-    if RunFolder(Path(name := fspath(model))).checkpoint.exists() or Path(name, DESCRIPTION).exists():
+    if Folder(Path(name := fspath(model))).checkpoint.exists() or Path(name, DESCRIPTION).exists():
         skeleton = open_model(name, Loading("cpu", trust_remote_code=trust_remote_code)).skeleton()
     else:
         from turnout.hf.opening import skeleton_of

@@ -86,16 +86,14 @@ def _step(shape: Shape, scenario: Scenario, batches: Sequence[Batches]) -> Step 
     else:
         cached = max(sequences, -(-tokens // scenario.context)) * (shape.cache_bytes(scenario.context) or 0)
         size = memory.device_bytes(shape, scenario, VALUE_BYTES[scenario.weight_format]) + cached
-    limit = scenario.hardware.memory
+    limit, lacks_cache = scenario.hardware.memory, not is_training and shape.cache is None
     parts = {"compute": compute, "memory": reading, "stragglers": max(waiting, 0)}
     return Step(
         **scenario.model_dump(include={"devices", "expert_parallel", "tokens"}),
         parts=parts | {"all_to_all": exchanging, "sharding": sharding},
         expert_seconds=experts,
         device_bytes=size,
-        fits=None
-        if not limit or (size <= limit and not is_training and shape.cache is None)
-        else size <= limit,
+        fits=None if not limit or (size <= limit and lacks_cache) else size <= limit,
     )
 
 

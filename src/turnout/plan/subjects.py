@@ -25,10 +25,8 @@ def shape_of(
 ) -> Shape:
     """Only what needs them waits for torch or transformers to load."""
     given = _numbers(sizes).model_dump(exclude_unset=True, exclude_none=True)
-    name, value_bytes = (
-        fspath(model) if isinstance(model, str | PathLike) else None,
-        int(VALUE_BYTES[wide_format]),
-    )
+    name = fspath(model) if isinstance(model, str | PathLike) else None
+    value_bytes = int(VALUE_BYTES[wide_format])
     is_settings = name is not None and name.lower().endswith(".toml")
     if is_settings or (model is None and (preset or "vocabulary" in given)):
         from turnout.plan.skeletons import new_decoder_shape

@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, computed_field, 
 RECORD_CONFIG = ConfigDict(frozen=True, extra="ignore", ser_json_inf_nan="strings")
 TIE_GAP = 0.1  # two logits are near-tied if they differ by less than this over E
 _ROUNDED_ONE = 1.001
-_PER_EXPERT = ("counts", "kept", "prob_sums", "first_counts", "unbiased_counts")
-_LONGEST_PLAIN_NAME = 20
+PER_EXPERT = ("counts", "kept", "prob_sums", "first_counts", "unbiased_counts")
+_LONGEST_PLAIN_NAME = 16
 _Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 
 
@@ -150,7 +150,7 @@ class LayerRecord(BaseModel):
             "detail": self.detail + other.detail if self.detail and other.detail else None,
             "expert_ranks": self.expert_ranks if self.expert_ranks == other.expert_ranks else None,
         }
-        for field in _PER_EXPERT:
+        for field in PER_EXPERT:
             ours, theirs = getattr(self, field), getattr(other, field)
             sums[field] = ours and theirs and list(map(add, ours, theirs))
         return self.model_copy(update=sums)
@@ -171,7 +171,7 @@ class LayerRecord(BaseModel):
 
     @model_validator(mode="after")
     def _check_sums(self) -> Self:
-        for field in (*_PER_EXPERT, "expert_ranks"):
+        for field in (*PER_EXPERT, "expert_ranks"):
             if (values := getattr(self, field)) is not None and len(values) != self.num_experts:
                 raise ValueError(f"{field} has {len(values)} entries for {self.num_experts} experts")
         if self.expert_ranks and max(self.expert_ranks) >= self.num_experts:

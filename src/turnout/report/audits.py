@@ -3,25 +3,19 @@
 import json
 from typing import Any
 
+from turnout._folder import Folder
 from turnout.audit.audit import Audit
 from turnout.record.finding import listed, percent
 from turnout.record.layer import short_names
 from turnout.report.conventions import convention_rows
-from turnout.report.terminal import (
-    domain_table,
-    expert_table,
-    load_table,
-    plain_console,
-    printable,
-    show_judgement,
-)
-from turnout.train.folder import RunFolder
+from turnout.report.printing import plain_console, printable
+from turnout.report.terminal import domain_table, expert_table, load_table, show_judgement
 
 _MOST_EXPERT_ROWS, _MOST_DOMAIN_ROWS = 16, 16
 _NOTABLE_TIES = 0.001
 
 
-def audit_json(audit: Audit, folder: RunFolder | None) -> dict[str, Any]:
+def audit_json(audit: Audit, folder: Folder | None) -> dict[str, Any]:
     """The record is at the top level, so that the output is a record's file too."""
     return (
         json.loads(audit.record.model_dump_json())
@@ -71,7 +65,7 @@ def scores_sentence(audit: Audit) -> str:
     return f"{theirs}{ours}. Even load gives S = 1."
 
 
-def show_audit(audit: Audit, folder: RunFolder | None) -> None:
+def show_audit(audit: Audit, folder: Folder | None) -> None:
     console, record = plain_console(), audit.record
     console.print(printable(f"{audit.source.name}: {description(audit)}"), end="\n\n")
     is_small = len(record.layers) == 1 and record.layers[0].num_experts <= _MOST_EXPERT_ROWS

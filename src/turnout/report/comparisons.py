@@ -5,7 +5,7 @@ import math
 from turnout.record.comparison import Change, Comparison
 from turnout.record.finding import percent
 from turnout.record.layer import short_names
-from turnout.report.terminal import plain_console, printable, table
+from turnout.report.printing import plain_console, printable, table
 
 _CAUSES = {
     "moved_tokens": "moved tokens",
@@ -54,13 +54,13 @@ def _is_visible(cause: str, change: Change) -> bool:
 
 def _sentence(what: str, change: Change) -> str:
     if math.isnan(change.change):
-        return f"{what} went from {change.a:.5g} to {change.b:.5g}."
+        return f"{what} went from {change.a:#.5g} to {change.b:#.5g}."
     parts = [
         f"{getattr(change, key):+.4g} from {words}"
         for key, words in _CAUSES.items()
         if _is_visible(key, change)
     ]
     if not parts:
-        return f"{what} is {change.a:.5g} in both."
+        return f"{what} is {change.a:#.5g} in both."
     moved = "" if _is_visible("moved_tokens", change) else ", and nothing from moved tokens"
-    return f"{what} went from {change.a:.5g} to {change.b:.5g}: {', '.join(parts)}{moved}."
+    return f"{what} went from {change.a:#.5g} to {change.b:#.5g}: {', '.join(parts)}{moved}."

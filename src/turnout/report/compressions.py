@@ -8,13 +8,13 @@ from pathlib import Path
 import plotly.graph_objects as go
 
 from turnout._files import write_text
+from turnout._folder import Folder
 from turnout._units import in_bytes
 from turnout.compress.figures import BATCH, Figures
 from turnout.compress.outcome import LayerOutcome, Outcome
 from turnout.record.layer import short_names
 from turnout.report.drawing import BLUE, GREY, ORANGE, new_figure, render
-from turnout.report.terminal import plain_console, printable, table
-from turnout.train.folder import RunFolder
+from turnout.report.printing import plain_console, printable, table
 
 _MOST_LISTED = 12
 
@@ -66,7 +66,7 @@ def notes(outcome: Outcome) -> Iterator[str]:
 
 
 def show_compression(outcome: Outcome, folder: Path, as_json: bool) -> None:
-    page = RunFolder(folder).report.resolve()
+    page = Folder(folder).report.resolve()
     if as_json:
         print(json.dumps({"out": str(folder), "report": str(page)} | outcome.model_dump(mode="json")))
         return
@@ -111,7 +111,7 @@ def write_compression_page(outcome: Outcome, folder: Path) -> None:
         kl_chart=_quality_against_size(outcome, "kl", "KL from the parent, nats per token"),
         perplexity_chart=_quality_against_size(outcome, "perplexity", "perplexity"),
     )
-    write_text(RunFolder(folder).report, page)
+    write_text(Folder(folder).report, page)
 
 
 def _quality_against_size(outcome: Outcome, quality: str, label: str) -> go.Figure:

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from turnout._version import __version__
-from turnout.report.terminal import printable
+from turnout.report.printing import printable
 
 BLUE, ORANGE, RED, GREY = "#2563a8", "#e08a1e", "#b3261e", "#6b7280"
 
@@ -18,8 +18,7 @@ def new_figure(
     traces: Sequence[Any], x_label: str, y_label: str | None, height: int = 300, **layout: Any
 ) -> go.Figure:
     axis = {"automargin": True, "gridcolor": "#e8e8e6", "zeroline": False}
-    return go.Figure(traces).update_layout(
-        template="none",
+    return go.Figure(traces, {"template": "none"}).update_layout(
         height=height,
         margin={"l": 8, "r": 8, "t": 8, "b": 8},
         font={"family": "system-ui, sans-serif", "size": 12, "color": "#1f2328"},

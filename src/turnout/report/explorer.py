@@ -7,7 +7,7 @@ import numpy as np
 from turnout.audit.patterns import frequent_pairs, typical_tokens
 from turnout.audit.sample import Sample
 from turnout.record.record import Record
-from turnout.report.terminal import printable
+from turnout.report.printing import printable
 
 _TYPICAL_TOKENS, _PAIRS = 6, 10
 # These keep the page small at any number of layers and experts.

@@ -1,6 +1,7 @@
 """`report.html`: one page that needs no network, drawn from a folder's saved files."""
 
 from turnout._files import write_text
+from turnout._folder import Folder
 from turnout.audit.audit import Audit
 from turnout.audit.patterns import specialisation
 from turnout.record.finding import by_kind
@@ -10,15 +11,15 @@ from turnout.report import audits, charts
 from turnout.report.conventions import convention_rows
 from turnout.report.drawing import render
 from turnout.report.explorer import explorer_data
+from turnout.report.printing import printable
 from turnout.report.summary import Summary
-from turnout.report.terminal import NO_FINDINGS, printable
-from turnout.train.folder import RunFolder
+from turnout.report.terminal import NO_FINDINGS
 
 # A browser takes seconds over more charts than these. record.json has everything.
 _MOST_LAYERS_IN_DETAIL, _MOST_DOMAINS = 12, 24
 
 
-def write_report(folder: RunFolder, audit: Audit | None = None) -> Summary:
+def write_report(folder: Folder, audit: Audit | None = None) -> Summary:
     """An `audit` that has just been saved there is not read again."""
     summary = Summary.of_audit(folder, audit) if audit else Summary.read(folder)
     write_text(folder.report, _render(summary))

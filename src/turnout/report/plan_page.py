@@ -8,10 +8,11 @@ import numpy as np
 import plotly.graph_objects as go
 
 from turnout._files import write_text
-from turnout.plan.plan import PAGE, Plan
+from turnout._folder import Folder
+from turnout.plan.plan import Plan
 from turnout.report.drawing import BLUE, GREY, ORANGE, RED, new_figure, render
 from turnout.report.plans import introduction, part_name, sections
-from turnout.report.terminal import printable
+from turnout.report.printing import printable
 
 _COLORS = (BLUE, ORANGE, RED, "#3f8f6b", GREY)
 _CONTEXTS = [4**power for power in range(3, 11)]
@@ -26,7 +27,7 @@ def write_plan_page(plan: Plan, folder: Path) -> None:
     page = render(
         "plan.html", title=printable(plan.model.name), introduction=introduction(plan), sections=drawn
     )
-    write_text(folder / PAGE, page)
+    write_text(Folder(folder).report, page)
 
 
 def _lines(curves: Mapping[str, _Points], x_label: str, y_label: str, *, log_x: bool = True) -> go.Figure:

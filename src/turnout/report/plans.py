@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from turnout._folder import Folder
 from turnout._units import in_binary_bytes, in_bytes, in_count, in_seconds
 from turnout.plan.load import CAPACITY_FACTORS
-from turnout.plan.plan import PAGE, Plan
-from turnout.report.terminal import plain_console, printable, table
+from turnout.plan.plan import Plan
+from turnout.report.printing import plain_console, printable, table
 
 Rows = list[Sequence[str]]  # the first is the header
 _WIDEST_TABLE = 80
@@ -28,7 +29,7 @@ class Section:
 
 
 def show_plan(plan: Plan, folder: Path | None, as_json: bool) -> None:
-    page = folder and str((folder / PAGE).resolve())
+    page = folder and str(Folder(folder).report.resolve())
     if as_json:
         print(json.dumps(plan.model_dump(mode="json") | {"report": page}))
         return

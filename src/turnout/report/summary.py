@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from turnout._folder import Folder
 from turnout.audit.audit import Audit
 from turnout.record.judgement import Judgement
 from turnout.record.record import Record
 from turnout.report.audits import show_audit
 from turnout.report.conventions import convention_rows
 from turnout.report.history import History
-from turnout.report.terminal import load_table, plain_console, printable, rank_table, show_judgement
-from turnout.train.folder import RunFolder
+from turnout.report.printing import plain_console, printable
+from turnout.report.terminal import load_table, rank_table, show_judgement
 from turnout.train.metrics import read_metrics
 
 
@@ -19,13 +20,13 @@ from turnout.train.metrics import read_metrics
 class Summary:
     """A run that has not yet validated has no record, and a record saved from Python has no history."""
 
-    folder: RunFolder
+    folder: Folder
     history: History | None
     record: Record | None
     audit: Audit | None = None
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "Summary":
+    def read(cls, folder: Folder) -> "Summary":
         if folder.audit in folder.written():
             return cls.of_audit(folder, Audit.load(folder))
         history = History.of(read_metrics(folder.metrics)) if folder.metrics.exists() else None
@@ -38,7 +39,7 @@ class Summary:
         return cls(folder, history, record)
 
     @classmethod
-    def of_audit(cls, folder: RunFolder, audit: Audit) -> "Summary":
+    def of_audit(cls, folder: Folder, audit: Audit) -> "Summary":
         return cls(folder, None, audit.record, audit)
 
     @cached_property

@@ -1,47 +1,29 @@
-"""Tables for the terminal. Users' text stays text in them."""
+"""A record's tables and findings, for the terminal."""
 
 import math
-import unicodedata
 from typing import TYPE_CHECKING
 
-from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-if TYPE_CHECKING:
+from turnout.record.finding import by_kind, listed
+from turnout.record.layer import LayerRecord, short_names
+from turnout.record.record import Record
+from turnout.report.printing import printable, table
+
+if TYPE_CHECKING:  # they would load scipy and torch
     from turnout.record.judgement import Judgement
-    from turnout.record.layer import LayerRecord
-    from turnout.record.record import Record
     from turnout.train.evaluation import Evaluation
 
 NO_FINDINGS = "No findings: nothing stands out from what an unbiased router does by chance."
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_NUMBERS, _MOST_BARS = 8, 32
 _LEVEL_STYLES = {"critical": "bold red", "warning": "yellow", "info": "blue"}
-_TEXT_DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
-def printable(text: str, keep: str = "") -> str:
-    """Spell out the characters that a terminal would obey."""
-
-    def is_control(character: str) -> bool:
-        return (
-            unicodedata.category(character) in ("Cc", "Cs")
-            or unicodedata.bidirectional(character) in _TEXT_DIRECTION_CONTROLS
-        )
-
-    return "".join(ascii(c)[1:-1] if is_control(c) and c not in keep else c for c in text)
-
-
-def plain_console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=stderr)
-
-
-def load_table(record: "Record") -> Table:
+def load_table(record: Record) -> Table:
     """One row for each layer. Loads are counts over the mean count."""
-    from turnout.record.layer import short_names
-
     labels = short_names([layer.name for layer in record.layers])
     as_numbers = all(layer.num_experts <= _MOST_NUMBERS for layer in record.layers)
     rows = table("layer", "S", "max/mean", "unused", Column("each expert's load, 1 = even", overflow="fold"))
@@ -55,10 +37,8 @@ def load_table(record: "Record") -> Table:
     return rows
 
 
-def rank_table(record: "Record") -> Table:
+def rank_table(record: Record) -> Table:
     """One row for each layer whose experts are spread."""
-    from turnout.record.layer import short_names
-
     labels = short_names([layer.name for layer in record.layers])
     rows = table("layer", "straggler factor", Column("each rank's load, 1 = even", overflow="fold"))
     for layer in record.layers:
@@ -69,7 +49,7 @@ def rank_table(record: "Record") -> Table:
     return rows
 
 
-def expert_table(layer: "LayerRecord") -> Table:
+def expert_table(layer: LayerRecord) -> Table:
     rows = table("expert", "count", "load", "mean probability")
     for expert, (count, load, prob) in enumerate(
         zip(layer.counts, layer.loads, layer.mean_probs, strict=True)
@@ -78,7 +58,7 @@ def expert_table(layer: "LayerRecord") -> Table:
     return rows
 
 
-def domain_table(record: "Record") -> Table:
+def domain_table(record: Record) -> Table:
     rows = table("domain", "tokens", "mean S", "highest max/mean")
     for name, domain in record.domains.items():
         tokens, load = (max(getattr(layer, key) for layer in domain.layers) for key in ("tokens", "max_load"))
@@ -86,11 +66,8 @@ def domain_table(record: "Record") -> Table:
     return rows
 
 
-def show_judgement(console: Console, record: "Record", judgement: "Judgement") -> None:
+def show_judgement(console: Console, record: Record, judgement: "Judgement") -> None:
     """The worst finding of each kind, and where else that kind was found."""
-    from turnout.record.finding import by_kind, listed
-    from turnout.record.layer import short_names
-
     labels = short_names([layer.name for layer in record.layers])
     rows = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
     for worst, *others in by_kind(judgement.findings):
@@ -108,20 +85,6 @@ def loss_table(evaluation: "Evaluation") -> Table:
     for name, loss in [*evaluation.domains.items(), *total]:
         rows.add_row(printable(name), f"{loss.tokens:,}", f"{loss.mean:.4f}", f"{loss.perplexity:,.2f}")
     return rows
-
-
-def table(label: str, *others: str | Column) -> Table:
-    columns = (
-        Column(other, justify="right", no_wrap=True) if isinstance(other, str) else other for other in others
-    )
-    return Table(
-        Column(label, overflow="fold"),
-        *columns,
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-    )
 
 
 def _numbers(loads: list[float]) -> str:

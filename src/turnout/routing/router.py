@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
 from turnout._sizes import check_sizes
+from turnout.formats.wide import wide_dtype, widened
 from turnout.routing.routing import NO_EXPERT, Routing, with_padding
 from turnout.routing.selection import best_experts
 
@@ -62,7 +63,7 @@ class Router(nn.Module):
         self.d_model, self.num_experts, self.top_k = d_model, num_experts, top_k
         self.renormalize = top_k > 1 if renormalize is None else renormalize
         self.weight = nn.Parameter(torch.empty(num_experts, d_model, device=device, dtype=dtype))
-        bias = self.weight.new_empty(num_experts, dtype=_wide(self.weight)) if selection_bias else None
+        bias = widened(self.weight.new_empty(num_experts)) if selection_bias else None
         self.register_buffer("selection_bias", bias)
         Router.reset_parameters(self)  # a subclass has not yet made its own
 
@@ -99,7 +100,7 @@ class Router(nn.Module):
         return self._route(self.project(zero_padding(x, mask)), mask, experts)
 
     def _route(self, logits: Tensor, mask: Tensor | None, experts: Tensor | None) -> Routing:
-        logits = logits.to(_wide(logits))  # a subclass's may be narrow
+        logits = widened(logits)  # a subclass's may be narrow
         scores = self.score(logits)
         ranking = None if self.selection_bias is None else scores.detach() + self.selection_bias
         is_full = experts is None and type(self).choose is Router.choose
@@ -123,14 +124,14 @@ class Router(nn.Module):
         """bfloat16 would round the bias's small steps away."""
         before = self.selection_bias
         super()._apply(fn, recurse)
-        if before is not None and (after := self.selection_bias) is not None and after.dtype != _wide(after):
-            self.selection_bias = before.to(after.device, _wide(after))
+        if before is not None and (after := self.selection_bias) is not None and after.itemsize < 4:
+            self.selection_bias = before.to(after.device, torch.float32)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         if (bias := self.selection_bias) is not None:  # with `assign` it takes the dtype of the file
-            self.selection_bias = bias.to(_wide(bias))
+            self.selection_bias = widened(bias)
 
     def extra_repr(self) -> str:
         bias = "" if self.selection_bias is None else ", selection_bias=True"
@@ -148,12 +149,8 @@ def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
 
 def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
     """In at least float32, also under autocast: bfloat16 logits tie often, and ties skew the load."""
-    wide = _wide(x)
+    wide = wide_dtype(x.dtype)
     if not torch._C._is_any_autocast_enabled():
         return F.linear(x.to(wide), weight.to(wide))
     with torch.autocast(x.device.type, enabled=False):
         return F.linear(x.to(wide), weight.to(wide))
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)

@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
+from turnout.formats.wide import widened
 from turnout.routing.routing import NO_EXPERT, Routing
 from turnout.routing.selection import best_experts
 
@@ -35,7 +36,7 @@ def sum_z(
     logits: Float[Tensor, "*tokens num_experts"], mask: Bool[Tensor, "*tokens"] | None
 ) -> Float[Tensor, ""]:
     """The sum of logsumexp(logits)²."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = widened(logits)
     if mask is None:
         return logits.logsumexp(-1).square().sum(dtype=sum_dtype(logits.device))
     sizes = logits.masked_fill(~mask[..., None], 0).logsumexp(-1) * mask

@@ -78,12 +78,8 @@ class Changes(Settings):
             (smaller or mixer.removed()).install(skeleton)
         for names, tensor in saved_tensors(skeleton):
             if form := self.quantized.get(names[0]):
-                turned = form.is_transposed
-                put(
-                    skeleton,
-                    names,
-                    unfilled(tensor.mT, form.format).mT if turned else unfilled(tensor, form.format),
-                )
+                rows = unfilled(tensor.mT if form.is_transposed else tensor, form.format)
+                put(skeleton, names, rows.mT if form.is_transposed else rows)
 
 
 def expert_shapes(model: nn.Module) -> dict[str, ExpertShape]:

@@ -8,6 +8,7 @@ from pydantic import NonNegativeInt
 from torch import nn
 
 from turnout._files import shard_folders
+from turnout._folder import Folder
 from turnout._validation import FormatNumber, Settings, reading
 from turnout._version import __version__
 from turnout.parallel.checkpoint import load, save
@@ -20,7 +21,6 @@ from turnout.saved.weights import read_weights
 from turnout.surgery.changes import Changes
 from turnout.surgery.tensors import materialized
 from turnout.train.config import PretrainedSettings, RunConfig
-from turnout.train.folder import RunFolder
 
 _KEY = "turnout"
 
@@ -50,7 +50,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        path = RunFolder(folder).checkpoint
+        path = Folder(folder).checkpoint
         if not path.is_file():
             raise FileNotFoundError(f"{folder} is not a Turnout run: it holds no {path.name}")
         if _KEY not in (metadata := Stored(path).metadata):
@@ -69,7 +69,7 @@ class Checkpoint:
             return DecoderFamily(config, restore_tokenizer(self.state.tokenizer))
         from turnout.hf.loading import Pretrained
 
-        if not (folder := RunFolder(self.path.parent).transformers).is_dir():
+        if not (folder := Folder(self.path.parent).transformers).is_dir():
             raise FileNotFoundError(
                 f"{self.path} needs the folder {folder.name} beside it, which holds its config"
             )

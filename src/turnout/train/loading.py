@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
+from turnout._folder import Folder
 from turnout.saved.folders import open_folder
 from turnout.saved.models import Loading, SavedModel
 from turnout.saved.offloading import Offload
 from turnout.saved.tokenizers import Tokenizer
 from turnout.train.checkpoint import Checkpoint
-from turnout.train.folder import RunFolder
 
 
 def open_model(name: str, loading: Loading) -> SavedModel:
-    if RunFolder(Path(name)).checkpoint.exists():
+    if Folder(Path(name)).checkpoint.exists():
         return Checkpoint.open(Path(name)).saved_model(name, loading)
     return open_folder(name, loading)
 
@@ -26,6 +26,7 @@ def load(
     device: torch.device | str = "cpu",
     dtype: torch.dtype | None = None,
     offload: Offload | None = None,
+    trust_remote_code: bool = False,
 ) -> Any:
     """A saved model in evaluation mode: a `turnout.model.Decoder`, or the transformers model that it is.
 
@@ -34,10 +35,12 @@ def load(
         dtype: by default that of the saved weights. Quantised weights stay packed in any.
         offload: with "cpu" the routed experts stay there, and run there, whatever the `device`. With
             "disk" they also stay in their file, and are read only when they are chosen.
+        trust_remote_code: run Python code that comes with a transformers model.
     """
-    return open_model(fspath(model), Loading(torch.device(device), dtype or "auto", offload=offload)).load()
+    loading = Loading(torch.device(device), dtype or "auto", None, trust_remote_code, offload)
+    return open_model(fspath(model), loading).load()
 
 
-def load_tokenizer(model: str | PathLike[str]) -> Tokenizer:
+def load_tokenizer(model: str | PathLike[str], *, trust_remote_code: bool = False) -> Tokenizer:
     """That model's tokenizer, with `encode(text)`, `decode(tokens)` and the token `end_of_document`."""
-    return open_model(fspath(model), Loading("cpu")).family.tokenizer
+    return open_model(fspath(model), Loading("cpu", trust_remote_code=trust_remote_code)).family.tokenizer

@@ -166,7 +166,12 @@ def new_run(
 
 @contextmanager
 def resumed_run(
-    folder: RunFolder, texts: Sequence[Path], overrides: Overrides, spread: Spread
+    folder: RunFolder,
+    texts: Sequence[Path],
+    overrides: Overrides,
+    spread: Spread,
+    *,
+    trust_remote_code: bool = False,
 ) -> Iterator[Run]:
     """Settings and text that are not given again are the run's own."""
     planned = resumed_config(Checkpoint.open(folder.path).state.config, overrides)
@@ -183,7 +188,7 @@ def resumed_run(
                 raise ValueError(
                     f"the run has taken {state.step} steps already: --steps must be more than that"
                 )
-            family, texts = checkpoint.family(), texts or _saved_texts(state)
+            family, texts = checkpoint.family(trust_remote_code), texts or _saved_texts(state)
             corpus = _read_corpus(texts, family.tokenizer, folder)
             if corpus.fingerprint != state.text_fingerprint:
                 raise ValueError("cannot resume: the text differs from the one that this run began with")

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from turnout._folder import Folder
 from turnout._validation import reading
-from turnout.train.folder import RunFolder
 
 _PIECE_CHARACTERS = 1 << 20
 _LONGEST_JSON_LINE = 1 << 28
@@ -67,9 +67,9 @@ def _files(path: Path, visited: set[Path]) -> Iterator[Path]:
     if path.resolve() in visited:
         return
     visited.add(path.resolve())
-    left_out = {path / "__pycache__", *RunFolder(path).written()}
+    left_out = {path / "__pycache__", *Folder(path).written()}
     for child in sorted(path.iterdir()):
-        if child.name.startswith(".") or child in left_out or RunFolder(child).checkpoint.exists():
+        if child.name.startswith(".") or child in left_out or Folder(child).checkpoint.exists():
             continue
         # A pipe would block. A broken link is kept, so that reading it says what is missing.
         if child.is_file() or child.is_dir() or not child.exists():

@@ -111,11 +111,8 @@ def _hidden_units(
         total += tl.load(bias + expert * width + columns, is_column, other=0).to(tl.float32)[None, :]
 
     units = block * UNITS + tl.arange(0, UNITS)
-    row, unit, inside = (
-        rows.to(tl.int64)[:, None],
-        units[None, :],
-        is_row[:, None] & (units < d_hidden)[None, :],
-    )
+    row, unit = rows.to(tl.int64)[:, None], units[None, :]
+    inside = is_row[:, None] & (units < d_hidden)[None, :]
     if GATED:
         total, up = tl.split(tl.reshape(total, (ROWS, UNITS, 2)))
     value, _ = activate(total, ACTIVATION)
@@ -172,10 +169,8 @@ def _hidden_gradients(
     quarters = _halves(left) + _halves(right)
     for quarter in tl.static_range(4):
         unit = block * COLUMNS + quarter * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]
-        places, inside = (
-            row * (2 * d_hidden if GATED else d_hidden) + unit,
-            is_row[:, None] & (unit < d_hidden),
-        )
+        places = row * (2 * d_hidden if GATED else d_hidden) + unit
+        inside = is_row[:, None] & (unit < d_hidden)
         grad_hidden = gate * quarters[quarter]
         value, slope = activate(tl.load(preactivations + places, inside, other=0).to(tl.float32), ACTIVATION)
         if GATED:

@@ -1,0 +1,39 @@
+"""What every command prints with. Users' text stays text in it."""
+
+import unicodedata
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+_TEXT_DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out the characters that a terminal would obey."""
+
+    def is_control(character: str) -> bool:
+        return (
+            unicodedata.category(character) in ("Cc", "Cs")
+            or unicodedata.bidirectional(character) in _TEXT_DIRECTION_CONTROLS
+        )
+
+    return "".join(ascii(c)[1:-1] if is_control(c) and c not in keep else c for c in text)
+
+
+def plain_console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=stderr)
+
+
+def table(label: str, *others: str | Column) -> Table:
+    columns = (
+        Column(other, justify="right", no_wrap=True) if isinstance(other, str) else other for other in others
+    )
+    return Table(
+        Column(label, overflow="fold"),
+        *columns,
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )

@@ -5,6 +5,9 @@ INSTALLED := .venv/installed
 # One thread in each worker, or their pools would fight for the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
+# Every process that the tests start would compile its sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-exhaustive lint
 
 demo: $(INSTALLED)

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -11,6 +12,7 @@ from tests.runs import PROSE, TINY
 from turnout import _library as library
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+gc.set_threshold(50_000)  # walking the libraries' objects would take a tenth of the time
 VARIANTS = library.runnable_variants()
 
 settings.register_profile(
@@ -87,7 +89,7 @@ def _backend_fixture(*names):
 
 # Each also gives the native back end, in every variant that this processor runs.
 backend = _backend_fixture("reference", "torch", pytest.param("triton", marks=pytest.mark.slow))
-kernel = _backend_fixture("triton")
+kernel = _backend_fixture(pytest.param("triton", marks=pytest.mark.slow))
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Real gloo processes on loopback. They stay up between tests, because each takes seconds to start."""
+"""Real gloo processes on loopback. They stay up between tests."""
 
 import multiprocessing
 import os
@@ -13,6 +13,9 @@ import torch.distributed as dist
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 TIME_OUT = 240
+# Its processes start with these loaded, which would take each of them seconds.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["turnout.cli", "turnout.train.run", "turnout.report.page", "pytest"])
 
 
 def _serve(store, size, rank, pipe):
@@ -31,10 +34,9 @@ def _serve(store, size, rank, pipe):
 
 class Pool:
     def __init__(self, store, size):
-        context = multiprocessing.get_context("spawn")
-        self.pipes, ends = zip(*(context.Pipe() for _ in range(size)), strict=True)
+        self.pipes, ends = zip(*(FORKS.Pipe() for _ in range(size)), strict=True)
         self.processes = [
-            context.Process(target=_serve, args=(store, size, rank, end), daemon=True)
+            FORKS.Process(target=_serve, args=(store, size, rank, end), daemon=True)
             for rank, end in enumerate(ends)
         ]
         for process, end in zip(self.processes, ends, strict=True):

@@ -1,6 +1,5 @@
 """Commands that are killed, interrupted or out of disk. The last good state must survive."""
 
-import multiprocessing
 import os
 import random
 import resource
@@ -12,14 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.ranks import FORKS
 from tests.runs import error_of, metrics, tensors, train, turnout, untimed
 from turnout.train.checkpoint import Checkpoint
 
 STEPS = ("--steps", 40, "--save-every", 1)
 NEW = ("train", "prose.txt", "--config", "tiny.toml", "--out", "broken", *STEPS)
 RESUME = ("train", "--out", "broken", "--resume")
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["turnout.train.run", "turnout.report.page", "torch._dynamo", __name__])
 
 
 def _command(folder, arguments, largest_file):
@@ -51,6 +49,7 @@ def assert_ends_as_the_unbroken_run(workspace):
     assert sorted(one.name for one in broken.iterdir()) == sorted(one.name for one in whole.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signals", [[signal.SIGKILL], [signal.SIGINT], [signal.SIGINT] * 2], ids=str)
 def test_a_run_that_is_stopped_at_random_moments_and_in_saves(workspace, signals):
     chance, saved, folder = random.Random(0), 0, workspace / "broken"

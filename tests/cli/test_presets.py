@@ -62,7 +62,7 @@ def test_it_learns_resumes_bit_for_bit_and_generates(workspace, capsys, flags):
     weights = [t for name, t in tensors(whole).items() if name.endswith(".exp_avg")]
     assert summary["total_parameters"] == sum(map(torch.numel, weights))
     assert all(t.any() for name, t in tensors(whole).items() if name.endswith("selection_bias"))
-    assert turnout("generate", "whole", "Train", "--dtype", "bfloat16") == 0
+    assert turnout("generate", "whole", "Train", "--dtype", "bfloat16", "--max-tokens", 24) == 0
 
 
 def test_flags_win_over_a_preset_and_its_widths_follow_the_depth(workspace):

@@ -47,6 +47,7 @@ def assert_same_metrics(actual, expected):
             assert ours.get(key, 0) == pytest.approx(theirs.get(key, 0), rel=1e-4), (ours["step"], key)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_does_and_the_result_opens_in_one(workspace, capsys):
     flags = ("--steps", 20, "--batch-size", 3, "--accumulate", 2)
     assert train("one", *flags) == 0

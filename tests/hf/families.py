@@ -29,11 +29,12 @@ _SIZES = {
     0: "first_k_dense_replace num_dense_layers moe_layer_start_index pad_token_id",
     1: "topk_group n_groups mamba_n_groups bos_token_id",
     3: "eos_token_id",
-    4: "linear_num_key_heads linear_num_value_heads mamba_num_heads mamba_n_heads index_n_heads",
+    4: "linear_num_key_heads linear_num_value_heads mamba_num_heads mamba_n_heads index_n_heads "
+    "linear_num_heads",
     8: "qk_rope_head_dim qk_nope_head_dim mamba_d_state ssm_state_size chunk_size mamba_chunk_size "
     "hidden_size_per_layer_input",
     16: "head_dim v_head_dim kv_lora_rank q_lora_rank d_kv linear_key_head_dim linear_value_head_dim "
-    "mamba_head_dim mamba_d_head index_head_dim",
+    "mamba_head_dim mamba_d_head index_head_dim linear_head_dim",
     24: "intermediate_size moe_intermediate_size d_ff shared_expert_intermediate_size "
     "shared_intermediate_size "
     "moe_shared_expert_intermediate_size expert_ffn_hidden_size ffn_hidden_size dense_intermediate_size",

@@ -126,6 +126,7 @@ def test_checkpointing_is_covered_or_refused():
         call(model, TOKENS, MASK)
 
 
+@pytest.mark.slow
 def test_a_model_compiled_first_is_replayed(fresh_compiler):
     model = tiny_model("mixtral")
     model.set_experts_implementation("turnout")

@@ -102,7 +102,11 @@ def test_an_unknown_variant_is_refused(monkeypatch, reload_library):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("native", torch.float32), ("native", torch.bfloat16), ("triton", torch.bfloat16)],
+    [
+        ("native", torch.float32),
+        ("native", torch.bfloat16),
+        pytest.param("triton", torch.bfloat16, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_opcheck(name, dtype):

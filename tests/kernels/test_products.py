@@ -18,6 +18,7 @@ def test_random_maps(variant, problem):
     assert_right("native", problem)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(problem=linear_maps(widest=133, most_rows=210))  # the interpreter is slow
 def test_random_maps_in_triton(problem):

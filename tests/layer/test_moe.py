@@ -65,7 +65,7 @@ def test_two_layer_experts_with_biases_have_the_known_size():
     assert sum(parameter.numel() for parameter in layer.parameters()) == 33_792
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_compilation_for_even_collapsed_and_idle_routing(fresh_compiler, compiler):
     layer, counter = steered(4, 2), CompileCounterWithBackend(compiler)
     compiled = torch.compile(layer, fullgraph=True, backend=counter)

@@ -97,6 +97,7 @@ def test_the_watchers_notice(wait):
         wait(torch.empty(3, device="meta"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_every_form_compiles_whole(fresh_compiler, form):
     layer = new_layer(form, "cuda" if torch.cuda.is_available() else "cpu").eval()

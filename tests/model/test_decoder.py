@@ -170,7 +170,7 @@ def test_mtp_targets_stop_at_the_end_of_a_document_and_at_padding():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@pytest.mark.parametrize("how", ["checkpointed", "compiled"])
+@pytest.mark.parametrize("how", ["checkpointed", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_checkpointing_and_compiling_change_nothing(how):
     settings = EVERYTHING | {"stream_mixing": "doubly_stochastic", "mtp_modules": 1}
     model, tokens = small_decoder(**settings), torch.randint(VOCABULARY, (2, 12))

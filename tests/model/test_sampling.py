@@ -76,6 +76,7 @@ def test_drafts_and_checks_see_what_a_whole_pass_sees(mixer, monkeypatch):
     assert sampler.speculation.tokens_per_pass == pytest.approx(40 / len(checks))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_speculation_keeps_the_distribution():
     model = small_decoder(vocabulary=3, depth=1, dense_layers=1, mtp_modules=2)

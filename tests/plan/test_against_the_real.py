@@ -96,6 +96,7 @@ def test_a_preset_has_the_planned_parameters_and_cache(preset):
     assert plan.caches["own"].bytes == cache.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "config"), [("Mixtral 8x7B", "MixtralConfig"), ("DeepSeek-V3", "DeepseekV3Config")]
 )

@@ -47,6 +47,7 @@ def test_it_converges_to_the_geometric_or_the_arithmetic_mean(divergence):
     assert (sampled - means[divergence]).abs().max() < 0.04
 
 
+@pytest.mark.slow
 def test_two_specialists_become_a_student_that_beats_each_on_the_other_s_domain(workspace, capsys):
     (workspace / "sums.txt").write_text("".join(f"{n % 9}+{n % 5}={n % 9 + n % 5}; " for n in range(900)))
     train("prose", "--steps", 80)

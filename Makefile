@@ -2,10 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # One thread in each worker, or their pools would fight for the cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-# Every process that the tests start would compile its sources again.
+# Python compiles and keeps only the modules that run, which spares the install a minute or two.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-exhaustive lint
@@ -31,6 +32,6 @@ lint: $(INSTALLED)
 # Python sources are used where they lie. A change to the kernel's builds it again.
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) torch
+	$(INSTALL) --editable '.[dev]'
 	touch $@

@@ -25,6 +25,14 @@ decay_share = 0.0
 warmup_steps = 0
 """
 TRAIN = ("train", "prose.txt", "--config", "small.toml", "--depth", 2)
+OTHER_FLAGS = [
+    ("--router", "gshard", "--capacity-factor", 1, "--activation-checkpointing"),
+    ("--router", "noisy_top_k"),
+    ("--product-format", "mxfp8"),
+    ("--activation-checkpointing", "--preset", "motif-3", "--dtype", "bfloat16"),
+    ("--preset", "deepseek-v3", "--router", "top_k"),
+    ("--balancer", "quantile", "--dtype", "bfloat16"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -40,12 +48,7 @@ def settings(folder):
     "flags",
     [
         *(("--preset", name) for name in PRESETS),
-        ("--router", "gshard", "--capacity-factor", 1, "--activation-checkpointing"),
-        ("--router", "noisy_top_k"),
-        ("--product-format", "mxfp8"),
-        ("--activation-checkpointing", "--preset", "motif-3", "--dtype", "bfloat16"),
-        ("--preset", "deepseek-v3", "--router", "top_k"),
-        ("--balancer", "quantile", "--dtype", "bfloat16"),
+        *(pytest.param(flags, marks=pytest.mark.slow) for flags in OTHER_FLAGS),
     ],
     ids=lambda flags: str(flags[1]),
 )

@@ -59,6 +59,7 @@ def test_a_dense_run_is_upcycled_and_trained_on(activation, workspace, capsys):
     assert not torch.equal(w_in[0], w_in[2])
 
 
+@pytest.mark.filterwarnings("error:`gradient_checkpointing:FutureWarning")
 def test_a_transformers_model_trains_in_balance_resumes_and_exports(workspace, capsys):
     saved_dense("llama", tie_word_embeddings=True)
     json_of(capsys, "upcycle", "dense", "--out", "sparse")

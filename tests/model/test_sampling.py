@@ -37,7 +37,7 @@ def test_temperature_and_top_p(temperature, top_p, expected):
     assert first.tolist() == second.flip(0).tolist() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("drafts", [1, 3])
+@pytest.mark.parametrize("drafts", [pytest.param(1, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize(
     "settings",
     [*({"preset": name} for name in ("deepseek-v3", "motif-3", "hybrid")), {"mixers": ["latent", "mamba2"]}],

@@ -213,6 +213,7 @@ def test_the_additions_in_contributing_work():
 STAND_INS = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": "sparse_model",
     "HuggingFaceTB/SmolLM2-135M": "dense_model",
+    "audit adapter": "audit sparse_model",
     "900MB": "30%",
     "benchmarks/": f"{ROOT}/benchmarks/",
     "tinyshakespeare.txt": "notes.txt",
@@ -225,19 +226,15 @@ SHORTER = {
     "compress": "--context 32 --max-tokens 256 --eval-tokens 64",
     "generate": "--max-tokens 4",
 }
+WITH_COMMANDS = [
+    page.relative_to(ROOT).as_posix()
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if re.search("^turnout [a-z]+ ", page.read_text("utf-8"), re.MULTILINE)
+]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README",
-        *(
-            f"docs/{one}"
-            for one in ["training", "audit", "compression", "distillation", "planning", "model", "parallel"]
-        ),
-    ],
-)
+@pytest.mark.parametrize("page", WITH_COMMANDS)
 def test_a_page_s_commands_run(workspace, page):
     for name, family in (("sparse_model", "granitemoe"), ("before", "mixtral"), ("after", "mixtral")):
         saved_model(workspace / name, family, max_position_embeddings=512)
@@ -247,11 +244,9 @@ def test_a_page_s_commands_run(workspace, page):
         (workspace / name).write_text(PROSE, encoding="utf-8")
     (workspace / "chats.jsonl").write_text('{"text": "All aboard, please."}\n' * 30)
     (workspace / "router_log.csv").write_text("0.5,0.3,0.2\n0.1,0.2,0.7\n")
-    before = {"docs/planning": "turnout audit sparse_model notes.txt --out audit\n"}.get(page, "")
-    before += "turnout train notes.txt --out run\n" * (page in ("docs/model", "docs/parallel"))
-    script = before + "".join(
-        re.findall("```sh\n(.*?)```", (ROOT / f"{page}.md").read_text("utf-8"), re.DOTALL)
-    )
+    before = {"docs/planning.md": "turnout audit sparse_model notes.txt --out audit\n"}.get(page, "")
+    before += "turnout train notes.txt --out run\n" * (page in ("docs/model.md", "docs/parallel.md"))
+    script = before + "".join(re.findall("```sh\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
     for name, stand_in in STAND_INS.items():
         script = script.replace(name, stand_in)
     lines = [shlex.split(line, comments=True) for line in script.replace(" && ", "\n").splitlines()]

@@ -51,7 +51,9 @@ class Trainer:
         if isinstance(model, Decoder):
             model.activation_checkpointing = training.activation_checkpointing
         elif training.activation_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers has renamed it since 5.17.
+            enable = getattr(model, "activation_checkpointing_enable", None)
+            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
         for bank in model.modules():
             if isinstance(bank, ExpertBank):
                 bank.product_format = None if training.product_format == "none" else training.product_format

@@ -66,7 +66,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in ("formats", "model", "parallel", "plan", "routers"):
+    if name in ("formats", "hf", "model", "parallel", "plan", "routers"):
         return import_module(f"turnout.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'turnout' has no attribute {name!r}")

@@ -58,6 +58,15 @@ class Folder:
         return self.path / "compression.json"
 
     @property
+    def weights(self) -> Path:
+        """Of a model that no transformers config describes."""
+        return self.path / "turnout.safetensors"
+
+    @property
+    def description(self) -> Path:
+        return self.path / "turnout.json"
+
+    @property
     def audit_files(self) -> tuple[Path, ...]:
         return self.audit, self.sample, self.record, self.report
 
@@ -66,10 +75,17 @@ class Folder:
         return self.checkpoint, self.config, self.metrics, self.record, self.report
 
     def written(self) -> tuple[Path, ...]:
-        """The files that Turnout keeps here, if this is a run or an audit."""
+        """The files that Turnout keeps here, if this is a run, an audit or a plan."""
         if self.checkpoint.exists():
             return *self.run_files, self.transformers, *shard_folders(self.checkpoint)
-        return self.audit_files if self.audit.exists() and self.record.exists() else ()
+        if self.audit.exists() and self.record.exists():
+            return self.audit_files
+        return (self.plan, self.report) if self.plan.exists() and self.report.exists() else ()
+
+    def holds_model(self) -> bool:
+        """Of a run, of Turnout's or of transformers'."""
+        marks = (self.checkpoint, self.weights)
+        return any(map(Path.exists, marks)) or (self.config.exists() and any(self.path.glob("*.safetensors")))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

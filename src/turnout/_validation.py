@@ -18,9 +18,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
+class NewerFormatError(ValueError):
+    """The file is Turnout's, and a later version wrote it."""
+
+
 def _readable(number: int) -> int:
     if number != 1:
-        raise ValueError(f"this version of Turnout reads format 1, not {number}; upgrade Turnout")
+        raise NewerFormatError(f"this version of Turnout reads format 1, not {number}; upgrade Turnout")
     return number
 
 
@@ -41,7 +45,19 @@ def reading(source: object) -> Iterator[None]:
         if fault["type"] == "extra_forbidden":
             raise ValueError(f"{source}: unknown key {key!r}") from error
         message = fault["msg"].removeprefix("Value error, ")
-        raise ValueError(f"{source}: {key}: {message}" if key else f"{source}: {message}") from error
+        is_newer = isinstance(fault.get("ctx", {}).get("error"), NewerFormatError)
+        kind = NewerFormatError if is_newer else ValueError
+        raise kind(f"{source}: {key}: {message}" if key else f"{source}: {message}") from error
+
+
+def is_own_json(kind: type[BaseModel], path: Path) -> bool:
+    """Whether Turnout wrote it, and so may replace it. A later version's file is refused."""
+    try:
+        return "format" in read_json(kind, path).model_fields_set
+    except NewerFormatError:
+        raise
+    except (OSError, ValueError):
+        return False
 
 
 def read_json(kind: type[_Contents], path: str | PathLike[str]) -> _Contents:

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -135,8 +136,10 @@ def test_printed_audits_keep_their_coefficient_and_dtype(model, workspace, capsy
         json.loads((workspace / name).read_text())["source"]["own_loss"]["value"]
         for name in ("a.json", "b.json")
     ]
-    assert result["loss"]["a"] == pytest.approx(0.01 * own[0], rel=0.02)  # that is a mean over batches
-    assert result["loss"]["coefficient"] == pytest.approx(-0.009 * sum(own) / 2, rel=0.02)
+    assert result["weighted_loss"]["a"] == pytest.approx(
+        0.01 * own[0], rel=0.02
+    )  # that is a mean over batches
+    assert result["weighted_loss"]["coefficient"] == pytest.approx(-0.009 * sum(own) / 2, rel=0.02)
     assert "dtypes differ" in result["warnings"][0]
 
 
@@ -201,6 +204,10 @@ def test_an_adapter_and_a_device_map(model, workspace, capsys):
     result = json_of(capsys, "audit", "adapter", "docs.jsonl", "--device-map", "auto")
     assert [layer["counts"] for layer in result["layers"]] == [layer.counts for layer in seen.record().layers]
     assert json_of(capsys, "compare", "model", "adapter", "docs.jsonl")["changed_routes"] > 0
+    tokens = torch.tensor([[5, 6, 7]])
+    loaded, expected = load("adapter"), adapted(tokens).logits
+    with patch.object(torch.nn.utils.parametrize, "register_parametrization", side_effect=AssertionError):
+        torch.testing.assert_close(loaded(tokens).logits, expected)  # it builds no expert in a pass
 
 
 def test_two_models_on_the_same_text(model, workspace, capsys):
@@ -247,14 +254,18 @@ def test_what_cannot_be_audited_gets_one_line(model, workspace, capsys):
 def test_remote_code_runs_only_on_request(model, workspace, capsys, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(workspace / "modules"))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    (workspace / "model/own.py").write_text(
-        "from transformers import MixtralConfig, MixtralForCausalLM\n"
+    (workspace / "model/settings.py").write_text(
+        "from transformers import MixtralConfig\n"
         "open('ran', 'w').close()\n"
         "class Config(MixtralConfig):\n    model_type = 'own'\n"
+    )
+    (workspace / "model/own.py").write_text(
+        "from transformers import MixtralForCausalLM\n"
+        "from .settings import Config\n"
         "class Model(MixtralForCausalLM):\n    config_class = Config\n"
     )
     model.save_pretrained("model", save_original_format=False)
-    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    classes = {"AutoConfig": "settings.Config", "AutoModelForCausalLM": "own.Model"}
     edit_config(workspace / "model", model_type="own", auto_map=classes)
     assert "--trust-remote-code" in error_of(capsys, "audit", "model", "docs.jsonl")
     assert "--trust-remote-code" in error_of(
@@ -270,6 +281,7 @@ def test_remote_code_runs_only_on_request(model, workspace, capsys, monkeypatch)
     assert json_of(capsys, *training, "--init-from", "model", "--steps", "1")["step"] == 1
     assert "--trust-remote-code" in error_of(capsys, "train", "--out", "run", "--resume", "--steps", "2")
     assert json_of(capsys, *training, "--resume", "--steps", "2")["step"] == 2
+    assert {"own.py", "settings.py"} <= {file.name for file in (workspace / "run/transformers").iterdir()}
 
 
 def test_without_transformers_it_names_the_extra():

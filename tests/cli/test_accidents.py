@@ -104,3 +104,14 @@ def test_a_truncated_checkpoint_is_named_and_nothing_is_changed(workspace, capsy
     for command in (RESUME, ("generate", "broken", "Go"), ("audit", "broken"), ("plan", "broken")):
         assert "checkpoint.safetensors is damaged" in error_of(capsys, *command)
     assert {one: one.read_bytes() for one in path.parent.iterdir()} == before
+
+
+def test_a_compression_that_is_terminated_leaves_nothing(workspace):
+    assert train("run", "--steps", 1) == 0
+    before = sorted(workspace.rglob("*"))
+    process = started("compress", "run", "prose.txt", "--bits", "int4", "--out", "small")
+    while not any(workspace.glob(".small.work.partial/*/batch-0.safetensors")):
+        assert process.is_alive()
+    process.terminate()
+    assert status_of(process) == 128 + signal.SIGTERM
+    assert sorted(workspace.rglob("*")) == before

@@ -69,9 +69,7 @@ def test_the_figures_are_those_of_the_saved_model(workspace, capsys):
         "1MiB",
     )
     result, child = compress(capsys, "parent", *flags), library.load("small")
-    windows = torch.from_numpy(library.load_tokenizer("small").encode(PROSE[500:532])[:32].astype(int)).view(
-        2, 16
-    )
+    windows = torch.tensor(library.load_tokenizer("small").encode(PROSE[500:532])[:32]).view(2, 16)
     ours, theirs = (call(model, windows).detach()[:, :-1].log_softmax(-1) for model in (child, parent))
     after, file = result["after"], (workspace / "small/turnout.safetensors").read_bytes()
     assert after["perplexity"] == pytest.approx(

@@ -68,7 +68,7 @@ def test_a_trained_tokenizer_and_a_narrow_dtype_go_along(workspace, capsys):
     ]
     ours, tokenizer = load("run"), load_tokenizer("run")
     theirs, exported = AutoModelForCausalLM.from_pretrained("hf"), AutoTokenizer.from_pretrained("hf")
-    assert exported.encode(TEXT) == tokenizer.encode(TEXT).tolist()
+    assert exported.encode(TEXT) == tokenizer.encode(TEXT)
     assert exported.eos_token_id == tokenizer.end_of_document
     assert theirs.dtype == torch.bfloat16
     bias = ours.blocks[1].ffn.router.selection_bias

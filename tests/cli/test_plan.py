@@ -158,3 +158,10 @@ def test_the_page_draws_its_curves_and_a_name_stays_text(workspace):
     with opened(workspace / "plan/report.html") as page:
         assert page.locator("h1").inner_text() == name
         assert page.locator(".chart .main-svg").count() >= page.locator(".chart").count() == 7
+
+
+def test_a_folder_with_a_published_model_s_name(workspace, capsys):
+    first, again = (json_of(capsys, "plan", "kimi-k3", "--out", "kimi-k3") for _ in range(2))
+    assert first == again
+    assert train("deepseek-v3", "--steps", 1) == turnout("plan", "deepseek-v3") == 0
+    assert "and not the published DeepSeek-V3" in capsys.readouterr().err

@@ -1,13 +1,16 @@
 import json
 import math
+import re
 import signal
 import subprocess
 import sys
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from tests.runs import PROSE, metrics, tensors, train, turnout, untimed
+from tests.hf.families import byte_tokenizer
+from tests.runs import PROSE, error_of, json_of, metrics, tensors, train, turnout, untimed
 from turnout import Record
 from turnout.train.checkpoint import Checkpoint
 from turnout.train.folder import RunFolder
@@ -232,3 +235,49 @@ def test_a_sigterm_that_follows_a_failure_lets_it_be_named(workspace):
     """
     job = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (job.returncode, job.stderr.endswith("'lost'\n")) == (1, True), job.stderr
+
+
+def test_overwriting_takes_nothing_that_the_run_did_not_write(workspace, capsys):
+    arguments = ("train", "prose.txt", "--config", "tiny.toml", "--steps", 1, "--overwrite", "--out")
+    (workspace / "theirs").mkdir()
+    save_file({"weight": torch.ones(1)}, workspace / "theirs/checkpoint.safetensors")
+    assert "is not a run, but holds checkpoint.safetensors" in error_of(capsys, *arguments, "theirs")
+    assert list(tensors(workspace / "theirs")) == ["weight"]
+
+    assert turnout(*arguments, "run") == 0
+    (workspace / "run/transformers").mkdir()
+    assert "transformers may not be the run's" in error_of(capsys, *arguments, "run")
+    (workspace / "run/transformers").rmdir()
+    (workspace / "run/checkpoint.safetensors").write_bytes(b"damaged")
+    assert turnout(*arguments, "run") == 0
+
+
+@pytest.mark.parametrize("name", ["record.json", "metrics.jsonl"])
+def test_resuming_says_how_to_get_past_a_damaged_file(workspace, capsys, name):
+    assert train("run", "--steps", 2) == 0
+    (workspace / "run" / name).write_text("{\n")
+    assert turnout("train", "--out", "run", "--resume", "--steps", 3) == 1
+    assert re.search(f"{name}.*delete that file", capsys.readouterr().err)
+    (workspace / "run" / name).unlink()
+    assert json_of(capsys, "train", "--out", "run", "--resume", "--steps", 3)["step"] == 3
+
+
+def test_a_run_without_its_checkpoint_is_named(workspace, capsys):
+    assert train("run", "--steps", 1) == 0
+    (workspace / "run/checkpoint.safetensors").unlink()
+    assert "its model is the checkpoint.safetensors" in error_of(capsys, "generate", "run", "a")
+
+
+def test_a_tokenizer_s_code_runs_only_on_request(workspace, capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(workspace / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("builtins.input", lambda prompt: "y")
+    byte_tokenizer().save_pretrained("own")
+    (workspace / "own/words.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\nclass Words(PreTrainedTokenizerFast): pass\n"
+    )
+    settings = {"tokenizer_class": "Words", "auto_map": {"AutoTokenizer": [None, "words.Words"]}}
+    (workspace / "own/tokenizer_config.json").write_text(json.dumps(settings))
+    assert train("run", "--steps", 1, "--tokenizer", "own") == 1
+    assert "custom code" in capsys.readouterr().err
+    assert train("run", "--steps", 1, "--tokenizer", "own", "--trust-remote-code") == 0

@@ -23,8 +23,12 @@ def test_moved_tokens_are_not_confidence():
 def test_a_coefficient_is_no_change_in_routing():
     record = record_of(two_way(*[0.9] * 4))
     result = compare(weighted(record, 0.01), weighted(record, 0.001))
-    assert (result.loss.a, result.loss.b, result.loss.coefficient) == pytest.approx((0.018, 0.0018, -0.0162))
-    assert (result.loss.moved_tokens, result.loss.confidence, result.warnings) == (0, 0, [])
+    assert (
+        result.weighted_loss.a,
+        result.weighted_loss.b,
+        result.weighted_loss.coefficient,
+    ) == pytest.approx((0.018, 0.0018, -0.0162))
+    assert (result.weighted_loss.moved_tokens, result.weighted_loss.confidence, result.warnings) == (0, 0, [])
 
 
 @pytest.mark.parametrize("scope", ["sequence", "micro_batch", "global"])
@@ -38,7 +42,7 @@ def test_the_causes_add_up_to_the_change_in_the_real_loss(scope):
 
     (before, a), (after, b) = step(0.01, "sequence"), step(0.03, scope)
     result = compare(a, b)
-    causes = result.loss.model_dump(include={"moved_tokens", "confidence", "coefficient", "scope"})
+    causes = result.weighted_loss.model_dump(include={"moved_tokens", "confidence", "coefficient", "scope"})
     assert sum(causes.values()) == pytest.approx(after - before, rel=1e-5)
     assert any("scopes differ" in warning for warning in result.warnings) == (scope != "sequence")
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import turnout
 from tests.kernels.problems import relative_error
 from tests.release.samples import MODELS, logits
-from tests.runs import json_of, metrics
+from tests.runs import error_of, json_of, metrics
 from turnout.plan import Plan
 
 SAVED = Path(__file__).with_name("format_1")
@@ -116,3 +116,14 @@ def test_a_later_format_asks_for_an_upgrade(name, key, open_it):
         path.write_text(from_the_future(path.read_text(encoding="utf-8")), encoding="utf-8")
     with pytest.raises(ValueError, match=f"{path.name}: .*reads format 1, not 2; upgrade Turnout"):
         open_it(path.parent if open_it in (turnout.load, report) else path)
+
+
+@pytest.mark.parametrize("command", ["plan", "audit"])
+def test_a_later_format_is_not_replaced(command, capsys):
+    path = Path(command, f"{command}.json")
+    path.write_text(from_the_future(path.read_text(encoding="utf-8")), encoding="utf-8")
+    assert "upgrade Turnout" in error_of(capsys, command, "run", "--out", command)
+
+
+def test_routes_are_not_taken_for_a_log(capsys):
+    assert "Turnout's routes" in error_of(capsys, "score", "routes.safetensors", "--top-k", 1)

@@ -10,6 +10,7 @@ import typer
 
 from turnout.cli.app import app
 from turnout.observe.watching import Seen
+from turnout.saved.tokenizers import ListTokenizer
 
 PINNED = Path(__file__).with_name("surface.txt")
 REFERENCE = (Path(__file__).parents[2] / "docs/reference.md").read_text(encoding="utf-8")
@@ -17,6 +18,7 @@ MODULES = [
     "turnout",
     *(f"turnout.{one}" for one in ("formats", "hf", "model", "parallel", "plan", "routers")),
 ]
+RESULTS = {"turnout.watch": Seen, "turnout.load_tokenizer": ListTokenizer}  # these have the members
 COMMANDS = typer.main.get_command(app).commands
 MEMBERS = {
     name: re.findall(r"`(\w+)`", members)
@@ -40,7 +42,7 @@ def surface():
     for name, members in sorted(MEMBERS.items()):
         yield described(name, thing := resolve_name(name))
         for member in members:
-            yield described(f"{name}.{member}", getattr(Seen if name == "turnout.watch" else thing, member))
+            yield described(f"{name}.{member}", getattr(RESULTS.get(name, thing), member))
     for name, command in sorted(COMMANDS.items()):
         for flag in command.params:
             hint = inspect.signature(command.callback).parameters[flag.name].annotation

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import turnout
 from tests.hf.families import call, saved_model
 from tests.kernels.problems import relative_error
-from tests.runs import json_of, train
+from tests.runs import error_of, json_of, train
+from turnout import load_tokenizer, parallel, quantize
 from turnout.saved.folders import save_checked
 from turnout.saved.models import Loading
 from turnout.train.loading import open_model
@@ -144,3 +145,27 @@ def test_experts_stay_on_the_cpu_while_the_rest_runs_on_another_device(workspace
     y = layer.experts(*(one.to(device) for one in inputs))
     assert y.device.type == device
     assert torch.equal(y.cpu(), turnout.load("run").blocks[0].ffn.experts(*inputs))
+
+
+def test_the_tokenizer_gives_lists_and_takes_any_integers(workspace):
+    assert train("run", "--steps", 1) == 0
+    tokenizer = load_tokenizer("run")
+    tokens = [*tokenizer.encode("hé"), tokenizer.end_of_document]
+    assert tokenizer.opening + tokenizer.encode("hé") == [104, 195, 169]
+    for given in (tokens, torch.tensor(tokens), torch.tensor(tokens).numpy()):
+        assert tokenizer.decode(given) == "hé<|end_of_document|>"
+
+
+def test_a_quantised_model_says_how_it_can_be_saved(workspace):
+    model = quantize(saved_model(workspace / "model"))
+    with pytest.raises(ValueError, match="`turnout compress` writes"):
+        model.save_pretrained("half")
+    with pytest.raises(TypeError, match="`turnout compress` writes"):
+        parallel.save("half", model)
+    assert not (workspace / "half").exists()
+
+
+def test_an_adapter_names_the_base_that_it_cannot_find(workspace, capsys):
+    (workspace / "adapter").mkdir()
+    (workspace / "adapter/adapter_config.json").write_text('{"base_model_name_or_path": "moved"}')
+    assert "adapter adapts moved, its base_model_name_or_path" in error_of(capsys, "generate", "adapter", "a")

@@ -117,3 +117,12 @@ def test_every_run_reaches_its_learning_rate(steps, warmup_steps, decay_share):
 def test_the_schedule_rises_holds_and_falls():
     config = TrainingConfig(steps=10, warmup_steps=2, decay_share=0.4, learning_rate=1.0)
     assert [config.learning_rate_at(step) for step in range(1, 11)] == [0.5, *[1] * 6, 0.75, 0.5, 0.25]
+
+
+def test_plans_and_models_in_a_folder_are_not_text(tmp_path):
+    written = ["p/plan.json", "p/report.html", "small/turnout.safetensors", "small/report.html"]
+    for name in [*written, "hf/config.json", "hf/model.safetensors", "notes/plan.json"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (domain,) = find_domains([tmp_path])
+    assert ["".join(document) for document in domain.documents()] == ["notes/plan.json"]

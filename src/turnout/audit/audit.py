@@ -3,13 +3,12 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
 from turnout._files import nearest_folder, write_text
 from turnout._folder import Folder
-from turnout._validation import FormatNumber, read_json
+from turnout._validation import FormatNumber, is_own_json, read_json
 from turnout.audit.sample import Sample
 from turnout.record.judgement import Judgement
 from turnout.record.record import Record
@@ -76,14 +75,7 @@ def check_free_for_audit(folder: Folder) -> None:
     if folder.checkpoint.exists():
         raise FileExistsError(f"{folder.path} holds a run, whose record would be lost: pass another --out")
     found = [file for file in (*folder.audit_files, folder.metrics) if file.exists()]
-    if found and not _is_ours(folder.audit):
+    if found and not is_own_json(Source, folder.audit):
         raise FileExistsError(
             f"{folder.path} is not an audit, but holds {found[0].name}: move it, or pass another --out"
         )
-
-
-def _is_ours(path: Path) -> bool:
-    try:
-        return "format" in read_json(Source, path).model_fields_set
-    except (OSError, ValueError):
-        return False

@@ -1,6 +1,5 @@
 """`Subject`: a saved model as an audit runs it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from turnout.model.running import device_of
 from turnout.observe.layers import find_layers
 from turnout.saved.families import TransformersFamily
 from turnout.saved.models import Loading
+from turnout.saved.tokenizers import ListTokenizer
 from turnout.train.loading import open_model
 
 
@@ -28,7 +28,8 @@ class Subject:
         saved = open_model(name, replace(loading, needs_head=False))
         saved.check_sparse()
         self.name, self.family, self.load, self.settings = name, saved.family, saved.load, saved.run
-        self.opening, self.decode = list(saved.family.tokenizer.opening), saved.family.tokenizer.decode
+        tokenizer = ListTokenizer(saved.family.tokenizer)
+        self.opening, self.encode, self.decode = tokenizer.opening, tokenizer.encode, tokenizer.decode
         self._pretrained = saved.family.pretrained if isinstance(saved.family, TransformersFamily) else None
         self.can_pad, self._has_own_loss = True, False
         if self._pretrained:
@@ -40,9 +41,6 @@ class Subject:
             coefficient = getattr(config.get_text_config(), "router_aux_loss_coef", None)
             if self._has_own_loss and coefficient and not saved.run:
                 self.settings = {"coefficient": float(coefficient), "convention": "transformers"}
-
-    def encode(self, text: str) -> Sequence[int]:
-        return self.family.tokenizer.encode(text).tolist()
 
     def run(
         self, model: nn.Module, tokens: Int64[Tensor, "batch length"], mask: Bool[Tensor, "batch length"]

@@ -8,9 +8,10 @@ from typer import Option
 
 from turnout._units import parse_bytes, parse_count
 from turnout.cli import options
+from turnout.cli.signals import exit_on_sigterm
 
-Bits = Literal["4", "8", "mxfp8", "16"] | None
-_FORMATS: dict[str | None, Any] = {"4": "int4", "8": "int8", "mxfp8": "mxfp8", "16": None, None: None}
+Bits = Literal["4", "8", "16", "int4", "int8", "mxfp8"] | None
+_FORMATS: dict[str | None, Any] = {"4": "int4", "8": "int8", "16": None}
 _SEARCHED: Any = (None, "int8", "int4")
 _USUAL_CACHE_CONTEXT, _HEALING_TOKENS = 4096, 512
 
@@ -113,6 +114,7 @@ def compress(
     from turnout._files import check_new_folder, nearest_folder
 
     check_new_folder(out, model)
+    exit_on_sigterm()  # or gigabytes of calibration would stay behind, hidden
 
     from turnout.cli.progress import logged_stage
     from turnout.compress import compressing
@@ -132,12 +134,12 @@ def compress(
     cache_tokens = cache_context or min(_USUAL_CACHE_CONTEXT, family.longest_context or _USUAL_CACHE_CONTEXT)
     request: compressing.Even | compressing.Search
     if limits:
-        experts, dense = ([_FORMATS[one]] if one else _SEARCHED for one in (bits, dense_bits))
+        experts, dense = ([_format(one)] if one else _SEARCHED for one in (bits, dense_bits))
         request = compressing.Search(
             limits, Freedom(experts, dense, active_budget is not None, cache_tokens), rounds
         )
     else:
-        request = compressing.Even(keep_experts or 1, keep_width or 1, _FORMATS[bits], _FORMATS[dense_bits])
+        request = compressing.Even(keep_experts or 1, keep_width or 1, _format(bits), _format(dense_bits))
         compressing.check_even(source.skeleton(), request)
     samples = Samples.read(
         texts or [],
@@ -160,6 +162,10 @@ def compress(
     job = compressing.Job(request, saliency, healing if heal else None, cache_tokens, memory_bytes)
     outcome = compressing.compress(source, samples, job, out, logged_stage, write_compression_page)
     show_compression(outcome, out, as_json)
+
+
+def _format(bits: Bits) -> Any:
+    return _FORMATS.get(bits, bits)
 
 
 def _check_flags(shares: dict[str, float], searches: bool, quantises: bool, rounds: int) -> None:

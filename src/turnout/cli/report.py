@@ -18,6 +18,8 @@ def report(
     """Draw report.html again from a folder's files. A run may still be going."""
     from turnout._folder import Folder
 
+    if not folder.is_dir():
+        raise FileNotFoundError(f"there is no folder {folder}")
     files = Folder(folder)
     if files.compression.exists():
         _of_compression(folder, as_json)

@@ -1,6 +1,7 @@
 """Stopping a long command at a point from which its work can be saved."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +35,12 @@ def handlers_restored() -> Iterator[None]:
         yield
     finally:
         _restore(previous)
+
+
+def exit_on_sigterm() -> None:
+    """Unwind, as on Ctrl-C, so that the command cleans up."""
+    if signal.SIGTERM in _handlers():
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -133,12 +134,8 @@ def train(
     spread = Spread(expert_parallel, Record.load(placement) if placement else None)
     check_outside(out, *filter(None, [init_from]))
     origin = open_model(init_from, Loading("cpu", trust_remote_code=trust_remote_code)) if init_from else None
-    opened = (
-        resumed_run(folder, texts, overrides, spread, trust_remote_code=trust_remote_code)
-        if resume
-        else new_run(folder, texts, overrides, spread, overwrite=overwrite, origin=origin)
-    )
-    with opened as run:
+    begin = resumed_run if resume else partial(new_run, overwrite=overwrite, origin=origin)
+    with begin(folder, texts, overrides, spread, trust_remote_code=trust_remote_code) as run:
         description, first_step = run.description(), run.state.step + 1
         logs = tensorboard and run.is_first
         logging = board.logging_to(folder.tensorboard, first_step=first_step) if logs else nullcontext()

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from turnout._files import exclusively, new_folder, work_folder_of
+from turnout._folder import Folder
 from turnout._progress import Stage
 from turnout.compress.candidates import Freedom
 from turnout.compress.figures import figures, qualities
@@ -24,7 +25,7 @@ from turnout.compress.workshop import Workshop
 from turnout.formats.quantized import WeightFormat
 from turnout.model.running import device_of, dropping_nothing
 from turnout.saved.devices import memory_of
-from turnout.saved.folders import WEIGHTS, save_checked
+from turnout.saved.folders import save_checked
 from turnout.saved.models import SavedModel
 from turnout.surgery.changes import Changes
 from turnout.surgery.experts import expert_layers
@@ -208,7 +209,7 @@ def compress(
             changes, stacked = Changes.between(parent, child), ".experts."
             outcome = Outcome(
                 parent=source.name,
-                loads_in_transformers=not (draft / WEIGHTS).exists(),
+                loads_in_transformers=not Folder(draft).weights.exists(),
                 saliency=job.rule,
                 calibration_tokens=sum(batch.numel() for batch in samples.calibration),
                 held_out_tokens=len(text),

@@ -14,6 +14,7 @@ import transformers
 from accelerate import big_modeling
 from accelerate.hooks import remove_hook_from_module
 from transformers import GenerationConfig
+from transformers.dynamic_module_utils import custom_object_save
 
 from turnout.hf.layers import check_not_quantized
 from turnout.hf.opening import adapted_classes, adapter_settings, loader_for, open_config, open_tokenizer
@@ -41,7 +42,12 @@ class Pretrained:
         """An audit needs no head, which comes after all routing."""
         adapter = adapter_settings(name)
         base = str(adapter.get("base_model_name_or_path", name))
-        config = open_config(base, trust_remote_code)
+        try:
+            config = open_config(base, trust_remote_code)
+        except (OSError, ValueError) as error:
+            if adapter:
+                raise ValueError(f"{name} adapts {base}, its base_model_name_or_path: {error}") from error
+            raise
         check_not_quantized(config)
         loader = loader_for(config, adapted_classes(adapter, config) if adapter else [])
         with quietly(f"cannot build {base}"), torch.device("meta"):
@@ -126,6 +132,9 @@ class Pretrained:
         config = deepcopy(config)
         config.dtype, config.architectures = dtype, [type(self.skeleton).__name__]
         with quietly("cannot write the config and the tokenizer"):
+            if self.skeleton.is_remote_code():
+                folder.mkdir(exist_ok=True)
+                custom_object_save(self.skeleton, folder, config=config)
             for part in (config, self.tokenizer, self._generation_config()):
                 if part is not None:
                     part.save_pretrained(folder)

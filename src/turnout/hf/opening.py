@@ -73,6 +73,8 @@ def open_config(name: str, trust_remote_code: bool, limits: Mapping[str, int] | 
         settings = dict(transformers.PreTrainedConfig.get_config_dict(name)[0])
     _check_limits(settings, limits or {}, name)
     family = settings.get("model_type")
+    if family is None and settings.keys() >= {"model", "training"}:
+        raise FileNotFoundError(f"{name} has only a run's settings: its model is the checkpoint.safetensors")
     if family not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in settings):
         raise ValueError(
             f"{name} needs code of its own: read that code, then pass --trust-remote-code to run it "

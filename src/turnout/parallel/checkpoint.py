@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from turnout.formats.quantized import QuantizedTensor
 from turnout.observe.layers import unwrapped, without_wrappers
 from turnout.parallel.layout import Layout
 from turnout.parallel.ranks import Ranks
@@ -54,6 +55,10 @@ def save(
     for name, value in tensors.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"only tensors can be saved, and {name} is {type(value).__name__}")
+        if isinstance(value, QuantizedTensor):
+            raise TypeError(
+                f"{name} is quantised, and a checkpoint is not: `turnout compress` writes such models"
+            )
     own = {_OPTIMIZER_CLASS: type(optimizer).__name__} if optimizer else {}
     write_tensors(Path(path), tensors, {**(metadata or {}), **own}, ranks := Ranks(process_group))
     _warn_if_copies_differ(model, ranks)

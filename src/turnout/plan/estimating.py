@@ -2,10 +2,8 @@
 
 from collections import Counter
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from turnout._folder import Folder
 from turnout._validation import reading
 from turnout.plan import memory
 from turnout.plan.decoding import decoding, intensity, tokens_per_pass
@@ -47,7 +45,7 @@ def estimate(
     expert_parallel: int | None = None,
     hardware: Hardware | str = "h100",
     weight_format: WeightFormat = "bfloat16",
-    exchange_format: ExchangeFormat = "none",
+    exchange_format: ExchangeFormat | None = None,
     drop_rate: float = 0.001,
     acceptance: float = 0.85,
     trust_remote_code: bool = False,
@@ -72,7 +70,7 @@ def estimate(
             sizes of `DecoderConfig`. With a model, `num_experts` and `top_k` change it.
     """
     if isinstance(record, str | PathLike):
-        record = Record.load(Folder(Path(record)).record if Path(record).is_dir() else record)
+        record = Record.load(record)
     if hardware == "local":
         hardware = Hardware.measured(dtype=wide_format_beside(weight_format))
     records = [layer for layer in record.layers if layer.tokens] if record is not None else []
@@ -89,7 +87,7 @@ def estimate(
             tokens=1 << 40 if tokens is None else tokens,
             context=_USUAL_CONTEXT if context is None else context,
             weight_format=weight_format,
-            exchange_format=exchange_format,
+            exchange_format=exchange_format or "none",
             drop_rate=drop_rate,
             acceptance=acceptance,
             hardware=Hardware.named(hardware) if isinstance(hardware, str) else hardware,

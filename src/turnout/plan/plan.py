@@ -1,6 +1,5 @@
 """`Plan`: the answers, and their file."""
 
-from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Self
@@ -9,7 +8,7 @@ from pydantic import BaseModel, computed_field
 
 from turnout._files import nearest_folder, write_text
 from turnout._folder import Folder
-from turnout._validation import FormatNumber, read_json
+from turnout._validation import FormatNumber, is_own_json, read_json
 from turnout._version import __version__
 from turnout.plan.decoding import Decoding, Intensity
 from turnout.plan.load import Load
@@ -92,11 +91,8 @@ class Plan(BaseModel, frozen=True):
 def check_free_for_plan(folder: Folder) -> None:
     """An earlier plan may be replaced, and nothing else."""
     nearest_folder(folder.path)
-    if folder.plan.exists():
-        with suppress(ValueError):
-            Plan.load(folder.plan)
-            return
-    if found := [file for file in (folder.plan, folder.report) if file.exists()]:
+    found = [file for file in (folder.plan, folder.report) if file.exists()]
+    if found and not is_own_json(Plan, folder.plan):
         raise FileExistsError(
             f"{folder.path} is not a plan, but holds {found[0].name}: move it, or pass another --out"
         )

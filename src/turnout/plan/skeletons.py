@@ -15,7 +15,6 @@ from turnout.model.config import DecoderConfig
 from turnout.model.decoder import Decoder
 from turnout.observe.layers import WatchedLayer, unwrapped
 from turnout.plan.shape import MOST_EXPERTS, MOST_LAYERS, Attention, ExpertLayers, Shape
-from turnout.saved.folders import DESCRIPTION
 from turnout.saved.models import Loading
 from turnout.saved.tokenizers import tokenizer_named
 from turnout.surgery.caches import cache_growth
@@ -31,7 +30,8 @@ def model_shape(model: str | PathLike[str] | nn.Module, wide_format: str, trust_
         return _shape(unwrapped(model), type(unwrapped(model)).__name__, wide_format)
     if not isinstance(model, str | PathLike):
         raise TypeError(f"a model is a name, a path or a torch.nn.Module, got {type(model).__name__}")
-    if Folder(Path(name := fspath(model))).checkpoint.exists() or Path(name, DESCRIPTION).exists():
+    folder = Folder(Path(name := fspath(model)))
+    if folder.checkpoint.exists() or folder.description.exists():
         skeleton = open_model(name, Loading("cpu", trust_remote_code=trust_remote_code)).skeleton()
     else:
         from turnout.hf.opening import skeleton_of

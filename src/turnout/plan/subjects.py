@@ -1,9 +1,11 @@
 """What is being planned: a saved model, a published one, one yet to be trained, or bare numbers."""
 
+import warnings
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from turnout._folder import Folder
 from turnout._validation import reading
 from turnout.plan.frontier import FRONTIER, Published, published
 from turnout.plan.numbers import Numbers, flag_of
@@ -37,14 +39,16 @@ def shape_of(
     if preset:
         raise ValueError("a preset describes a new model: pass it or a model, and not both")
     routing = [given.pop(key, None) for key in _ROUTING]
-    if name is not None and not Path(name).exists():
-        if known := published(name):
+    if name is not None and (known := published(name)):
+        folder = Folder(Path(name))
+        if not (folder.config.exists() or folder.holds_model()):
             return _published_shape(known, given, value_bytes).with_routing(*routing)
-        if "/" not in name or name.lower().endswith(".json"):
-            raise FileNotFoundError(
-                f"there is no file or folder {name}. A model may also be a Hugging Face name, such as "
-                f"owner/model, or one of {', '.join(FRONTIER)}"
-            )
+        warnings.warn(f"this plans the model in ./{name}, and not the published {known.name}", stacklevel=1)
+    if name is not None and not Path(name).exists() and ("/" not in name or name.lower().endswith(".json")):
+        raise FileNotFoundError(
+            f"there is no file or folder {name}. A model may also be a Hugging Face name, such as "
+            f"owner/model, or one of {', '.join(FRONTIER)}"
+        )
     if given:
         raise ValueError(_refusal(name or "the model", next(iter(given))))
     from turnout.plan.skeletons import model_shape

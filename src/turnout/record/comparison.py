@@ -43,7 +43,7 @@ class LayerChange(BaseModel):
 class Comparison(BaseModel):
     """`score` and `changed_routes` are means over the layers."""
 
-    loss: Change
+    weighted_loss: Change
     score: Change
     changed_routes: float | None = None
     changed_in_any_layer: float | None = None
@@ -79,7 +79,9 @@ def compare(a: Record, b: Record) -> Comparison:
         coefficient=(new_weight - old_weight) * (old_score + new_score) / 2,
         scope=weight * ((new_score - score.b) - (old_score - score.a)),
     )
-    return Comparison(loss=loss, score=score, warnings=list(_differences(a, b, len(pairs))), layers=layers)
+    return Comparison(
+        weighted_loss=loss, score=score, warnings=list(_differences(a, b, len(pairs))), layers=layers
+    )
 
 
 def _applied_score(record: Record) -> float:

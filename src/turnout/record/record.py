@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import BaseModel, Field, NonNegativeInt, computed_field, model_validator
 
 from turnout._files import write_text
+from turnout._folder import Folder
 from turnout._validation import FormatNumber, read_json
 from turnout._version import __version__
 from turnout.record.conventions import CONVENTIONS, ConventionName, convention_named
@@ -168,6 +169,8 @@ class Record(BaseModel):
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Record":
+        """From its file, or from the folder of a run or an audit."""
+        path = Folder(Path(path)).record if Path(path).is_dir() else path
         record = read_json(cls, path)
         if "format" not in record.model_fields_set:
             raise ValueError(f"{path}: not a record, because it has no format number")

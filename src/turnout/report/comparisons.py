@@ -30,12 +30,12 @@ def show_comparison(result: Comparison, a: str, b: str) -> None:
             *(f"{value:.3f}" for value in (score.a, score.b)),
             *(f"{value:+z.3f}" for value in (score.moved_tokens, score.confidence)),
             "{:.2f} → {:.2f}".format(*layer.max_load),
-            *([] if layer.changed_routes is None else [percent(layer.changed_routes)]),
+            *([] if layer.changed_routes is None else [f"{layer.changed_routes:.1%}"]),
         )
     console.print(layers)
     console.print(f"\n{_sentence('The mean S', result.score)}")
-    if result.loss.a or result.loss.b:
-        console.print(_sentence("The loss, as the coefficient times S,", result.loss))
+    if result.weighted_loss.a or result.weighted_loss.b:
+        console.print(_sentence("The loss, as the coefficient times S,", result.weighted_loss))
     if not any(_is_visible(cause, layer.score) for layer in result.layers for cause in _CAUSES):
         console.print("No change in routing shows in any layer's S.")
     if result.changed_routes is not None and result.changed_in_any_layer is not None:

@@ -12,6 +12,7 @@ from typing import Literal, cast
 import torch
 from torch import Tensor, nn
 
+from turnout._folder import Folder
 from turnout._validation import FormatNumber, Settings, read_json
 from turnout._version import __version__
 from turnout.model.config import DecoderConfig
@@ -24,7 +25,6 @@ from turnout.surgery.changes import Changes, expert_shapes
 from turnout.surgery.quantizing import on_kernels
 from turnout.surgery.tensors import put, saved_tensors
 
-DESCRIPTION, WEIGHTS = "turnout.json", "turnout.safetensors"
 _PROBE_TOKENS, _LARGEST_ERROR = 64, 1e-3  # the same kernels run both, so it is nearly always 0
 
 
@@ -58,20 +58,24 @@ def open_folder(name: str, loading: Loading) -> SavedModel:
     return SavedModel(name, family, loading)
 
 
-def _description(folder: str) -> Description | None:
-    path = Path(folder, DESCRIPTION)
-    if not path.is_file():
-        if Path(folder, WEIGHTS).is_file():
-            raise FileNotFoundError(f"{folder} holds {WEIGHTS}, but not the {DESCRIPTION} that describes it")
-        return None
-    return read_json(Description, path)
+def _description(name: str) -> Description | None:
+    folder = Folder(Path(name))
+    description, weights = folder.description, folder.weights
+    if weights.is_file() and not description.is_file():
+        raise FileNotFoundError(
+            f"{name} holds {weights.name}, but not the {description.name} that describes it"
+        )
+    return read_json(Description, description) if description.is_file() else None
 
 
 def _described(
-    name: str, folder: str, family: Family, loading: Loading, description: Description
+    name: str, base: str, family: Family, loading: Loading, description: Description
 ) -> SavedModel:
-    if not (weights := Path(folder, WEIGHTS)).is_file():
-        raise FileNotFoundError(f"{folder} holds {DESCRIPTION}, but not the weights in {WEIGHTS}")
+    folder = Folder(Path(base))
+    if not (weights := folder.weights).is_file():
+        raise FileNotFoundError(
+            f"{base} holds {folder.description.name}, but not the weights in {weights.name}"
+        )
     return SavedModel(name, family, loading, description.changes, partial(read_weights, weights))
 
 
@@ -98,7 +102,7 @@ def save_checked(
     Without `for_transformers` the weights always go into Turnout's own file.
     """
     _save(folder, source.family, model, for_transformers)
-    in_one_file = (folder / WEIGHTS).exists()
+    in_one_file = Folder(folder).weights.exists()
     loading = replace(
         source.loading, dtype="auto", device_map=None if in_one_file else source.loading.device_map
     )
@@ -132,8 +136,8 @@ def _save(folder: Path, family: Family, model: nn.Module, for_transformers: bool
             family.save(folder, dtype)
             return
         family.save(folder, dtype)
-    write_weights(folder / WEIGHTS, model)
+    write_weights(Folder(folder).weights, model)
     description = Description.model_validate(
         {"dtype": str(dtype).removeprefix("torch."), "changes": changes, **own}
     )
-    (folder / DESCRIPTION).write_text(description.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    Folder(folder).description.write_text(description.model_dump_json(indent=1) + "\n", encoding="utf-8")

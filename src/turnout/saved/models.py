@@ -15,7 +15,7 @@ from turnout.saved.families import Family, TransformersFamily
 from turnout.saved.offloading import MappedFile, Offload, run_experts_on_cpu, stacked_names
 from turnout.surgery.changes import Changes
 from turnout.surgery.experts import expert_layers
-from turnout.surgery.quantizing import on_kernels
+from turnout.surgery.quantizing import on_kernels, unsavable_by_transformers
 from turnout.surgery.tensors import put
 
 
@@ -93,6 +93,12 @@ class SavedModel:
 
     def load(self) -> nn.Module:
         """In evaluation mode."""
+        model = self._load()
+        if hasattr(model, "peft_config") and not (self.changes.quantized or self.loading.offload):
+            _merge_into_experts(model)
+        return model
+
+    def _load(self) -> nn.Module:
         device, offload, family = self.loading.chosen_device, self.loading.offload, self.family
         if offload:
             self.check_sparse()
@@ -105,12 +111,12 @@ class SavedModel:
             else:
                 model = family.pretrained.load(device, self.loading.chosen_dtype, self.loading.device_map)
         if self.changes or offload or (isinstance(family, TransformersFamily) and _is_on_cpu(model)):
-            on_kernels(model)
+            on_kernels(unsavable_by_transformers(model) if self.changes else model)
         return (family.pretrained.adapted(model) if isinstance(family, TransformersFamily) else model).eval()
 
     def load_for_changing(self) -> nn.Module:
         """With any adapter merged in."""
-        model: Any = self.load()
+        model: Any = self._load()
         if any(parameter.is_meta for parameter in model.parameters()):
             raise ValueError(f"--device-map left part of {self.name} on disk, where it cannot be changed")
         if hasattr(model, "peft_config"):
@@ -134,6 +140,15 @@ class SavedModel:
             put(model, [name], tensor if name in on_disk else tensor.clone())
         run_experts_on_cpu(model, {name: files[places[name][0]] for name in on_disk})
         return model
+
+
+def _merge_into_experts(adapted: nn.Module) -> None:
+    """PEFT would build the same sums of all experts in every pass, which takes seconds for each token."""
+    from peft.tuners.lora import ParamWrapper
+
+    for wrapper in adapted.modules():
+        if isinstance(wrapper, ParamWrapper) and not wrapper.get_param().is_meta:
+            wrapper.merge()
 
 
 def _is_on_cpu(model: nn.Module) -> bool:

@@ -1,13 +1,16 @@
 """Text to token numbers and back: bytes, or a Hugging Face tokenizer."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
 
 from turnout._validation import Settings
+
+END_OF_DOCUMENT = "<|end_of_document|>"
 
 
 class SavedTokenizer(Settings):
@@ -40,7 +43,8 @@ class ByteTokenizer:
         return np.frombuffer(text.encode(), np.uint8)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return bytes(tokens).decode(errors="replace")
+        pieces = (END_OF_DOCUMENT.encode() if one == self.end_of_document else bytes([one]) for one in tokens)
+        return b"".join(pieces).decode(errors="replace")
 
     def pieces(self) -> dict[str, int]:
         return {}
@@ -100,11 +104,25 @@ class PretrainedTokenizer:
         return {piece: number for piece, number in self._tokenizer.get_vocab().items() if piece not in added}
 
 
+class ListTokenizer:
+    """A tokenizer as users get it. The others' narrow arrays would overflow in their hands."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.opening, self.end_of_document = list(tokenizer.opening), tokenizer.end_of_document
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text).tolist()
+
+    def decode(self, tokens: Iterable[SupportsIndex]) -> str:
+        return self._tokenizer.decode([operator.index(token) for token in tokens])
+
+
 def restore_tokenizer(saved: SavedTokenizer | None) -> Tokenizer:
     return ByteTokenizer() if saved is None else HuggingFaceTokenizer(saved)
 
 
-def tokenizer_named(name: str) -> Tokenizer:
+def tokenizer_named(name: str, trust_remote_code: bool = False) -> Tokenizer:
     """ "bytes", a Hugging Face name or folder, or a tokenizer.json."""
     if name == "bytes":
         return ByteTokenizer()
@@ -112,11 +130,12 @@ def tokenizer_named(name: str) -> Tokenizer:
         raise FileNotFoundError(f"the tokenizer {name} does not exist")
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    loaded: Any
     try:
-        is_file = Path(name).is_file()
-        loaded = (
-            PreTrainedTokenizerFast(tokenizer_file=name) if is_file else AutoTokenizer.from_pretrained(name)
-        )
+        if Path(name).is_file():
+            loaded = PreTrainedTokenizerFast(tokenizer_file=name)
+        else:
+            loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
         definition = loaded.backend_tokenizer.to_str()
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise ValueError(f"cannot load the tokenizer {name!r}: {error}") from error

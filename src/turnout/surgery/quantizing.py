@@ -67,7 +67,20 @@ def quantize(model: Model, *, experts: WeightFormat = "int4", dense: WeightForma
         changes += [(one.names, quantized.quantize(one.tensor, dense)) for one in dense_weights(model)]
     for names, tensor in changes:  # only now, so that a failure leaves the model whole
         put(model, names, tensor)
-    return on_kernels(model)
+    return on_kernels(unsavable_by_transformers(model))
+
+
+def unsavable_by_transformers(model: Model) -> Model:
+    """It would fail halfway, or write a folder that nothing can load."""
+    if hasattr(model, "save_pretrained") and not hasattr(model, "peft_config"):
+        vars(model)["save_pretrained"] = _refuse_to_save
+    return model
+
+
+def _refuse_to_save(*_: object, **__: object) -> None:
+    raise ValueError(
+        "transformers cannot save a quantised or unevenly pruned model: `turnout compress` writes those"
+    )
 
 
 def on_kernels(model: Model) -> Model:

@@ -21,8 +21,7 @@ from turnout.saved.weights import read_weights
 from turnout.surgery.changes import Changes
 from turnout.surgery.tensors import materialized
 from turnout.train.config import PretrainedSettings, RunConfig
-
-_KEY = "turnout"
+from turnout.train.folder import STATE_KEY
 
 
 class RunState(Settings):
@@ -40,7 +39,7 @@ class RunState(Settings):
 
 
 def save_checkpoint(path: Path, state: RunState, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    save(path, model, optimizer, metadata={_KEY: state.model_dump_json()})
+    save(path, model, optimizer, metadata={STATE_KEY: state.model_dump_json()})
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,10 @@ class Checkpoint:
         path = Folder(folder).checkpoint
         if not path.is_file():
             raise FileNotFoundError(f"{folder} is not a Turnout run: it holds no {path.name}")
-        if _KEY not in (metadata := Stored(path).metadata):
+        if STATE_KEY not in (metadata := Stored(path).metadata):
             raise ValueError(f"{path} was not written by `turnout train`")
         with reading(path):
-            return cls(path, RunState.model_validate_json(metadata[_KEY]))
+            return cls(path, RunState.model_validate_json(metadata[STATE_KEY]))
 
     def saved_model(self, name: str, loading: Loading) -> SavedModel:
         state, family = self.state, self.family(loading.trust_remote_code)

@@ -90,7 +90,7 @@ def _window_starts(
     sizes = np.array([len(tokens) - 1 for tokens in domains])
     bounds = np.cumsum([0, *-(-sizes // context)])  # each domain's first window, among those of all
     total = bounds[-1]
-    taken = total if max_tokens is None else min(total, math.ceil(total * (max_tokens / sizes.sum())))
+    taken = total if max_tokens is None else min(total, max(1, int(total) * max_tokens // int(sizes.sum())))
     chosen = ((np.arange(taken) + 0.5) * (total / taken)).astype(np.int64)
     parts = np.split(chosen, np.searchsorted(chosen, bounds[1:-1]))
     return [(part - first) * context for part, first in zip(parts, bounds[:-1], strict=True)]

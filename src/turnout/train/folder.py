@@ -1,32 +1,51 @@
 """The folder of a run, and the care that nothing in it is lost."""
 
+import json
 import os
 import shutil
+from typing import Any
 
-from turnout._files import shard_folders
+from turnout._files import open_tensors, shard_folders
 from turnout._folder import Folder
 from turnout.record.record import Record
 from turnout.train.metrics import StepMetrics, read_metrics
 
+STATE_KEY = "turnout"  # in the checkpoint's metadata
+
 
 class RunFolder(Folder):
     def check_free(self, *, overwrite: bool) -> None:
-        """Only a run is ever replaced. Without its checkpoint, files of these names are someone else's."""
-        if self.checkpoint.exists():
-            if not overwrite:
+        """Only a run is ever replaced. Where there is none, files of these names are someone else's."""
+        settings = self._saved_settings()
+        if settings is None:
+            if found := [file for file in (*self.run_files, self.transformers) if file.exists()]:
                 raise FileExistsError(
-                    f"{self.path} already holds a run: pass --resume to continue it, "
-                    "--overwrite to replace it, or another --out"
+                    f"{self.path} is not a run, but holds {found[0].name}: move it, or pass another --out"
                 )
-        elif found := next((file for file in (*self.run_files, self.transformers) if file.exists()), None):
+        elif not overwrite:
             raise FileExistsError(
-                f"{self.path} is not a run, but holds {found.name}: move it, or pass another --out"
+                f"{self.path} already holds a run: pass --resume to continue it, "
+                "--overwrite to replace it, or another --out"
             )
+        elif self.transformers.exists() and "model_type" not in settings.get("model", {}):
+            raise FileExistsError(f"{self.transformers} may not be the run's: move it, or pass another --out")
+
+    def _saved_settings(self) -> dict[str, Any] | None:
+        """None if this is no run. They are empty for one whose checkpoint is damaged."""
+        if not self.checkpoint.exists():
+            return None
+        try:
+            with open_tensors(self.checkpoint) as file:
+                state = (file.metadata() or {}).get(STATE_KEY)
+            return state and json.loads(state).get("config", {})
+        except ValueError:
+            return {} if self.metrics.exists() else None
 
     def clear(self) -> None:
+        """It must have passed `check_free`."""
         for events in self.tensorboard.glob("events.out.tfevents.*") if self.checkpoint.exists() else ():
             events.unlink()
-        if self.checkpoint.exists() and self.transformers.exists():
+        if self.transformers.exists():
             shutil.rmtree(self.transformers)
         for shards in shard_folders(self.checkpoint):
             shutil.rmtree(shards)
@@ -47,12 +66,17 @@ class RunFolder(Folder):
 
     def rewind(self, step: int) -> None:
         """Drop what was written after `step`, which a resumed run will write again."""
-        if self.record.exists() and (Record.load(self.record).step or 0) > step:
+        try:
+            is_later = self.record.exists() and (Record.load(self.record).step or 0) > step
+            rows = self._rows_up_to(step)
+        except ValueError as error:
+            raise ValueError(f"{error}. The checkpoint is whole: delete that file to resume") from error
+        if is_later:
             self.record.unlink()
         with self.metrics.open("a+b") as file:
             file.seek(0)
             lines, last = filter(bytes.strip, file), b"\n"
-            for _ in range(self._rows_up_to(step)):
+            for _ in range(rows):
                 last = next(lines, last)
             file.truncate(file.tell())
             if not last.endswith(b"\n"):
@@ -61,7 +85,7 @@ class RunFolder(Folder):
     def _rows_up_to(self, step: int) -> int:
         """Lines after that step's are not read: a power cut may have left anything there."""
         rows = 0
-        for row in read_metrics(self.metrics) if step else ():
+        for row in read_metrics(self.metrics) if step and self.metrics.exists() else ():
             rows += row.step <= step
             if row.step >= step:
                 break

@@ -10,7 +10,7 @@ from turnout._folder import Folder
 from turnout.saved.folders import open_folder
 from turnout.saved.models import Loading, SavedModel
 from turnout.saved.offloading import Offload
-from turnout.saved.tokenizers import Tokenizer
+from turnout.saved.tokenizers import ListTokenizer
 from turnout.train.checkpoint import Checkpoint
 
 
@@ -32,15 +32,23 @@ def load(
 
     Args:
         model: a folder that Turnout or transformers wrote, or a Hugging Face name.
+        device: or "auto" for the accelerator, if there is one.
         dtype: by default that of the saved weights. Quantised weights stay packed in any.
         offload: with "cpu" the routed experts stay there, and run there, whatever the `device`. With
             "disk" they also stay in their file, and are read only when they are chosen.
         trust_remote_code: run Python code that comes with a transformers model.
     """
-    loading = Loading(torch.device(device), dtype or "auto", None, trust_remote_code, offload)
-    return open_model(fspath(model), loading).load()
+    if not (dtype is None or isinstance(dtype, torch.dtype)):
+        raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, or None, got {dtype!r}")
+    place = "auto" if device == "auto" else torch.device(device)
+    return open_model(fspath(model), Loading(place, dtype or "auto", None, trust_remote_code, offload)).load()
 
 
-def load_tokenizer(model: str | PathLike[str], *, trust_remote_code: bool = False) -> Tokenizer:
-    """That model's tokenizer, with `encode(text)`, `decode(tokens)` and the token `end_of_document`."""
-    return open_model(fspath(model), Loading("cpu", trust_remote_code=trust_remote_code)).family.tokenizer
+def load_tokenizer(model: str | PathLike[str], *, trust_remote_code: bool = False) -> ListTokenizer:
+    """That model's tokenizer.
+
+    `encode(text)` gives a list of tokens, and `decode(tokens)` takes any integers. A sequence should begin
+    with the tokens `opening`, and the token `end_of_document` ends a text.
+    """
+    saved = open_model(fspath(model), Loading("cpu", trust_remote_code=trust_remote_code))
+    return ListTokenizer(saved.family.tokenizer)

@@ -51,16 +51,16 @@ def settings_from(origin: SavedModel, given: Overrides) -> Overrides:
     return merged({"model": own}, usual, given)
 
 
-def family_of(config: RunConfig, origin: SavedModel | None) -> Family:
+def family_of(config: RunConfig, origin: SavedModel | None, trust_remote_code: bool) -> Family:
     if isinstance(config.model, PretrainedSettings):
         if origin is None:
             raise ValueError(
                 "model_type is not a setting: to continue a transformers model, pass --init-from"
             )
         return origin.family
-    return DecoderFamily(
-        config.model, origin.family.tokenizer if origin else tokenizer_named(config.training.tokenizer)
-    )
+    if origin:
+        return DecoderFamily(config.model, origin.family.tokenizer)
+    return DecoderFamily(config.model, tokenizer_named(config.training.tokenizer, trust_remote_code))
 
 
 def fill(skeleton: nn.Module, origin: SavedModel, device: torch.device) -> None:

@@ -124,13 +124,15 @@ def new_run(
     *,
     overwrite: bool,
     origin: SavedModel | None = None,
+    trust_remote_code: bool = False,
 ) -> Iterator[Run]:
     """Nothing is written or removed until the settings and the text have proved usable."""
     config = new_config(settings_from(origin, overrides) if origin else overrides)
     with joined(config, spread) as job, ExitStack() as stack:
         with job.ranks.together():
             folder.check_free(overwrite=overwrite)
-            family, changes = family_of(config, origin), origin.changes if origin else Changes()
+            family = family_of(config, origin, trust_remote_code)
+            changes = origin.changes if origin else Changes()
             _check_memory(config, family, job)
             corpus = _read_corpus(texts, family.tokenizer, folder)
         if len(set(job.ranks.gather(corpus.fingerprint))) > 1:

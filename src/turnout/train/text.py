@@ -69,7 +69,7 @@ def _files(path: Path, visited: set[Path]) -> Iterator[Path]:
     visited.add(path.resolve())
     left_out = {path / "__pycache__", *Folder(path).written()}
     for child in sorted(path.iterdir()):
-        if child.name.startswith(".") or child in left_out or Folder(child).checkpoint.exists():
+        if child.name.startswith(".") or child in left_out or Folder(child).holds_model():
             continue
         # A pipe would block. A broken link is kept, so that reading it says what is missing.
         if child.is_file() or child.is_dir() or not child.exists():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from turnout.audit.logs.arrays import USUAL_AXES, Axes, array_blocks, cell_text
@@ -39,8 +39,12 @@ def _numpy_arrays(path: Path) -> dict[str, NDArray[Any]]:
 def read_safetensors(path: Path, axes: Axes) -> list[Block]:
     try:
         tensors = load_file(path)
+        with safe_open(path, "pt") as file:
+            is_own = any(key.startswith("turnout") for key in file.metadata() or {})
     except SafetensorError as error:
         raise ValueError(f"it is damaged: {error}") from error
+    if is_own:
+        raise ValueError("it holds Turnout's routes or weights, and S needs the score of every expert")
     # NumPy has neither bfloat16 nor float8.
     wide = {name: t.float() if t.is_floating_point() and t.itemsize < 4 else t for name, t in tensors.items()}
     return array_blocks({name: wide[name].numpy() for name in sorted(wide, key=_natural_order)}, axes)

@@ -50,9 +50,11 @@ def train(backend: str, device: torch.device, steps: int, batch_size: int) -> tu
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, betas=(0.6, 0.95))
     source = b"".join(path.read_bytes() for path in sorted((ROOT / "src").rglob("*.py")))
     windows = torch.tensor(list(source), device=device).unfold(0, config.context + 1, 1)
+    batches = torch.randint(len(windows), (steps, batch_size)).to(device)
+    batches[-1] = batches[0]  # or a rehearsal's two losses would differ by their text more than by learning
 
     losses = []
-    for starts in torch.randint(len(windows), (steps, batch_size)).to(device):
+    for starts in batches:
         if len(losses) == 1:
             losses[0].item()
             began = time.perf_counter()

@@ -134,6 +134,14 @@ def test_the_undamaged_logs_open(tmp_path, name):
     assert len(score_log(tmp_path / name, 2, values=None, axes=None).record.layers) == 2
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("values", [None, "scores", "logits"])
+def test_numbers_whose_sum_overflows_are_refused(tmp_path, values):
+    (path := tmp_path / "log.json").write_text("[[1, 2, 3], [1e308, 1e308, 1], [3, 2, 1]]")
+    with pytest.raises(ValueError, match="token 1 holds a number past the limit"):
+        score_log(path, 1, values=values, axes=None)
+
+
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.json").open("wb") as file:
         file.truncate(2**31 + 1)

@@ -35,6 +35,7 @@ from turnout.routing.selection import best_experts
 
 _MOST_DOMAINS = 64
 _SUM_TOLERANCE = 0.02  # for rounded probabilities
+_LARGEST = 1e100  # sums and squares of such numbers stay finite
 _ARRAY_READERS = {
     ".json": dumps.read_json,
     ".jsonl": dumps.read_json,
@@ -65,7 +66,7 @@ def score_log(path: Path, top_k: int, *, values: Values | None = None, axes: str
     """The record of a router that takes each row's `top_k` largest values. Ties go to the lower expert."""
     if (size := path.stat().st_size) > MOST_BYTES:
         raise ValueError(f"{path} has {size / 2**30:.1f} GiB, past the limit of {MOST_BYTES >> 30} GiB")
-    with reading(path), _naming(path):
+    with reading(path), _naming(path), np.errstate(over="ignore"):  # `_scores` names such a row
         blocks = _read(path, None if axes is None else arrays.parse_axes(axes))
         layers = _by_layer(blocks)
         values = values or values_named(blocks[0].headings) or _recognised(next(iter(layers.values())))
@@ -202,6 +203,7 @@ def _scores(part: _Tokens, kind: Values) -> tuple[Tensor, Tensor, Tensor]:
     values = part.values()
     part.check(~np.isnan(values).any(1), "holds NaN: if it is padding, mask it")
     part.check(np.isfinite(values.max(1)), "has no finite largest value")
+    part.check(np.abs(values.max(1)) <= _LARGEST, f"holds a number past the limit of ±{_LARGEST:g}")
     logged = torch.from_numpy(values)
     if kind in ("logits", "sigmoid-logits"):
         return logged, (logged if kind == "logits" else F.logsigmoid(logged)).softmax(-1), logged

@@ -12,6 +12,7 @@ from tests.runs import PROSE, TINY
 from turnout import _library as library
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+USUAL_GC_THRESHOLD = gc.get_threshold()
 gc.set_threshold(50_000)  # walking the libraries' objects would take a tenth of the time
 VARIANTS = library.runnable_variants()
 
@@ -126,3 +127,12 @@ def on_ranks(tmp_path_factory):
     yield run
     for pool in pools.values():
         pool.stop()
+
+
+@pytest.fixture
+def usual_garbage_collection():
+    """For a test of peak memory, which would otherwise count garbage that a user's process collects."""
+    raised = gc.get_threshold()
+    gc.set_threshold(*USUAL_GC_THRESHOLD)
+    yield
+    gc.set_threshold(*raised)

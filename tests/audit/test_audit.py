@@ -155,6 +155,7 @@ def test_domains_share_the_tokens(model, capsys):
     assert shares([100, 1, 100, 8], 31) == [11, 1, 11, 8]
 
 
+@pytest.mark.usefixtures("usual_garbage_collection")
 def test_memory_does_not_grow_with_the_text(model, workspace, capsys):
     def peak(lines):
         (workspace / "long.jsonl").write_text((json.dumps({"text": PROSE[:1000]}) + "\n") * lines)

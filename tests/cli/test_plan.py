@@ -145,6 +145,13 @@ def test_an_absurd_config_is_refused_before_it_is_built(workspace, capsys, key):
     assert f"has {key} = 1,000,000,000,000" in error_of(capsys, "plan", "huge.json")
 
 
+def test_a_misspelt_name_in_a_config_is_called_unknown(workspace, capsys):
+    (workspace / "typo.json").write_text(
+        json.dumps(tiny_config("mixtral").to_dict() | {"hidden_act": "SILU"})
+    )
+    assert "cannot build typo.json: 'SILU' is unknown" in error_of(capsys, "plan", "typo.json")
+
+
 def test_bare_numbers_do_not_wait_for_torch():
     code = "import sys, turnout.cli as c; assert c.main(['plan', 'kimi-k3', '--out', 'p']) == 0; "
     subprocess.run([sys.executable, "-c", code + "assert 'torch' not in sys.modules"], check=True)

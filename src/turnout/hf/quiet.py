@@ -20,6 +20,8 @@ def quietly(failure: str) -> Iterator[None]:
             yield
     except Exception as error:
         reason = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
+        if isinstance(error, KeyError):  # its text is the key alone
+            reason += " is unknown or missing"
         raise ValueError(f"{failure}: {textwrap.shorten(reason, _LONGEST_REASON)}") from error
     finally:
         logging.set_verbosity(verbosity)

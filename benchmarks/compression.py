@@ -16,7 +16,7 @@ from turnout.compress.figures import qualities
 from turnout.compress.scoring import sites_for_scoring
 from turnout.compress.search import Space
 from turnout.formats.fp8 import BLOCK
-from turnout.formats.quantized import layout_of
+from turnout.formats.layouts import layout_of
 from turnout.surgery.experts import expert_layers
 from turnout.surgery.quantizing import dense_weights
 from turnout.surgery.sizes import weight_bytes

@@ -11,7 +11,8 @@ from benchmarks import machine
 from benchmarks.tables import Table, milliseconds, replace_section
 from benchmarks.timing import medians
 from benchmarks.workload import STANDARD_SHAPES, Shape, Workload, random_weights
-from turnout.formats.quantized import LAYOUTS, quantize
+from turnout.formats.layouts import LAYOUTS
+from turnout.formats.quantized import quantize
 
 PAGE = Path("docs/compression.md")
 _ROTATED_BYTES = 768 << 20  # in bfloat16. In 4 bits it is still far more than the caches.

@@ -4,9 +4,10 @@
 //   dW_out  = dY' * (gate * A)          dW_in = dH' * X          dX = dH * W_in
 //
 // A group is a whole expert here, so each weight gradient is summed in float32 and written once.
+// Quantised weights are dequantised a block at a time, and the activations are never rounded to int8.
 #pragma once
 
-#include "products.hpp"
+#include "gemm.hpp"
 #include "schedule.hpp"
 
 namespace turnout {
@@ -14,6 +15,9 @@ namespace turnout {
 template <class T>
 class Backward {
     using Op = Operand<T>;
+    using Unit = FloatUnit<T>;
+    using LeftPanels = typename Unit::LeftPanels;
+    using RightPanels = typename Unit::RightPanels;
     enum Stage { kGather, kHidden, kActivation, kWeightsOut, kInput, kWeightsIn, kBiases };
 
     // Weight gradients beyond this size would only push useful data out of the cache.
@@ -22,13 +26,13 @@ class Backward {
   public:
     struct Scratch {
         Matrix<Op> grad_y;
-        RowPanels<Op> grad_y_panels;
-        ColumnPanels<Op> x_panels;
+        LeftPanels grad_y_panels;
+        RightPanels x_panels;
         Matrix<float> grad_hidden;  // G
         Matrix<Op> hidden;          // gate * A
-        ColumnPanels<Op> hidden_panels;
+        RightPanels hidden_panels;
         Matrix<Op> grad_pre;  // dH
-        RowPanels<Op> grad_pre_panels;
+        LeftPanels grad_pre_panels;
 
         Scratch(Carver& memory, const Problem<T>& p, Index pairs)
             : grad_y(memory.matrix<Op>(pairs, p.d_model)),
@@ -42,7 +46,7 @@ class Backward {
     };
 
     static constexpr int kStages = 7;
-    static constexpr Index kThreadBytes = kProductScratch;
+    static constexpr Index kThreadBytes = Unit::kScratchBytes;
 
     static void compute(const Problem<T>& p, const T* grad_y, const TurnoutGradients& grads) {
         Threads threads(p.threads, p.parallel_for);
@@ -55,11 +59,11 @@ class Backward {
     Index work(int stage, Index pairs) const {
         switch (stage) {
             case kGather: return copy_work(pairs, 3 * p_.d_model);
-            case kHidden: return product_work(pairs, p_.d_model, p_.d_hidden);
+            case kHidden: return gemm_work(pairs, p_.d_model, p_.d_hidden);
             case kActivation: return copy_work(pairs, 6 * p_.width);
-            case kWeightsOut: return grads_.w_out ? product_work(pairs, p_.d_model, p_.d_hidden) : 0;
-            case kInput: return grads_.x ? product_work(pairs, p_.width, p_.d_model) : 0;
-            case kWeightsIn: return grads_.w_in ? product_work(pairs, p_.width, p_.d_model) : 0;
+            case kWeightsOut: return grads_.w_out ? gemm_work(pairs, p_.d_model, p_.d_hidden) : 0;
+            case kInput: return grads_.x ? gemm_work(pairs, p_.width, p_.d_model) : 0;
+            case kWeightsIn: return grads_.w_in ? gemm_work(pairs, p_.width, p_.d_model) : 0;
             default: return grads_.b_in || grads_.b_out ? copy_work(pairs, p_.width + p_.d_model) : 0;
         }
     }
@@ -70,20 +74,16 @@ class Backward {
         switch (stage) {
             case kGather: return gather(task);
             case kHidden:
-                return share_of_project_back(task, s.grad_y, p_.weights_out(expert).wide(), s.grad_hidden);
+                return share_of_input_gradient(task, s.grad_y, p_.weights_out(expert), s.grad_hidden);
             case kActivation: return through_activation(task);
             case kWeightsOut:
-                return share_of_gradient(task, s.grad_y_panels, s.hidden_panels, grads_.w_out,
-                                         project_back_start(p_.weights_in(expert).wide()));
-            case kInput:
-                if (grads_.x)
-                    share_of_project_back(task, s.grad_pre, p_.weights_in(expert).wide(), task.results);
-                return;
+                return share_of_weight_gradient(task, s.grad_y_panels, s.hidden_panels, grads_.w_out,
+                                                Unit::nn_first_read(p_.weights_in(expert)));
+            case kInput: return input_gradient(task);
             case kWeightsIn:
-                return share_of_gradient(
+                return share_of_weight_gradient(
                     task, s.grad_pre_panels, s.x_panels, grads_.w_in,
-                    task.following ? project_back_start(p_.weights_out(task.following->expert).wide())
-                                   : Region{});
+                    task.following ? Unit::nn_first_read(p_.weights_out(task.following->expert)) : Region{});
             case kBiases:
                 sum_rows(task, s.grad_pre, grads_.b_in, [](Index) { return 1.f; });
                 sum_rows(task, s.grad_y, grads_.b_out, [&](Index pair) { return p_.gate(pair); });
@@ -100,13 +100,14 @@ class Backward {
         : p_(problem), grad_y_(grad_y), grads_(grads) {}
 
     void clear_idle_experts(Threads& threads) const {
-        std::vector<Index> idle;
-        for (Index e = 0; e < p_.num_experts; ++e) {
-            if (p_.offsets[e] == p_.offsets[e + 1]) idle.push_back(e);
-        }
-        threads.run(idle.size(), copy_work(idle.size(), p_.width * p_.d_model), [&](Index i, Index) {
+        if (!grads_.w_in && !grads_.w_out && !grads_.b_in && !grads_.b_out) return;
+        const auto is_idle = [&](Index e) { return p_.offsets[e] == p_.offsets[e + 1]; };
+        Index idle = 0;
+        for (Index e = 0; e < p_.num_experts; ++e) idle += is_idle(e);
+        threads.run(p_.num_experts, copy_work(idle, p_.width * p_.d_model), [&](Index e, Index) {
+            if (!is_idle(e)) return;
             const auto clear = [&](void* gradient, Index size) {
-                if (gradient) std::fill_n(static_cast<T*>(gradient) + idle[i] * size, size, T{});
+                if (gradient) std::fill_n(static_cast<T*>(gradient) + e * size, size, T{});
             };
             clear(grads_.w_in, p_.width * p_.d_model);
             clear(grads_.w_out, p_.d_model * p_.d_hidden);
@@ -175,32 +176,46 @@ class Backward {
         grads_.gates[p_.pairs[pair].slot] = total(grad_gate);
     }
 
-    // Shares of the tokens each pack all the weights, so they pay off only when they are long.
-    static void share_of_project_back(const Task<Scratch>& task, Matrix<Op> tokens, Matrix<const T> weights,
-                                      Matrix<float> out) {
-        const Share share = task.share;
-        if (tokens.rows > weights.columns * 2) {
-            const Range rows = share.of(tokens.rows, kOuterTile.rows);
-            project_back(tokens.slice_rows(rows), weights, out.slice_rows(rows), task.thread_memory);
-        } else {
-            const Range columns = share.of(weights.columns, std::max<Index>(kPanelWidth, kLineBytes / 4));
-            project_back(tokens, weights.slice_columns(columns), out.slice_columns(columns),
-                         task.thread_memory);
-        }
+    void input_gradient(const Task<Scratch>& task) const {
+        if (!grads_.x) return;
+        const Matrix<Op> grad_pre = task.scratch.grad_pre;
+        const Weights first = p_.weights_in(task.group.expert);
+        if (!p_.w_up.data) return share_of_input_gradient(task, grad_pre, first, task.results);
+        const Weights up = p_.up_rows(task.group.expert);
+        const Index unit = std::max(first.column_unit(), up.column_unit());
+        const auto [rows, columns] = share_of_results(task.share, task.results, unit);
+        const Matrix<float> out = task.results.slice_rows(rows).slice_columns(columns);
+        const Matrix<Op> tokens = grad_pre.slice_rows(rows);
+        Unit::gemm_nn(tokens.slice_columns({0, p_.d_hidden}), first, columns, out, false, task.thread_memory);
+        Unit::gemm_nn(tokens.slice_columns({p_.d_hidden, p_.width}), up, columns, out, true,
+                      task.thread_memory);
     }
 
-    void share_of_gradient(const Task<Scratch>& task, const RowPanels<Op>& left,
-                           const ColumnPanels<Op>& right, void* gradient, Region then) const {
+    // Its rows and columns. Shares of the tokens each pack all the weights, so they pay off only when they
+    // are long.
+    static std::pair<Range, Range> share_of_results(Share share, Matrix<float> out, Index column_unit) {
+        if (out.rows > out.columns * 2) return {share.of(out.rows, Unit::kGradientRowUnit), {0, out.columns}};
+        return {{0, out.rows}, share.of(out.columns, std::max(kInputUnit, column_unit))};
+    }
+
+    static void share_of_input_gradient(const Task<Scratch>& task, Matrix<Op> tokens, const Weights& weights,
+                                        Matrix<float> out) {
+        const auto [rows, columns] = share_of_results(task.share, out, weights.column_unit());
+        Unit::gemm_nn(tokens.slice_rows(rows), weights, columns, out.slice_rows(rows).slice_columns(columns),
+                      false, task.thread_memory);
+    }
+
+    void share_of_weight_gradient(const Task<Scratch>& task, const LeftPanels& left, const RightPanels& right,
+                                  void* gradient, Region next) const {
         if (!gradient) return;
         const Index size = left.columns * right.columns;
         const Matrix<T> out{static_cast<T*>(gradient) + task.group.expert * size, left.columns, right.columns,
                             right.columns};
         const bool aligned =
             (reinterpret_cast<std::uintptr_t>(gradient) | out.stride * sizeof(T)) % kLineBytes == 0;
-        const bool streaming = aligned && kPanelWidth * sizeof(T) >= kLineBytes &&
-                               p_.num_experts * size * Index(sizeof(T)) >= kStreamFromBytes;
-        weight_gradient(left, right, task.share.of(out.rows, kOuterTile.rows), out, streaming,
-                        task.share.count == 1 ? then : Region{}, task.thread_memory);
+        const bool streaming = aligned && p_.num_experts * size * Index(sizeof(T)) >= kStreamFromBytes;
+        Unit::gemm_tn(left, right, task.share.of(out.rows, Unit::kGradientRowUnit), out, streaming,
+                      task.share.count == 1 ? next : Region{}, task.thread_memory);
     }
 
     template <class Weight>

@@ -1,42 +1,40 @@
 // y = the sum over a token's experts of gate * (activation(x * W_in' + b_in) * W_out' + b_out).
 #pragma once
 
-#include "products.hpp"
+#include "gemm.hpp"
 #include "schedule.hpp"
 
 namespace turnout {
 
 template <class T>
 class Forward {
-    using Op = Operand<T>;
+    using Tokens = PackedTokens<T>;
     enum Stage { kGather, kUp, kDown };
 
-    // Larger groups would gain nothing, and this bounds scratch memory whatever the batch.
-    static constexpr Index kLargestGroup = 192;
     static constexpr Index kHiddenBlock = 128;  // hidden units activated while they are in cache
-    static constexpr Index kColumnUnit = kLineBytes / 4;
 
   public:
     struct Scratch {
-        TokenQuads<Op> x, hidden;
+        Tokens x, hidden;
         Scratch(Carver& memory, const Problem<T>& p, Index pairs)
-            : x(memory, pairs, p.d_model), hidden(memory, pairs, p.d_hidden) {}
+            : x(memory, pairs, p.gate_rows(0), p.up_rows(0)),
+              hidden(memory, pairs, p.weights_out(0), p.weights_out(0)) {}
     };
 
     static constexpr int kStages = 3;
     static constexpr Index kThreadBytes =
-        kProductScratch + 2 * kLargestGroup * padded_stride<float>(kHiddenBlock) * 4;
+        kGemmScratch<T> + 2 * kLargestGroup * padded_stride<float>(kHiddenBlock) * 4;
 
     static void compute(const Problem<T>& p, T* y) {
         Threads threads(p.threads, p.parallel_for);
         const Forward pass(p);
-        Schedule(p, pass, threads).run(p.groups(kLargestGroup, kDotTile.vectors * kQuads), y);
+        Schedule(p, pass, threads).run(p.groups(kLargestGroup, FloatUnit<T>::kGroupUnit), y);
         if (p.preactivations) std::fill(p.saved(p.pairs.size()), p.saved(p.tokens * p.top_k), T{});
     }
 
     Index work(int stage, Index pairs) const {
         if (stage == kGather) return copy_work(pairs, p_.d_model);
-        return product_work(pairs, stage == kUp ? p_.width : p_.d_hidden, p_.d_model);
+        return gemm_work(pairs, stage == kUp ? p_.width : p_.d_hidden, p_.d_model);
     }
 
     void run(int stage, const Task<Scratch>& task) const {
@@ -61,18 +59,17 @@ class Forward {
     explicit Forward(const Problem<T>& problem) : p_(problem) {}
 
     void gather(const Task<Scratch>& task) const {
-        const TokenQuads<Op> x = task.scratch.x;
-        const Range tokens = task.share.of(x.tokens, kQuads);
-        for (Index t = tokens.begin; t < tokens.end; ++t)
-            x.put_row(t, p_.token_row(p_.x, task.group.pairs.begin + t), p_.d_model);
-        if (task.share.index == task.share.count - 1) x.clear_padding({0, p_.d_model});
+        const Tokens& x = task.scratch.x;
+        x.pack(task.share.of(task.group.size(), x.token_unit()), {0, p_.d_model},
+               [&](Index t) { return p_.token_row(p_.x, task.group.pairs.begin + t); });
     }
 
     void project_up(const Task<Scratch>& task) const {
-        const Index tokens = task.group.size();
-        const Weights<T> weights = p_.weights_in(task.group.expert);
-        const Range units = task.share.of(p_.d_hidden, kColumnUnit);
-        Carver memory{task.thread_memory + kProductScratch};
+        const Index tokens = task.group.size(), expert = task.group.expert;
+        const Tokens& x = task.scratch.x;
+        const Weights gate = p_.gate_rows(expert), up = p_.up_rows(expert);
+        const Range units = task.share.of(p_.d_hidden, kOutputUnit);
+        Carver memory{task.thread_memory + kGemmScratch<T>};
         const Matrix<float> first = memory.matrix<float>(tokens, kHiddenBlock);
         const Matrix<float> second = memory.matrix<float>(tokens, kHiddenBlock);
 
@@ -80,54 +77,57 @@ class Forward {
             const Range block = units.block(unit, kHiddenBlock);
             Region next;
             if (block.end < units.end) {
-                next = project_start(tokens, weights.slice_rows({block.end, units.end}));
+                next = Tokens::first_read(tokens, gate.slice_rows({block.end, units.end}));
             } else if (task.share.count == 1) {
-                next = project_start(tokens, p_.weights_out(task.group.expert));
+                next = Tokens::first_read(tokens, p_.weights_out(expert));
             }
             if (p_.gated) {
-                const auto up = weights.slice_rows({p_.d_hidden + block.begin, p_.d_hidden + block.end});
-                project(task.scratch.x, weights.slice_rows(block), first, project_start(tokens, up),
-                        task.thread_memory);
-                project(task.scratch.x, up, second, next, task.thread_memory);
+                x.gemm_nt(gate.slice_rows(block), first, Tokens::first_read(tokens, up.slice_rows(block)),
+                          task.thread_memory);
+                x.gemm_nt(up.slice_rows(block), second, next, task.thread_memory);
             } else {
-                project(task.scratch.x, weights.slice_rows(block), first, next, task.thread_memory);
+                x.gemm_nt(gate.slice_rows(block), first, next, task.thread_memory);
             }
             activate_block(task, block, first, second);
         }
     }
 
+    // The hidden units overwrite `first`, and are packed from there while they are in L1.
     void activate_block(const Task<Scratch>& task, Range block, Matrix<float> first,
                         Matrix<float> second) const {
-        const TokenQuads<Op> hidden = task.scratch.hidden;
+        constexpr Index kTokensAtOnce = 16;  // a multiple of every unit's kTokenUnit
         const T* bias = p_.bias_in(task.group.expert);
         const Index activation = p_.activation, d_hidden = p_.d_hidden;
-        for (Index t = 0; t < hidden.tokens; ++t) {
-            T* saved = p_.saved(task.group.pairs.begin + t);
-            for (Index unit = block.begin; unit < block.end; unit += kLanes) {
-                const Index count = block.end - unit;
-                const auto preactivation = [&](Matrix<float> products, Index column) TURNOUT_INLINE_LAMBDA {
-                    Vec value = load(products.row(t) + (unit - block.begin), count);
-                    if (bias) value += load(bias + column, count);
-                    if (saved) store(saved + column, value, count);
-                    return value;
-                };
-                Vec value = activate(activation, preactivation(first, unit)).value;
-                if (is_gated(activation)) {
-                    value *= activate_up(activation, preactivation(second, d_hidden + unit)).value;
+        for (Index begin = 0; begin < first.rows; begin += kTokensAtOnce) {
+            const Range tokens = Range{0, first.rows}.block(begin, kTokensAtOnce);
+            for (Index t = tokens.begin; t < tokens.end; ++t) {
+                T* saved = p_.saved(task.group.pairs.begin + t);
+                for (Index unit = block.begin; unit < block.end; unit += kLanes) {
+                    const Index count = block.end - unit;
+                    const auto preactivation = [&](Matrix<float> sums, Index column) TURNOUT_INLINE_LAMBDA {
+                        Vec value = load(sums.row(t) + (unit - block.begin), count);
+                        if (bias) value += load(bias + column, count);
+                        if (saved) store(saved + column, value, count);
+                        return value;
+                    };
+                    Vec value = activate(activation, preactivation(first, unit)).value;
+                    if (is_gated(activation)) {
+                        value *= activate_up(activation, preactivation(second, d_hidden + unit)).value;
+                    }
+                    store(first.row(t) + (unit - block.begin), value);
                 }
-                hidden.put(t, unit, value);
             }
+            task.scratch.hidden.pack(tokens, block, [&](Index t) { return first.row(t); });
         }
-        hidden.clear_padding(block);
     }
 
     void project_down(const Task<Scratch>& task) const {
-        const Range columns = task.share.of(p_.d_model, kColumnUnit);
+        const Range columns = task.share.of(p_.d_model, kOutputUnit);
         const Group* following = task.following;
         const Region next =
-            following ? project_start(following->size(), p_.weights_in(following->expert)) : Region{};
-        project(task.scratch.hidden, p_.weights_out(task.group.expert).slice_rows(columns),
-                task.results.slice_columns(columns), next, task.thread_memory);
+            following ? Tokens::first_read(following->size(), p_.gate_rows(following->expert)) : Region{};
+        task.scratch.hidden.gemm_nt(p_.weights_out(task.group.expert).slice_rows(columns),
+                                    task.results.slice_columns(columns), next, task.thread_memory);
     }
 
     const Problem<T>& p_;

@@ -1,4 +1,4 @@
-// Views of matrices in memory: as the caller stores them, and as the tile wants to read them.
+// Views of matrices in memory: as the caller stores them, and as the GEMMs want to read them.
 #pragma once
 
 #include <algorithm>
@@ -30,6 +30,7 @@ struct Matrix {
     T* row(Index r) const { return data + r * stride; }
     Matrix slice_rows(Range r) const { return {row(r.begin), r.size(), columns, stride}; }
     Matrix slice_columns(Range c) const { return {data + c.begin, rows, c.size(), stride}; }
+    Matrix<const T> read_only() const { return {data, rows, columns, stride}; }
 };
 
 // Hands out consecutive pieces of one buffer. With no buffer it only adds up their sizes.
@@ -58,70 +59,22 @@ TURNOUT_INLINE void copy_row(const From* from, Index count, To* to) {
     for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i));
 }
 
-// Tokens as the forward products read them. A vector holds four consecutive words of each of
-// kQuads tokens, one token to a quad, and the vectors of those tokens follow each other.
-template <class Op>
-struct TokenQuads {
-    static constexpr Index kPerQuad = 4 * kPerWord<Op>;
-    static constexpr Index kPerVector = kLanes * kPerWord<Op>;
-
-    Index tokens, stride;
-    Op* data;
-
-    TokenQuads(Carver& memory, Index tokens, Index features)
-        : tokens(tokens),
-          stride(padded_stride<Op>(round_up(features, kLanes) * kQuads)),
-          data(memory.take<Op>(vectors() * stride)) {}
-
-    Index vectors() const { return ceil_div(tokens, kQuads); }
-    Index padded_tokens() const { return vectors() * kQuads; }
-    Op* at(Index vector, Index feature) const { return data + vector * stride + feature * kQuads; }
-
-    // Stores kLanes consecutive features of one token.
-    TURNOUT_INLINE void put(Index token, Index feature, Vec values) const {
-        const auto narrowed = narrow<Op>(values);
-        Op* to = at(std::size_t(token) / kQuads, feature) + std::size_t(token) % kQuads * kPerQuad;
-        TURNOUT_UNROLL
-        for (std::size_t quad = 0; quad < sizeof narrowed / 16; ++quad) {
-            write(to + quad * kPerVector, read<Quad>(reinterpret_cast<const char*>(&narrowed) + 16 * quad));
-        }
-    }
-
-    // Four consecutive features of one token, from a multiple of four.
-    TURNOUT_INLINE Quad get(Index token, Index feature) const {
-        const Index within = std::size_t(feature) % kPerQuad;
-        const Op* from =
-            at(std::size_t(token) / kQuads, feature - within) + std::size_t(token) % kQuads * kPerQuad;
-        if constexpr (kPerWord<Op> == 1)
-            return read<Quad>(from);
-        else
-            return quad_of(broadcast<4>(from + within), 0);
-    }
-
-    template <class T>
-    TURNOUT_INLINE void put_row(Index token, const T* row, Index features) const {
-        const TokenQuads self = *this;  // a copy stays in registers across the stores
-        for (Index c = 0; c < features; c += kLanes) self.put(token, c, load(row + c, features - c));
-    }
-
-    // Tokens that only fill up a vector are zeroed: leftover bits could be subnormal, which is slow.
-    void clear_padding(Range features) const {
-        const TokenQuads self = *this;
-        for (Index t = self.tokens; t < self.padded_tokens(); ++t) {
-            for (Index c = features.begin; c < features.end; c += kLanes) self.put(t, c, Vec{});
-        }
-    }
-};
-
-// A matrix whose rows are summed over, as the backward products read it: cut into panels Width
-// columns wide, each stored one row of words after another.
-template <class Op, Index Width>
+// A GEMM operand whose rows are summed over, cut into panels that are Width columns wide. A step is
+// one row of words: one row of float32, or two rows of bfloat16 with their values interleaved.
+//
+//              panel 0                       panel 1
+//   step 0     r0c0 r1c0  r0c1 r1c1 ...      r0cW r1cW ...      (for bfloat16)
+//   step 1     r2c0 r3c0  r2c1 r3c1 ...      r2cW r3cW ...
+//
+// Each panel is contiguous. Its steps are padded with zeros to a multiple of StepUnit.
+template <class Op, Index Width, Index StepUnit = 1>
 struct Panels {
-    Index steps, columns;
+    Index rows, steps, columns;
     float* words;
 
     Panels(Carver& memory, Index rows, Index columns)
-        : steps(ceil_div(rows, kPerWord<Op>)),
+        : rows(rows),
+          steps(round_up(ceil_div(rows, kPerWord<Op>), StepUnit)),
           columns(columns),
           words(memory.take<float>(ceil_div(columns, Width) * panel_stride())) {}
 
@@ -147,6 +100,10 @@ struct Panels {
                     store(to + i, words_at(upper, lower, c + i, kLanes));
             }
             for (; c < columns; c += kLanes, to += kLanes) store(to, words_at(upper, lower, c, columns - c));
+        }
+        if (StepUnit > 1 && rows.size() > 0 && rows.end == this->rows) {
+            const Index filled = ceil_div(rows.end, kPerWord<Op>);
+            for (Index c = 0; c < columns; c += Width) std::fill(at(filled, c), at(steps, c), 0.f);
         }
     }
 

@@ -2,7 +2,7 @@
 // fused passes do not cover runs between two of these. A dense layer is the case of one group.
 #pragma once
 
-#include "products.hpp"
+#include "gemm.hpp"
 #include "schedule.hpp"
 
 namespace turnout {
@@ -10,9 +10,7 @@ namespace turnout {
 template <class T>
 class Linear {
     using Op = Operand<T>;
-
-    static constexpr Index kLargestGroup = 192;
-    static constexpr Index kColumnUnit = 64;  // a whole number of tiles, panels and groups
+    using Unit = FloatUnit<T>;
 
     // One group of rows times one share of its outputs.
     struct Piece {
@@ -20,22 +18,22 @@ class Linear {
         Share share;
     };
 
-    // The rows of a group as the product reads them, and a block of its sums.
+    // The rows of a group as the NT or the NN GEMM reads them, and a block of its sums.
     struct Scratch {
-        TokenQuads<Op> quads;
+        PackedTokens<T> packed;
         Matrix<Op> rows;
         Matrix<float> sums;
-        Scratch(Carver& memory, const TurnoutLinear& call, Index count)
-            : quads(memory, call.transposed ? 0 : count, call.inputs),
-              rows(memory.matrix<Op>(call.transposed ? count : 0, call.inputs)),
+        Scratch(Carver& memory, const Linear& linear, Index count)
+            : packed(memory, linear.call_.transposed ? 0 : count, linear.weights_of(0), linear.weights_of(0)),
+              rows(memory.matrix<Op>(linear.call_.transposed ? count : 0, linear.call_.inputs)),
               sums(memory.matrix<float>(count, kBlockColumns)) {}
     };
 
     struct GradientScratch {
-        RowPanels<Op> left;
-        ColumnPanels<Op> right;
-        GradientScratch(Carver& memory, const TurnoutLinear& call, Index count)
-            : left(memory, count, call.outputs), right(memory, count, call.inputs) {}
+        typename Unit::LeftPanels left;
+        typename Unit::RightPanels right;
+        GradientScratch(Carver& memory, const Linear& linear, Index count)
+            : left(memory, count, linear.call_.outputs), right(memory, count, linear.call_.inputs) {}
     };
 
   public:
@@ -46,32 +44,34 @@ class Linear {
     }
 
     void multiply(T* y) const {
-        std::vector<Group> groups;
+        std::vector<Group>& groups = reused_list<Group>();
         for (Index e = 0; e < call_.groups; ++e)
-            append_groups(groups, e, rows_of(e), kLargestGroup, kDotTile.vectors * kQuads);
-        run<Scratch>(groups, [&](const Piece& piece, const Scratch& scratch, bool packed, std::byte* memory) {
-            if (!packed) pack(piece.group, scratch);
-            multiply_piece(piece, scratch, memory, y);
-        });
+            append_groups(groups, e, rows_of(e), kLargestGroup, Unit::kGroupUnit);
+        run<Scratch>(groups, output_unit(),
+                     [&](const Piece& piece, const Scratch& scratch, bool packed, std::byte* memory) {
+                         if (!packed) pack(piece.group, scratch);
+                         multiply_piece(piece, scratch, memory, y);
+                     });
         std::fill(y + rows_of(call_.groups - 1).end * call_.outputs, y + call_.rows * call_.outputs, T{});
     }
 
     void gradient(const T* grad_y, T* grad_weights) const {
         const Index inputs = call_.inputs, outputs = call_.outputs;
-        std::vector<Group> groups;
+        std::vector<Group>& groups = reused_list<Group>();
         for (Index e = 0; e < call_.groups; ++e) groups.push_back({e, rows_of(e)});
         run<GradientScratch>(
-            groups, [&](const Piece& piece, const GradientScratch& scratch, bool packed, std::byte* memory) {
+            groups, kInputUnit,
+            [&](const Piece& piece, const GradientScratch& scratch, bool packed, std::byte* memory) {
                 const Matrix<T> out{grad_weights + piece.group.expert * outputs * inputs, outputs, inputs,
                                     inputs};
-                const Range rows = piece.share.of(outputs, kOuterTile.rows);
+                const Range rows = piece.share.of(outputs, Unit::kGradientRowUnit);
                 const Index first = piece.group.pairs.begin, count = piece.group.size();
                 if (count == 0) return std::fill(out.row(rows.begin), out.row(rows.end), T{});
                 if (!packed) {
                     scratch.left.pack({0, count}, [&](Index r) { return grad_y + (first + r) * outputs; });
                     scratch.right.pack({0, count}, [&](Index r) { return x_row(first + r); });
                 }
-                weight_gradient(scratch.left, scratch.right, rows, out, false, Region{}, memory);
+                Unit::gemm_tn(scratch.left, scratch.right, rows, out, false, Region{}, memory);
             });
     }
 
@@ -81,65 +81,69 @@ class Linear {
         return {e > 0 ? call_.ends[e - 1] : 0, call_.ends[e]};
     }
 
+    Weights weights_of(Index e) const {
+        return call_.transposed ? Weights::of<T>(call_.weights, e, call_.inputs, call_.outputs)
+                                : Weights::of<T>(call_.weights, e, call_.outputs, call_.inputs);
+    }
+
+    Index output_unit() const {
+        return std::max(kInputUnit, call_.transposed ? weights_of(0).column_unit() : kOutputUnit);
+    }
+
     const T* x_row(Index row) const { return static_cast<const T*>(call_.x) + row * call_.inputs; }
 
     // Each thread packs a group for itself, and keeps it for as long as its pieces are of that group.
     // That repeats a little work, but needs no barrier.
     template <class Memory, class Body>
-    void run(const std::vector<Group>& groups, Body body) const {
+    void run(const std::vector<Group>& groups, Index output_unit, Body body) const {
         Threads threads(call_.threads, call_.parallel_for);
-        const auto work_of = [&](const Group& g) {
-            return product_work(g.size(), call_.outputs, call_.inputs);
-        };
-        Index work = 0, largest = 0;
+        const auto work_of = [&](const Group& g) { return gemm_work(g.size(), call_.outputs, call_.inputs); };
+        Index work = 0, bytes = 0;
         for (const Group& group : groups) {
             work += work_of(group);
-            largest = std::max(largest, group.size());
+            Carver measure{nullptr, kGemmScratch<T>};
+            Memory(measure, *this, group.size());
+            bytes = std::max(bytes, measure.used);
         }
-        std::vector<Piece> pieces;
+        std::vector<Piece>& pieces = reused_list<Piece>();
         for (const Group& group : groups) {
             const Index count = std::clamp<Index>(ceil_div(work_of(group), threads.task_size(work)), 1,
-                                                  ceil_div(call_.outputs, kColumnUnit));
+                                                  ceil_div(call_.outputs, output_unit));
             for (Index index = 0; index < count; ++index) pieces.push_back({group, {index, count}});
         }
-        Carver measure{nullptr, kProductScratch};
-        Memory(measure, call_, largest);
-        std::byte* memory = Workspace::of_this_thread().per_group.reserve(threads.count() * measure.used);
-        std::vector<Index> packed_from(threads.count(), -1);
+        std::byte* memory = Workspace::of_this_thread().per_group.reserve(threads.count() * bytes);
+        std::vector<Index>& packed_from = reused_list<Index>();
+        packed_from.resize(threads.count(), -1);
         threads.run(pieces.size(), work, [&](Index i, Index thread) {
             const Group& group = pieces[i].group;
-            Carver carver{memory + thread * measure.used, kProductScratch};
+            Carver carver{memory + thread * bytes, kGemmScratch<T>};
             const bool packed = group.size() == 0 ||
                                 std::exchange(packed_from[thread], group.pairs.begin) == group.pairs.begin;
-            body(pieces[i], Memory(carver, call_, group.size()), packed, carver.buffer);
+            body(pieces[i], Memory(carver, *this, group.size()), packed, carver.buffer);
         });
     }
 
     void pack(const Group& group, const Scratch& scratch) const {
-        const Index inputs = call_.inputs;
-        for (Index r = 0; r < scratch.rows.rows; ++r)
-            copy_row(x_row(group.pairs.begin + r), inputs, scratch.rows.row(r));
-        for (Index t = 0; t < scratch.quads.tokens; ++t)
-            scratch.quads.put_row(t, x_row(group.pairs.begin + t), inputs);
-        scratch.quads.clear_padding({0, inputs});
+        const auto row_at = [&](Index r) { return x_row(group.pairs.begin + r); };
+        if (!call_.transposed) return scratch.packed.pack({0, group.size()}, {0, call_.inputs}, row_at);
+        for (Index r = 0; r < group.size(); ++r) copy_row(row_at(r), call_.inputs, scratch.rows.row(r));
     }
 
     void multiply_piece(const Piece& piece, const Scratch& scratch, std::byte* memory, T* y) const {
         const Index expert = piece.group.expert, count = piece.group.size(), outputs = call_.outputs;
         const T* bias = call_.bias ? static_cast<const T*>(call_.bias) + expert * outputs : nullptr;
-        const Range columns = piece.share.of(outputs, kColumnUnit);
+        const Range columns = piece.share.of(outputs, output_unit());
+        const Weights weights = weights_of(expert);
         for (Index first = columns.begin; first < columns.end; first += kBlockColumns) {
             const Range block = columns.block(first, kBlockColumns);
             const Matrix<float> sums = scratch.sums.slice_columns({0, block.size()});
             if (call_.transposed) {
-                const auto weights = Weights<T>::of(call_.weights, expert, call_.inputs, outputs);
-                project_back(scratch.rows, weights, block, sums, memory);
+                Unit::gemm_nn(scratch.rows, weights, block, sums, false, memory);
             } else {
-                const auto weights = Weights<T>::of(call_.weights, expert, outputs, call_.inputs);
-                const Region next = block.end < outputs
-                                        ? project_start(count, weights.slice_rows({block.end, outputs}))
-                                        : Region{};
-                project(scratch.quads, weights.slice_rows(block), sums, next, memory);
+                const Region next = block.end < outputs ? PackedTokens<T>::first_read(
+                                                              count, weights.slice_rows({block.end, outputs}))
+                                                        : Region{};
+                scratch.packed.gemm_nt(weights.slice_rows(block), sums, next, memory);
             }
             for (Index r = 0; r < count; ++r) {
                 T* out = y + (piece.group.pairs.begin + r) * outputs;

@@ -1,6 +1,7 @@
 // One call, typed and sorted: who goes to which expert, and where that expert's weights are.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "activation.hpp"
@@ -34,21 +35,20 @@ template <class T>
 struct Problem : TurnoutCall {
     bool gated;
     Index width;
-    std::vector<Pair> pairs;     // by expert, then by slot; empty slots are left out
-    std::vector<Index> offsets;  // expert e has pairs offsets[e] to offsets[e + 1]
+    std::span<Pair> pairs;                               // by expert, then by slot; empty slots are left out
+    std::vector<Index>& offsets = reused_list<Index>();  // expert e has pairs offsets[e] to offsets[e + 1]
 
     explicit Problem(const TurnoutCall& call)
-        : TurnoutCall(call),
-          gated(is_gated(activation)),
-          width(gated ? 2 * d_hidden : d_hidden),
-          offsets(num_experts + 2) {
+        : TurnoutCall(call), gated(is_gated(activation)), width(gated ? 2 * d_hidden : d_hidden) {
+        offsets.resize(num_experts + 2);
         // A counting sort. Counts go two places up, so that filling leaves the offsets behind.
         for (Index slot = 0; slot < tokens * top_k; ++slot) {
             if (experts[slot] < -1 || experts[slot] >= num_experts) throw Failure{TURNOUT_BAD_EXPERT};
             if (experts[slot] >= 0) ++offsets[experts[slot] + 2];
         }
         for (Index e = 2; e < num_experts + 2; ++e) offsets[e] += offsets[e - 1];
-        pairs.resize(offsets.back());
+        const std::size_t count = offsets.back();
+        pairs = {Workspace::of_this_thread().sorted_pairs.reserve<Pair>(count), count};
         for (Index token = 0, slot = 0; token < tokens; ++token) {
             for (Index choice = 0; choice < top_k; ++choice, ++slot) {
                 if (experts[slot] >= 0) pairs[offsets[experts[slot] + 1]++] = {token, slot};
@@ -57,9 +57,8 @@ struct Problem : TurnoutCall {
     }
 
     // The busy experts in ascending order, as groups.
-    std::vector<Group> groups(Index largest, Index unit) const {
-        std::vector<Group> result;
-        result.reserve(std::min<Index>(num_experts, pairs.size()));
+    std::span<const Group> groups(Index largest, Index unit) const {
+        std::vector<Group>& result = reused_list<Group>();
         for (Index e = 0; e < num_experts; ++e)
             append_groups(result, e, {offsets[e], offsets[e + 1]}, largest, unit);
         return result;
@@ -75,8 +74,17 @@ struct Problem : TurnoutCall {
         return preactivations ? static_cast<T*>(preactivations) + pair * width : nullptr;
     }
 
-    Weights<T> weights_in(Index e) const { return Weights<T>::of(w_in, e, width, d_model); }
-    Weights<T> weights_out(Index e) const { return Weights<T>::of(w_out, e, d_model, d_hidden); }
+    // All of an expert's rows in w_in. With `w_up` those are only the gate rows.
+    Weights weights_in(Index e) const {
+        return Weights::of<T>(w_in, e, w_up.data ? d_hidden : width, d_model);
+    }
+    // An ungated activation has only these.
+    Weights gate_rows(Index e) const { return weights_in(e).slice_rows({0, d_hidden}); }
+    Weights up_rows(Index e) const {
+        if (w_up.data) return Weights::of<T>(w_up, e, d_hidden, d_model);
+        return weights_in(e).slice_rows({width - d_hidden, width});
+    }
+    Weights weights_out(Index e) const { return Weights::of<T>(w_out, e, d_model, d_hidden); }
     const T* bias_in(Index e) const { return b_in ? static_cast<const T*>(b_in) + e * width : nullptr; }
     const T* bias_out(Index e) const { return b_out ? static_cast<const T*>(b_out) + e * d_model : nullptr; }
 };

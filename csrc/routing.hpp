@@ -83,9 +83,11 @@ inline void tally(const TurnoutRouting& r, double* sums) {
     constexpr Index kChunk = 128;
     const Index chunks = ceil_div(r.tokens, kChunk), length = 2 + 5 * r.num_experts;
     const Index stride = length + kLineBytes / 8;  // so that no two chunks share a cache line
-    std::vector<double> partial(chunks * stride);
     const Index best_stride = r.top_k + kLineBytes / 8;
-    std::vector<Index> best(chunks * best_stride);
+    Workspace& workspace = Workspace::of_this_thread();
+    double* partial = workspace.token_sums.reserve<double>(chunks * stride);
+    Index* best = workspace.per_group.reserve<Index>(chunks * best_stride);
+    std::fill_n(partial, chunks * stride, 0.0);
     Threads(r.threads, r.parallel_for).run(chunks, r.tokens * (r.num_experts + 32), [&](Index chunk, Index) {
         tally_tokens(r, Range{0, r.tokens}.block(chunk * kChunk, kChunk), &partial[chunk * stride],
                      &best[chunk * best_stride]);

@@ -1,4 +1,4 @@
-// The one tiling scheme, which serves forward and backward.
+// The one scheduler, which serves forward and backward on every matrix unit.
 //
 // A pass takes each group through a few stages and leaves a row of d_model floats for each pair.
 // Groups run in waves whose rows fit in cache, and after a wave its rows are added to their tokens
@@ -31,7 +31,7 @@ struct Task {
 };
 
 // Reading a weight from memory takes about as long as multiplying it by eight tokens.
-constexpr Index product_work(Index tokens, Index rows, Index columns) {
+constexpr Index gemm_work(Index tokens, Index rows, Index columns) {
     return (tokens + 8) * rows * columns / kLanes;
 }
 constexpr Index copy_work(Index tokens, Index columns) { return 4 * tokens * columns / kLanes; }
@@ -50,7 +50,8 @@ class Schedule {
     void run(std::span<const Group> groups, T* out) {
         const Index d_model = problem_.d_model, stride = padded_stride<float>(d_model);
         const Matrix<float> sums = token_sums(out);
-        std::vector<char> started(sums.rows);
+        std::vector<char>& started = reused_list<char>();
+        started.resize(sums.rows);
 
         while (!groups.empty()) {
             const auto wave =
@@ -77,7 +78,7 @@ class Schedule {
     // Per thread: the results of one wave, and the scratch of the groups that are in flight at once.
     static constexpr Index kWaveBytes = 2 << 20, kRoundBytes = 1 << 20;
 
-    // Narrower outputs are summed in float32 first, and rounded once.
+    // 16-bit outputs are summed in float32 first, and rounded once.
     static constexpr bool kSumsInPlace = std::is_same_v<T, float>;
 
     Matrix<float> token_sums(T* out) const {
@@ -131,15 +132,17 @@ class Schedule {
             largest = std::max(largest, group.size());
         }
         // With eight groups or more to a thread, little is lost while the last one finishes.
-        if (work >= 8 * threads_.count() * total_work(largest))
-            return run_whole(wave, work, scratch_bytes(largest));
+        if (work >= 8 * threads_.count() * total_work(largest)) return run_whole(wave, work);
         while (!wave.empty()) {
             run_in_shares(
                 take(wave, kRoundBytes, [&](const Group& group) { return scratch_bytes(group.size()); }));
         }
     }
 
-    void run_whole(std::span<const Group> groups, Index work, Index bytes_per_group) {
+    void run_whole(std::span<const Group> groups, Index work) {
+        Index bytes_per_group = 0;  // a smaller group may run on another unit, and need more
+        for (const Group& group : groups)
+            bytes_per_group = std::max(bytes_per_group, scratch_bytes(group.size()));
         std::byte* memory = workspace_.per_group.reserve(threads_.count() * bytes_per_group);
         threads_.run(groups.size(), work, [&](std::size_t g, Index thread) {
             Carver carver{memory + thread * bytes_per_group};
@@ -155,11 +158,10 @@ class Schedule {
         Index bytes = 0;
         for (const Group& group : groups) bytes += scratch_bytes(group.size());
         Carver carver{workspace_.per_group.reserve(bytes)};
-        std::vector<Scratch> scratch;
-        scratch.reserve(groups.size());
+        std::vector<Scratch>& scratch = reused_list<Scratch>();
         for (const Group& group : groups) scratch.emplace_back(carver, problem_, group.size());
 
-        std::vector<std::pair<std::size_t, Share>> shares;
+        auto& shares = reused_list<std::pair<std::size_t, Share>>();
         for (int stage = 0; stage < Pass::kStages; ++stage) {
             Index work = 0;
             for (const Group& group : groups) work += pass_.work(stage, group.size());

@@ -1,10 +1,12 @@
-// All that differs between instruction sets: the vector, its loads and stores, and tile sizes.
-// Everything else is written once against this file and compiled once per instruction set.
+// What differs between instruction sets: the vector, its loads and stores, and tile sizes. Everything
+// else is written once against this file and simd_bytes.hpp, and compiled once per instruction set.
 #pragma once
 
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <type_traits>
 #include <utility>
 
@@ -16,6 +18,7 @@
 
 #define TURNOUT_INLINE inline __attribute__((always_inline))
 #define TURNOUT_INLINE_LAMBDA __attribute__((always_inline))
+#define TURNOUT_NOINLINE __attribute__((noinline))
 #define TURNOUT_UNROLL _Pragma("GCC unroll 16")
 
 namespace turnout {
@@ -24,6 +27,15 @@ using Index = std::int64_t;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Calls body.operator()<count>(), turning a count from 1 to Max into a compile-time constant.
+template <int Max, class Body>
+TURNOUT_INLINE void with_constant(Index count, Body body) {
+    if constexpr (Max > 1) {
+        if (count < Max) return with_constant<Max - 1>(count, body);
+    }
+    body.template operator()<Max>();
+}
 
 // A tile keeps rows x vectors sums in registers, and needs vectors + 1 more for its operands.
 struct TileShape {
@@ -65,7 +77,7 @@ struct Float8 {  // E4M3
 };
 
 // The type in which values stored as T are multiplied. Sums are always float32.
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(TURNOUT_AMX)
 template <class T>
 using Operand = std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16, float>;
 #else
@@ -150,6 +162,44 @@ TURNOUT_INLINE Vec quad_totals(Vec a, Vec b, Vec c, Vec d) {
     const Vec ab = shuffle_quads<0, 4, 1, 5>(a, b) + shuffle_quads<2, 6, 3, 7>(a, b);
     const Vec cd = shuffle_quads<0, 4, 1, 5>(c, d) + shuffle_quads<2, 6, 3, 7>(c, d);
     return shuffle_quads<0, 1, 4, 5>(ab, cd) + shuffle_quads<2, 3, 6, 7>(ab, cd);
+}
+
+// Transposes the 4 x 4 words that the four vectors hold in each quad.
+TURNOUT_INLINE void transpose_quads(Vec& a, Vec& b, Vec& c, Vec& d) {
+    const Vec ab_low = shuffle_quads<0, 4, 1, 5>(a, b), ab_high = shuffle_quads<2, 6, 3, 7>(a, b);
+    const Vec cd_low = shuffle_quads<0, 4, 1, 5>(c, d), cd_high = shuffle_quads<2, 6, 3, 7>(c, d);
+    a = shuffle_quads<0, 1, 4, 5>(ab_low, cd_low), b = shuffle_quads<2, 3, 6, 7>(ab_low, cd_low);
+    c = shuffle_quads<0, 1, 4, 5>(ab_high, cd_high), d = shuffle_quads<2, 3, 6, 7>(ab_high, cd_high);
+}
+
+// Quad q of the result is the 16 bytes at `from + q * stride`.
+TURNOUT_INLINE Vec load_quads(const std::byte* from, [[maybe_unused]] Index stride) {
+#if defined(__AVX512F__)
+    __m512 quads = _mm512_broadcast_f32x4(read<Quad>(from));
+    quads = _mm512_insertf32x4(quads, read<Quad>(from + stride), 1);
+    quads = _mm512_insertf32x4(quads, read<Quad>(from + 2 * stride), 2);
+    return _mm512_insertf32x4(quads, read<Quad>(from + 3 * stride), 3);
+#elif defined(__AVX2__)
+    return _mm256_insertf128_ps(_mm256_castps128_ps256(read<Quad>(from)), read<Quad>(from + stride), 1);
+#else
+    return read<Quad>(from);
+#endif
+}
+
+// Four columns of a matrix of words: lane r of columns[c] is word c of the row at `from + r * stride`.
+struct FourColumns {
+    Bits columns[4];
+    TURNOUT_INLINE Bits operator[](int c) const { return columns[c]; }
+};
+
+// `reorder` may first rearrange the 16 bytes of each row.
+template <class Reorder = std::identity>
+TURNOUT_INLINE FourColumns load_columns(const std::byte* from, Index stride, Reorder reorder = {}) {
+    Vec rows[4];
+    TURNOUT_UNROLL
+    for (int r = 0; r < 4; ++r) rows[r] = (Vec)reorder((Bits)load_quads(from + r * stride, 4 * stride));
+    transpose_quads(rows[0], rows[1], rows[2], rows[3]);
+    return {(Bits)rows[0], (Bits)rows[1], (Bits)rows[2], (Bits)rows[3]};
 }
 
 TURNOUT_INLINE Quad quad_of(Vec v, int quad) {
@@ -254,7 +304,7 @@ TURNOUT_INLINE Bits quad_numbers() {
     (std::make_integer_sequence<int, kLanes>{});
 }
 
-// Widens kQuads values, and fills a quad with each.
+// Casts kQuads values to float32, and fills a quad with each.
 TURNOUT_INLINE Vec one_to_a_quad(const BFloat16* from) {
 #if defined(__AVX2__)
     const Bits picks = 0x01008080 + quad_numbers() * 0x02020000;  // two zero bytes, then the quad's own two
@@ -268,7 +318,7 @@ TURNOUT_INLINE Vec one_to_a_quad(const BFloat16* from) {
 #endif
 }
 
-// Fills every quad with the same four narrow values, widened.
+// Fills every quad with the same four 16-bit values, cast to float32.
 template <int Words, class T>
 requires(Words == 4 && sizeof(T) == 2) TURNOUT_INLINE Vec broadcast(const T* from) {
     const auto four = read<std::uint64_t>(from);
@@ -286,7 +336,7 @@ requires(Words == 4 && sizeof(T) == 2) TURNOUT_INLINE Vec broadcast(const T* fro
 
 // The bits of kLanes values of type T, rounded to nearest with ties to even.
 template <class T>
-TURNOUT_INLINE auto narrow(Vec v) {
+TURNOUT_INLINE auto cast_to(Vec v) {
     if constexpr (std::is_same_v<T, float>) {
         return v;
     } else if constexpr (std::is_same_v<T, BFloat16>) {
@@ -318,7 +368,7 @@ TURNOUT_INLINE auto narrow(Vec v) {
 
 template <class T>
 TURNOUT_INLINE void store(T* to, Vec v) {
-    write(to, narrow<T>(v));
+    write(to, cast_to<T>(v));
 }
 
 // The ragged end of a row: touches only `count` elements, and loads zeros for the rest.
@@ -335,8 +385,8 @@ template <class T>
 TURNOUT_INLINE void store(T* to, Vec v, Index count) {
     if (count >= kLanes) [[likely]]
         return store(to, v);
-    const auto narrowed = narrow<T>(v);
-    std::memcpy(to, &narrowed, count * sizeof(T));
+    const auto cast = cast_to<T>(v);
+    std::memcpy(to, &cast, count * sizeof(T));
 }
 
 // Words that pair each value of one row with the value below it.
@@ -355,15 +405,15 @@ TURNOUT_INLINE Vec interleave(const BFloat16* upper, const BFloat16* lower) {
 // stored, and `finish_streaming` must come before another thread reads it.
 template <class T>
 TURNOUT_INLINE void stream(T* to, Vec v) {
-    const auto narrowed = narrow<T>(v);
+    const auto cast = cast_to<T>(v);
 #if defined(__AVX512F__)
-    if constexpr (sizeof narrowed == 64) _mm512_stream_ps(to, narrowed);
+    if constexpr (sizeof cast == 64) _mm512_stream_ps(to, cast);
 #endif
 #if defined(__AVX2__)
-    if constexpr (sizeof narrowed == 32) _mm256_stream_si256((__m256i*)to, (__m256i)narrowed);
-    if constexpr (sizeof narrowed == 16) _mm_stream_si128((__m128i*)to, (__m128i)narrowed);
+    if constexpr (sizeof cast == 32) _mm256_stream_si256((__m256i*)to, (__m256i)cast);
+    if constexpr (sizeof cast == 16) _mm_stream_si128((__m128i*)to, (__m128i)cast);
 #else
-    write(to, narrowed);
+    write(to, cast);
 #endif
 }
 

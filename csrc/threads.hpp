@@ -1,11 +1,9 @@
 // Running tasks on the host's threads.
 #pragma once
 
-#include <atomic>
-#include <vector>
-
 #include "layouts.hpp"
 #include "turnout.h"
+#include "workspace.hpp"
 
 namespace turnout {
 
@@ -31,7 +29,10 @@ constexpr Index kSmallestTask = 8192;
 
 class Threads {
   public:
-    Threads(Index count, TurnoutParallelFor parallel_for) : parallel_for_(parallel_for), queues_(count) {}
+    Threads(Index count, TurnoutParallelFor parallel_for)
+        : parallel_for_(parallel_for), queues_(reused_list<Queue>()) {
+        queues_.resize(count);
+    }
 
     Index count() const { return queues_.size(); }
 
@@ -51,13 +52,12 @@ class Threads {
         }
         for (Index thread = 0; thread < threads; ++thread) {
             const Range own = Share{thread, threads}.of(tasks);
-            queues_[thread].next.store(own.begin, std::memory_order_relaxed);
-            queues_[thread].end = own.end;
+            queues_[thread] = {own.begin, own.end};
         }
         auto drain = [&](Index thread) {
             for (Index i = 0; i < threads; ++i) {
                 Queue& queue = queues_[(thread + i) % threads];
-                for (Index task; (task = queue.next.fetch_add(1, std::memory_order_relaxed)) < queue.end;) {
+                for (Index task; (task = __atomic_fetch_add(&queue.next, 1, __ATOMIC_RELAXED)) < queue.end;) {
                     body(task, thread);
                 }
             }
@@ -77,12 +77,11 @@ class Threads {
 
   private:
     struct alignas(2 * kLineBytes) Queue {
-        std::atomic<Index> next;
-        Index end;
+        Index next, end;
     };
 
     TurnoutParallelFor parallel_for_;
-    std::vector<Queue> queues_;
+    std::vector<Queue>& queues_;
 };
 
 }  // namespace turnout

@@ -4,27 +4,44 @@
 #include <stdexcept>
 #include <string_view>
 
-#include "backward.hpp"
-#include "forward.hpp"
-#include "linear.hpp"
+#include "passes.hpp"
 #include "routing.hpp"
+#include "weights.hpp"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+#if defined(__linux__)
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace turnout {
 namespace {
 
-bool is_valid(const TurnoutWeights& weights) {
-    return weights.format >= 0 && weights.format < TURNOUT_FORMAT_COUNT;
+bool is_valid(const TurnoutWeights& weights, Index columns) {
+    if (weights.format < 0 || weights.format > Index(formats().size())) return false;
+    if (weights.format == 0) return !weights.scales;
+    const Format& format = formats()[weights.format - 1];
+    if (format.row_format != RowFormat::kFp8)
+        return !weights.scales && (format.has_ragged_rows || columns % format.block_values == 0);
+    return weights.scales && weights.block_rows > 0 && weights.block_columns > 0 &&
+           (weights.block_columns % kBlock == 0 || weights.block_columns >= columns);
 }
 
 bool is_valid(const TurnoutCall& call) {
     return call.tokens >= 0 && call.top_k >= 0 && call.num_experts > 0 && call.d_model > 0 &&
            call.d_hidden > 0 && call.activation >= 0 && call.activation < TURNOUT_ACTIVATION_COUNT &&
-           call.threads > 0 && call.parallel_for && is_valid(call.w_in) && is_valid(call.w_out);
+           call.threads > 0 && call.parallel_for && is_valid(call.w_in, call.d_model) &&
+           is_valid(call.w_out, call.d_hidden) &&
+           (!call.w_up.data || (is_gated(call.activation) && is_valid(call.w_up, call.d_model)));
 }
 
 bool is_valid(const TurnoutLinear& call) {
     return call.rows >= 0 && (call.ends ? call.groups > 0 : call.groups == 1) && call.inputs > 0 &&
-           call.outputs > 0 && call.threads > 0 && call.parallel_for && is_valid(call.weights);
+           call.outputs > 0 && call.threads > 0 && call.parallel_for &&
+           is_valid(call.weights, call.transposed ? call.outputs : call.inputs);
 }
 
 bool is_valid(const TurnoutRouting& r) {
@@ -46,13 +63,13 @@ int status_of(const Arguments& arguments, Body body) {
     }
 }
 
-template <template <class> class Typed, class Call, class Pass>
+template <class Call, class Pass>
 int run(const Call& call, Pass pass) {
     const int status = status_of(call, [&] {
         switch (call.dtype) {
-            case TURNOUT_FLOAT32: return pass(Typed<float>(call));
-            case TURNOUT_BFLOAT16: return pass(Typed<BFloat16>(call));
-            case TURNOUT_FLOAT16: return pass(Typed<Float16>(call));
+            case TURNOUT_FLOAT32: return pass(Passes<float>{});
+            case TURNOUT_BFLOAT16: return pass(Passes<BFloat16>{});
+            case TURNOUT_FLOAT16: return pass(Passes<Float16>{});
             default: throw Failure{TURNOUT_BAD_ARGUMENT};
         }
     });
@@ -60,32 +77,48 @@ int run(const Call& call, Pass pass) {
     return status;
 }
 
+#if defined(__x86_64__)
+// Older compilers' __builtin_cpu_supports lacks these names.
+bool has_cpuid_bit(unsigned subleaf, int word, int bit) {
+    unsigned words[4];
+    return __get_cpuid_count(7, subleaf, &words[0], &words[1], &words[2], &words[3]) &&
+           (words[word] >> bit & 1);
+}
+
+// Linux hands a process the tile registers only once it has asked for them.
+bool can_use_amx() {
+#if defined(__linux__)
+    constexpr int kRequestPermission = 0x1023, kTileData = 18, kAmxBf16Bit = 22, kAmxTileBit = 24;
+    return has_cpuid_bit(0, 3, kAmxBf16Bit) && has_cpuid_bit(0, 3, kAmxTileBit) &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+    return false;
+#endif
+}
+#endif
+
 }  // namespace
 }  // namespace turnout
 
 using namespace turnout;
 
 int turnout_forward(const TurnoutCall* call, void* y) {
-    return run<Problem>(
-        *call, [&]<class T>(const Problem<T>& problem) { Forward<T>::compute(problem, static_cast<T*>(y)); });
+    return run(*call, [&](auto passes) { passes.forward(*call, y); });
 }
 
 int turnout_backward(const TurnoutCall* call, const void* grad_y, const TurnoutGradients* gradients) {
     if (!call->preactivations && call->tokens * call->top_k > 0) return TURNOUT_BAD_ARGUMENT;
-    if (call->w_in.format != TURNOUT_WIDE || call->w_out.format != TURNOUT_WIDE) return TURNOUT_BAD_ARGUMENT;
-    return run<Problem>(*call, [&]<class T>(const Problem<T>& problem) {
-        Backward<T>::compute(problem, static_cast<const T*>(grad_y), *gradients);
-    });
+    if (gradients->w_in && (call->w_in.format || call->w_up.data)) return TURNOUT_BAD_ARGUMENT;
+    if (gradients->w_out && call->w_out.format) return TURNOUT_BAD_ARGUMENT;
+    return run(*call, [&](auto passes) { passes.backward(*call, grad_y, *gradients); });
 }
 
 int turnout_linear(const TurnoutLinear* call, void* y) {
-    return run<Linear>(*call, [&]<class T>(const Linear<T>& linear) { linear.multiply(static_cast<T*>(y)); });
+    return run(*call, [&](auto passes) { passes.linear(*call, y); });
 }
 
 int turnout_linear_gradient(const TurnoutLinear* call, const void* grad_y, void* grad_weights) {
-    return run<Linear>(*call, [&]<class T>(const Linear<T>& linear) {
-        linear.gradient(static_cast<const T*>(grad_y), static_cast<T*>(grad_weights));
-    });
+    return run(*call, [&](auto passes) { passes.linear_gradient(*call, grad_y, grad_weights); });
 }
 
 int turnout_choose(const TurnoutRouting* routing) {
@@ -98,6 +131,27 @@ int turnout_tally(const TurnoutRouting* routing, double* sums) {
 
 int turnout_interface_version(void) { return TURNOUT_INTERFACE_VERSION; }
 
+int turnout_size_of(const char* struct_name) {
+    const std::string_view name = struct_name;
+    if (name == "TurnoutWeights") return sizeof(TurnoutWeights);
+    if (name == "TurnoutCall") return sizeof(TurnoutCall);
+    if (name == "TurnoutGradients") return sizeof(TurnoutGradients);
+    if (name == "TurnoutLinear") return sizeof(TurnoutLinear);
+    if (name == "TurnoutPython") return sizeof(TurnoutPython);
+    if (name == "TurnoutWeightsObject") return sizeof(TurnoutWeightsObject);
+    if (name == "TurnoutTensorCall") return sizeof(TurnoutTensorCall);
+    if (name == "TurnoutTensorLinear") return sizeof(TurnoutTensorLinear);
+    if (name == "TurnoutRouting") return sizeof(TurnoutRouting);
+    return 0;
+}
+
+int turnout_format_number(const char* name) {
+    for (std::size_t i = 0; i < formats().size(); ++i) {
+        if (formats()[i].name == name) return i + 1;
+    }
+    return -1;
+}
+
 int turnout_can_run(const char* variant) {
     const std::string_view name = variant;
 #if defined(__x86_64__)
@@ -105,11 +159,22 @@ int turnout_can_run(const char* variant) {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    if (name == "avx2") return avx2;
+    const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    const bool avx512_bf16 = avx512_vnni && __builtin_cpu_supports("avx512bf16");
+    constexpr int kAvxVnniBit = 4;
+    if (name == "avx2" || name == "amx_model") return avx2;
+    if (name == "avx_vnni") return avx2 && has_cpuid_bit(1, 0, kAvxVnniBit);
     if (name == "avx512") return avx512;
-    if (name == "avx512_bf16") return avx512 && __builtin_cpu_supports("avx512bf16");
+    if (name == "avx512_vnni") return avx512_vnni;
+    if (name == "avx512_bf16") return avx512_bf16;
+    if (name == "amx") return avx512_bf16 && can_use_amx();
 #elif defined(__aarch64__)
     if (name == "neon") return true;
+#if defined(__linux__)
+    if (name == "neon_dotprod") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__APPLE__)
+    if (name == "neon_dotprod") return true;  // every Apple processor for the Mac has it
+#endif
 #endif
     return name == "portable";
 }

@@ -10,9 +10,8 @@ extern "C" {
 
 #define TURNOUT_API __attribute__((visibility("default")))
 
-enum { TURNOUT_INTERFACE_VERSION = 4 };
+enum { TURNOUT_INTERFACE_VERSION = 5 };
 enum { TURNOUT_FLOAT32, TURNOUT_BFLOAT16, TURNOUT_FLOAT16 };
-enum { TURNOUT_WIDE, TURNOUT_INT8, TURNOUT_INT4, TURNOUT_MXFP8, TURNOUT_FORMAT_COUNT };
 enum {
     TURNOUT_SWIGLU,
     TURNOUT_GEGLU,
@@ -31,7 +30,12 @@ typedef int32_t (*TurnoutParallelFor)(int64_t begin, int64_t end, int64_t grain,
 /* One matrix per expert. Each row is contiguous. Strides count elements, or in a quantised format bytes. */
 typedef struct {
     const void* data;
-    int64_t expert_stride, row_stride, format;
+    int64_t expert_stride, row_stride;
+    int64_t format; /* from turnout_format_number, or 0 for unquantised weights of the call's dtype */
+    int64_t int8_activations; /* whether the tokens may be rounded to int8 for these weights */
+    /* Only for "fp8": a scale for each block of a matrix, [experts, row blocks, column blocks]. */
+    const float* scales;
+    int64_t block_rows, block_columns;
 } TurnoutWeights;
 
 /* Below, `width` is 2 * d_hidden for a gated activation and d_hidden otherwise. Arrays are
@@ -44,7 +48,8 @@ typedef struct {
     const void* x;          /* [tokens, d_model] */
     const int64_t* experts; /* [tokens, top_k], -1 for an empty slot */
     const float* gates;     /* [tokens, top_k] */
-    TurnoutWeights w_in;    /* [num_experts, width, d_model] */
+    TurnoutWeights w_in;    /* [num_experts, width, d_model], or its gate rows alone if w_up has data */
+    TurnoutWeights w_up;    /* [num_experts, d_hidden, d_model], where the up rows are a separate tensor */
     TurnoutWeights w_out;   /* [num_experts, d_model, d_hidden] */
     const void* b_in;       /* [num_experts, width], or null */
     const void* b_out;      /* [num_experts, d_model], or null */
@@ -60,7 +65,7 @@ typedef struct {
 } TurnoutGradients;
 
 TURNOUT_API int turnout_forward(const TurnoutCall* call, void* y);
-/* It takes only wide weights. */
+/* Quantised weights, and a w_in in two tensors, can have no gradient of their own. */
 TURNOUT_API int turnout_backward(const TurnoutCall* call, const void* grad_y,
                                  const TurnoutGradients* gradients);
 
@@ -80,6 +85,39 @@ TURNOUT_API int turnout_linear(const TurnoutLinear* call, void* y);
 
 /* Writes [groups, outputs, inputs]. It reads neither the weights nor the bias. */
 TURNOUT_API int turnout_linear_gradient(const TurnoutLinear* call, const void* grad_y, void* grad_weights);
+
+/* The two functions below take torch tensors as Python objects, and are called with the GIL held. They
+ * return TURNOUT_BAD_ARGUMENT, and do nothing, unless all are contiguous CPU tensors that fit together. */
+typedef struct {
+    int (*read_tensor)(void* object, void* dl_tensor); /* DLPack's dltensor_from_py_object_no_sync */
+    void* (*release_gil)(void);
+    void (*take_gil)(void* state);
+    void* none; /* Python's None, which stands for a missing bias */
+    TurnoutParallelFor parallel_for;
+} TurnoutPython;
+
+typedef struct {
+    void* tensor; /* of a quantised format, the bytes. Only its rows need to be contiguous. */
+    int64_t format, int8_activations;
+    int64_t columns, dtype; /* of the weights that those bytes stand for */
+} TurnoutWeightsObject;
+
+typedef struct {
+    TurnoutPython python;
+    int64_t threads, activation;
+    void *x, *experts, *gates, *b_in, *b_out, *y;
+    TurnoutWeightsObject w_in, w_up, w_out;
+} TurnoutTensorCall;
+
+typedef struct {
+    TurnoutPython python;
+    int64_t threads;
+    void *x, *bias, *y;
+    TurnoutWeightsObject weights; /* [outputs, inputs] */
+} TurnoutTensorLinear;
+
+TURNOUT_API int turnout_forward_tensors(const TurnoutTensorCall* call);
+TURNOUT_API int turnout_linear_tensors(const TurnoutTensorLinear* call);
 
 /* One pass of a router. Arrays are contiguous. */
 typedef struct {
@@ -101,6 +139,12 @@ TURNOUT_API int turnout_choose(const TurnoutRouting* routing);
 TURNOUT_API int turnout_tally(const TurnoutRouting* routing, double* sums);
 
 TURNOUT_API int turnout_interface_version(void);
+
+/* The size in bytes of the struct of this name, or 0 if there is none. */
+TURNOUT_API int turnout_size_of(const char* struct_name);
+
+/* The number of a quantised format, such as "int4" or "Q4_K", or -1 if there is none of this name. */
+TURNOUT_API int turnout_format_number(const char* name);
 
 /* Whether this processor can run the named variant. Ask the portable variant: the others may
  * not even load. */

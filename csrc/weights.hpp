@@ -1,126 +1,132 @@
-// One expert's matrix, wide or quantised, and the products that take either.
+// One expert's weight matrix, unquantised or in any format, and what the GEMMs know about a format.
 #pragma once
 
-#include "packed.hpp"
-#include "products.hpp"
+#include <span>
+#include <string_view>
+
+#include "prefetch.hpp"
+#include "turnout.h"
 
 namespace turnout {
 
-// For more tokens than this, widening the weights once costs less than decoding them for each.
-constexpr Index kMostDottedTokens = 2;
-constexpr Index kDotLookahead = 4 << 10;
+constexpr Index kBlock = 32;  // the weights of a row that share a scale, in most formats
+constexpr Index kSpan = 256;  // the weights of a row that are unpacked at a time: whole blocks of any format
 
-template <class T>
+struct Weights;
+struct Int8Tokens;
+struct CodeBlock;
+
+// Formats that are decoded along a row, in row_formats.hpp.
+enum class RowFormat { kNone, kInt8, kInt4, kMxfp8, kFp8 };
+
+// A row of the table in formats.cpp.
+struct Format {
+    std::string_view name;
+    Index block_values, block_bytes;  // how far apart the blocks lie in a row
+    Index (*row_bytes)(Index columns);
+    bool has_ragged_rows;  // whether the last block of a row may be incomplete
+    RowFormat row_format;
+
+    // The rest is for integer formats, and is null or false for the others.
+    void (*unpack)(const Weights& strip, Range columns, CodeBlock* blocks);
+    void (*gemm_int8)(const Int8Tokens&, const Weights&, Matrix<float> out, Region next, std::byte* scratch);
+    bool has_8_bit_codes;
+};
+
+// Format number n is entry n - 1.
+std::span<const Format> formats();
+
 struct Weights {
     const std::byte* data;
-    Index rows, columns, stride, format;  // the stride is in bytes
+    Index rows, columns;
+    Index stride, row_bytes;  // in bytes
+    const Format* format;     // null if unquantised
+    bool int8_activations;
 
+    // Of "fp8", whose scales are a separate matrix.
+    struct BlockScales {
+        const float* data;
+        Index block_rows, block_columns, first_row;
+    } scales;
+
+    template <class T>
     static Weights of(const TurnoutWeights& all, Index expert, Index rows, Index columns) {
-        const Index unit = all.format == TURNOUT_WIDE ? sizeof(T) : 1;
-        return {static_cast<const std::byte*>(all.data) + expert * all.expert_stride * unit, rows, columns,
-                all.row_stride * unit, all.format};
+        const Format* format = all.format ? &formats()[all.format - 1] : nullptr;
+        const Index unit = format ? 1 : sizeof(T);
+        const Index scales_per_expert =
+            all.scales ? ceil_div(rows, all.block_rows) * ceil_div(columns, all.block_columns) : 0;
+        return {static_cast<const std::byte*>(all.data) + expert * all.expert_stride * unit,
+                rows,
+                columns,
+                all.row_stride * unit,
+                format ? format->row_bytes(columns) : columns * unit,
+                format,
+                all.int8_activations && format && format->gemm_int8,
+                {all.scales + expert * scales_per_expert, all.block_rows, all.block_columns, 0}};
     }
 
-    bool is_wide() const { return format == TURNOUT_WIDE; }
     const std::byte* row(Index r) const { return data + r * stride; }
-    Weights slice_rows(Range r) const { return {row(r.begin), r.size(), columns, stride, format}; }
 
-    Matrix<const T> wide() const {
+    Weights slice_rows(Range r) const {
+        Weights slice = *this;
+        slice.data = row(r.begin), slice.rows = r.size(), slice.scales.first_row += r.begin;
+        return slice;
+    }
+
+    template <class T>
+    Matrix<const T> unquantised() const {
         return {reinterpret_cast<const T*>(data), rows, columns, stride / Index(sizeof(T))};
     }
 
-    Matrix<const std::byte> bytes() const {
-        if (is_wide()) return {data, rows, columns * Index(sizeof(T)), stride};
-        return {data, rows, with_format<T>(format, [&](auto f) { return f.row_bytes(columns); }), stride};
+    // A range of columns must start on a multiple of this.
+    Index column_unit() const { return format ? format->block_values : 1; }
+
+    // The memory of the rows from `first` on, and of at most `count` of them.
+    Region region(Index first, Index count) const {
+        return Matrix<const std::byte>{row(first), std::min(count, rows - first), row_bytes, stride};
+    }
+
+    // The memory of a block of the matrix. Scales that follow all of a row's values are left out.
+    Region region(Range block_rows, Range block_columns) const {
+        const Index values = column_unit(), bytes = format ? format->block_bytes : row_bytes / columns;
+        return Matrix<const std::byte>{row(block_rows.begin) + block_columns.begin / values * bytes,
+                                       block_rows.size(), ceil_div(block_columns.size(), values) * bytes,
+                                       stride};
     }
 };
 
-// What `project` reads first, for the product before it to prefetch.
-template <class T>
-Region project_start(Index tokens, Weights<T> weights) {
-    const Matrix<const std::byte> stored = weights.bytes();
-    const Index rows = project_block_rows(tokens, weights.columns * sizeof(Operand<T>), stored);
-    return stored.slice_rows({0, std::min(rows, stored.rows)});
-}
-
-// `project` for a token or two. Decoding a weight takes about as long as reading it from memory, so
-// the loop does nothing else. The sums have another order than for more tokens, and the weights are
-// never rounded to bfloat16 operands, so the two ways differ by rounding.
-template <class Format, class Op>
-void project_by_dots(const TokenQuads<Op>& tokens, Matrix<const std::byte> weights, Index width,
-                     Matrix<float> out, Region then, float* prepared) {
-    const Index floats = Format::prepared_floats(width);
-    for (Index t = 0; t < tokens.tokens; ++t) {
-        const auto quad_at = [&](Index c)
-                                 TURNOUT_INLINE_LAMBDA { return c < width ? tokens.get(t, c) : Quad{}; };
-        Format::prepare(width, quad_at, prepared + t * floats);
-    }
-    const Index lead = round_up(ceil_div(kDotLookahead, weights.columns), kDotRows);
-    for (Index first = 0; first < weights.rows; first += kDotRows) {
-        // A short strip repeats its last row. Those sums land in the padding of `out`.
-        const auto row = [&](Index r) { return weights.row(std::min(first + r, weights.rows - 1)); };
-        PackedRows rows = {row(0), row(1), row(2), row(3)};
-        const Index beyond = first + lead - weights.rows;
-        const std::byte* ahead =
-            beyond < 0   ? row(lead)
-            : then.start ? reinterpret_cast<const std::byte*>(then.start + beyond * weights.columns)
-                         : rows[0];
-        for (Index t = 0; t < tokens.tokens; ++t) {
-            Vec sums[kDotRows] = {};
-            Format::dot(rows, width, prepared + t * floats, ahead, sums);
-            write(out.row(t) + first, sum_of_quads(quad_totals(sums[0], sums[1], sums[2], sums[3])));
+// Calls body(rows, columns, next) for each block of the weights' `all_columns`, down the rows first. `next`
+// is the memory of the following block.
+template <class Body>
+TURNOUT_INLINE void for_each_weight_block(const Weights& weights, Range all_columns, Index height,
+                                          Index width, Body body) {
+    const Range all_rows{0, weights.rows};
+    for (Index c = all_columns.begin; c < all_columns.end; c += width) {
+        const Range columns = all_columns.block(c, width);
+        for (Index r = 0; r < weights.rows; r += height) {
+            const Range rows = all_rows.block(r, height);
+            Region next;
+            if (rows.end < weights.rows) {
+                next = weights.region(all_rows.block(rows.end, height), columns);
+            } else if (columns.end < all_columns.end) {
+                next = weights.region(all_rows.block(0, height), all_columns.block(columns.end, width));
+            }
+            body(rows, columns, next);
         }
     }
 }
 
-template <class Format, class Op>
-void project_packed(const TokenQuads<Op>& tokens, Matrix<const std::byte> weights, Index width,
-                    Matrix<float> out, Region then, std::byte* scratch) {
-    if (tokens.tokens <= kMostDottedTokens &&
-        tokens.tokens * Format::prepared_floats(width) * 4 <= kProductScratch) {
-        return project_by_dots<Format>(tokens, weights, width, out, then, reinterpret_cast<float*>(scratch));
-    }
-    const Matrix<Op> copy = strip_copy<Op>(scratch);
-    for_each_strip(tokens, weights, width, then, [&](Range rows, Range depth, Prefetcher& prefetcher) {
-        for (Index i = 0; i < rows.size(); ++i)
-            Format::widen(weights.row(rows.begin + i), width, depth, copy.row(i));
-        const Matrix<const Op> widened{copy.data, rows.size(), depth.size(), copy.stride};
-        project_strip(tokens, widened, depth, out.slice_columns(rows), prefetcher);
-    });
-}
-
-// out = tokens * transpose(weights).
-template <class T>
-void project(const TokenQuads<Operand<T>>& tokens, Weights<T> weights, Matrix<float> out, Region then,
-             std::byte* scratch) {
-    if (weights.is_wide()) return project(tokens, weights.wide(), out, then, scratch);
-    with_format<T>(weights.format, [&]<class Format>(Format) {
-        project_packed<Format>(tokens, weights.bytes(), weights.columns, out, then, scratch);
-    });
-}
-
-// out = tokens * weights[:, columns]. There are at most kBlockColumns, and they start on a whole group.
-template <class T>
-void project_back(Matrix<Operand<T>> tokens, Weights<T> weights, Range columns, Matrix<float> out,
-                  std::byte* scratch) {
-    using Op = Operand<T>;
-    if (weights.is_wide()) return project_back(tokens, weights.wide().slice_columns(columns), out, scratch);
-    constexpr Index kDepth = kOuterDepth * kPerWord<Op>;
-    const Range all_depth{0, weights.rows};
-    for (Index k = 0; k < weights.rows; k += kDepth) {
-        const Range depth = all_depth.block(k, kDepth);
-        Carver memory{scratch};
-        const Matrix<Op> widened = memory.matrix<Op>(kPerWord<Op>, kBlockColumns);
-        const ColumnPanels<Op> panels(memory, depth.size(), columns.size());
-        panels.pack({0, depth.size()}, [&](Index r) {
-            Op* to = widened.row(r % kPerWord<Op>);
-            with_format<T>(weights.format,
-                           [&](auto f) { f.widen(weights.row(k + r), weights.columns, columns, to); });
-            return to;
-        });
-        Prefetcher nothing({}, 0);
-        multiply_panels(tokens.slice_columns(depth), panels, out, k > 0, nothing);
-    }
-}
+// 32 consecutive weights of each of kLanes rows, unpacked from any integer format. A lane is a row:
+//
+//                 lane 0            lane 1
+//   codes[0]      r0: c0 c1 c2 c3   r1: c0 c1 c2 c3   ...
+//   codes[1]      r0: c4 c5 c6 c7   r1: c4 c5 c6 c7   ...
+//
+// A code is an unsigned byte, and stands for scale * code + offset. Formats with a scale for each 16
+// weights use scale[1] and offset[1] for the second half.
+struct CodeBlock {
+    Bits codes[kBlock / 4];
+    Vec scale[2], offset[2];
+};
 
 }  // namespace turnout

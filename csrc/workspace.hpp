@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <vector>
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -17,8 +18,10 @@ namespace turnout {
 
 class Buffer {
   public:
-    // At least `bytes` of memory with undefined contents. Earlier results become invalid.
-    std::byte* reserve(Index bytes) {
+    // Room for `count` values with undefined contents. Earlier results become invalid.
+    template <class T = std::byte>
+    T* reserve(Index count) {
+        const Index bytes = count * sizeof(T);
         if (bytes > capacity_ || !memory_) {
             release();
             const Index alignment = bytes >= kHugePage / 8 ? kHugePage : kLineBytes;
@@ -35,7 +38,7 @@ class Buffer {
         __asan_unpoison_memory_region(memory_.get(), bytes);
         __asan_poison_memory_region(memory_.get() + bytes, capacity_ - bytes);
 #endif
-        return memory_.get();
+        return reinterpret_cast<T*>(memory_.get());
     }
 
     // The system may take a large buffer's pages back. If it has not, the next call finds them mapped.
@@ -60,7 +63,7 @@ class Buffer {
 };
 
 struct Workspace {
-    Buffer token_sums, pair_results, per_group, per_thread;
+    Buffer sorted_pairs, token_sums, pair_results, per_group, per_thread;
 
     // Each calling thread has its own, so calls from several threads never meet.
     static Workspace& of_this_thread() {
@@ -69,9 +72,18 @@ struct Workspace {
     }
 
     void trim() {
-        for (Buffer* buffer : {&token_sums, &pair_results, &per_group, &per_thread})
+        for (Buffer* buffer : {&sorted_pairs, &token_sums, &pair_results, &per_group, &per_thread})
             buffer->offer_back_if_large();
     }
 };
+
+// An empty list that keeps its capacity from call to call, so that a call allocates nothing once one of
+// its size has run. There is one for each type and calling thread, and asking again empties it.
+template <class T>
+std::vector<T>& reused_list() {
+    thread_local std::vector<T> list;
+    list.clear();
+    return list;
+}
 
 }  // namespace turnout

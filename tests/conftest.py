@@ -15,6 +15,10 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 USUAL_GC_THRESHOLD = gc.get_threshold()
 gc.set_threshold(50_000)  # walking the libraries' objects would take a tenth of the time
 VARIANTS = library.runnable_variants()
+# The quick tests take the variant that users of this processor get, and the one that every processor runs.
+EACH_VARIANT = [
+    pytest.param(name, marks=() if name in (VARIANTS[0], "portable") else pytest.mark.slow) for name in VARIANTS
+]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -70,7 +74,7 @@ def reload_library():
     forget()
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(params=EACH_VARIANT)
 def variant(request, monkeypatch, reload_library):
     monkeypatch.setenv(library.VARIANT_VARIABLE, request.param)
     assert library.load_library().variant == request.param
@@ -78,7 +82,7 @@ def variant(request, monkeypatch, reload_library):
 
 
 def _backend_fixture(*names):
-    @pytest.fixture(params=[*names, *VARIANTS])
+    @pytest.fixture(params=[*names, *EACH_VARIANT])
     def fixture(request, monkeypatch, reload_library):
         if request.param not in VARIANTS:
             return request.param
@@ -100,7 +104,7 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-@pytest.fixture(params=["torch", *VARIANTS])
+@pytest.fixture(params=["torch", *EACH_VARIANT])
 def routing_code(request, monkeypatch, reload_library):
     """Choosing and counting in PyTorch, and in every variant of the compiled library."""
     if request.param == "torch":

@@ -3,37 +3,38 @@
 import ctypes
 import os
 import sys
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-VARIANTS = ("avx512_bf16", "avx512", "avx2", "neon", "portable")  # fastest first
+from turnout import _binding
+from turnout._binding import NativeUnavailableError
+
+# Fastest first. "amx_model" runs the AMX code on a software model, for tests, and so only by name.
+VARIANTS = (
+    *("amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2"),
+    *("neon_dotprod", "neon", "portable", "amx_model"),
+)
 VARIANT_VARIABLE = "TURNOUT_CPU_VARIANT"
-BAD_EXPERT, _NO_MEMORY = 1, 3  # statuses, from csrc/turnout.h
-_INTERFACE_VERSION = 4
-_PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
-
-
-class NativeUnavailableError(RuntimeError):
-    """The compiled kernel cannot be used. The message says why."""
+# For each variant with tiles, the one that checks it and takes its place. Processors with AMX run the
+# bfloat16 dot product of "avx512_bf16" no faster than two float32 multiply-adds.
+_WITHOUT_TILES = {"amx": "avx512_vnni", "amx_model": "avx2"}
+PLAIN_TYPES = frozenset((Tensor, nn.Parameter, type(None)))
 
 
 @dataclass(frozen=True)
 class Library:
     variant: str
     functions: ctypes.CDLL
-    parallel_for: int  # the address of torch's own, so that there is no second pool of threads
-
-
-@cache
-def has_amx() -> bool:
-    """Whether torch's bfloat16 products run on Intel's matrix units here."""
-    return bool(torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())
+    parallel_for: int
+    python: bytes | None  # for the functions that take tensors; None if those cannot be used
 
 
 def runnable_variants() -> list[str]:
@@ -44,16 +45,40 @@ def runnable_variants() -> list[str]:
 
 @cache
 def load_library() -> Library:
-    """The fastest variant, or the one that the environment names."""
+    """Load the fastest variant, or the one that the environment names."""
     runnable = runnable_variants()
-    # Processors with AMX run the bfloat16 dot product no faster than two float32 multiply-adds.
-    fastest = next(variant for variant in runnable if not (variant == "avx512_bf16" and has_amx()))
-    variant = os.environ.get(VARIANT_VARIABLE) or fastest
+    variant = os.environ.get(VARIANT_VARIABLE) or runnable[0]
     if variant not in runnable:
         raise ValueError(f"{VARIANT_VARIABLE} is {variant!r}, but this machine runs: {', '.join(runnable)}")
-    # Looking a name up in torch's extension also searches the libraries that it links.
-    parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    return Library(variant, _open(variant), ctypes.cast(parallel_for, ctypes.c_void_p).value or 0)
+    if (fallback := _WITHOUT_TILES.get(variant)) and _tiny_gemms(variant) != _tiny_gemms(fallback):
+        message = f"AMX tiles gave a wrong result in a test, so Turnout is using its slower {fallback} kernel"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        variant = fallback
+    parallel_for = _binding.torch_parallel_for()
+    return Library(variant, _open(variant), parallel_for, _binding.python_functions(parallel_for))
+
+
+def _tiny_gemms(variant: str) -> bytes:
+    """Run an NT, an NN and a TN GEMM in bfloat16. Their small integers have the same sum in any order.
+
+    It uses NumPy, because the first call may come while torch is tracing.
+    """
+    size, functions = 40, _open(variant)  # a whole block of tiles, and a ragged one
+    integers = np.random.default_rng(0).integers(-2, 3, (2, size, size)).astype(np.float32)
+    x, weights = (integers.view(np.uint32) >> 16).astype(np.uint16)
+    results = np.zeros((3, size, size), np.uint16)
+
+    def call(transposed: bool) -> bytes:
+        sizes = (size, 1, size, size, _binding.DTYPE_CODES[torch.bfloat16], transposed, 1)
+        matrix = _binding.UNQUANTISED_WEIGHTS.pack(weights.ctypes.data, 0, size)
+        return _binding.LINEAR.pack(*sizes, _binding.torch_parallel_for(), x.ctypes.data, 0, matrix, 0)
+
+    _binding.check_status(
+        functions.turnout_linear(call(False), results[0].ctypes.data)
+        or functions.turnout_linear(call(True), results[1].ctypes.data)
+        or functions.turnout_linear_gradient(call(False), weights.ctypes.data, results[2].ctypes.data)
+    )
+    return results.tobytes()
 
 
 @torch.compiler.assume_constant_result  # the compiler must not trace into ctypes or the caches
@@ -76,21 +101,24 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_observed() -> bool:
+    """Whether a compiler, a tracer, a dispatch mode or a transform has to see each torch operation."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or is_transformed()
+    )
+
+
 def can_bypass_torch(tensors: Iterable[Tensor | None]) -> bool:
     """Whether the library may be called directly: no tracer or subclass has to see an operation."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+    if is_observed():
         return False
     for tensor in tensors:  # a generator takes twice as long
-        if type(tensor) not in _PLAIN_TYPES:
+        if type(tensor) not in PLAIN_TYPES:
             return False
-    return not is_transformed()
-
-
-def check_status(status: int) -> None:
-    if status == _NO_MEMORY:
-        raise MemoryError("the CPU kernel could not allocate its scratch memory")
-    if status:
-        raise RuntimeError(f"the CPU kernel failed with status {status}")
+    return True
 
 
 def _path(variant: str) -> Path | None:
@@ -103,16 +131,4 @@ def _open(variant: str) -> ctypes.CDLL:
     path = _path(variant)
     if path is None:
         raise NativeUnavailableError("the CPU kernel was not built; reinstall with a C++20 compiler on PATH")
-    try:
-        functions = ctypes.CDLL(str(path))
-    except OSError as error:
-        raise NativeUnavailableError(f"the CPU kernel does not load: {error}") from error
-    if functions.turnout_interface_version() != _INTERFACE_VERSION:
-        raise NativeUnavailableError(f"{path} was built from another version of Turnout; reinstall")
-    functions.turnout_forward.argtypes = [ctypes.c_char_p, ctypes.c_void_p]
-    functions.turnout_backward.argtypes = [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p]
-    functions.turnout_linear.argtypes = [ctypes.c_char_p, ctypes.c_void_p]
-    functions.turnout_linear_gradient.argtypes = [ctypes.c_char_p, ctypes.c_void_p, ctypes.c_void_p]
-    functions.turnout_choose.argtypes = [ctypes.c_char_p]
-    functions.turnout_tally.argtypes = [ctypes.c_char_p, ctypes.c_void_p]
-    return functions
+    return _binding.bind(path)

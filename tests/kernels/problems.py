@@ -10,6 +10,8 @@ ACTIVATIONS = ["swiglu", "geglu", "gelu", "relu", "relu2", "capped_swiglu"]
 DIFFERENTIABLE = ["x", "gates", "w_in", "w_out", "b_in", "b_out"]
 # A few roundings of each format, relative to the norm of the signal.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+# With int8 activations, through both GEMMs of an expert. Each rounding of a token costs about 1%.
+INT8_TOLERANCE = 3e-2
 
 
 @dataclass
@@ -68,6 +70,7 @@ LARGE_PROBLEMS = [
     Problem(tokens=1500, d_model=512, d_hidden=16, num_experts=64, top_k=4, activation="relu2"),
     Problem(tokens=600, d_model=256, d_hidden=128, num_experts=130, top_k=1, routing="collapsed"),
     Problem(tokens=200, d_model=256, d_hidden=128, num_experts=130, top_k=3, activation="geglu"),
+    Problem(tokens=35, d_model=4200, d_hidden=17, num_experts=2),
     Problem(tokens=40, d_model=1, d_hidden=1, biases=(True, True)),
 ]
 

@@ -19,7 +19,7 @@ from turnout import _library as library
 from turnout import apply_experts, choose_backend
 from turnout.kernels import backends
 from turnout.kernels.fused import experts_backward, experts_forward
-from turnout.kernels.products import grouped_linear
+from turnout.kernels.gemm import grouped_linear
 
 
 def chosen(inputs):
@@ -63,15 +63,9 @@ def test_auto_is_native_on_the_cpu_and_falls_back_for_float64():
         solve(wide, "native")
 
 
-def test_with_amx_only_large_bfloat16_groups_go_to_torch(monkeypatch):
-    monkeypatch.setattr(backends, "has_amx", lambda: True)
-
-    def choice(tokens, dtype):
-        x, w_out = torch.empty(tokens, 1024, dtype=dtype), torch.empty(8, 1024, 512, dtype=dtype)
-        return chosen({"x": x, "experts": torch.zeros(tokens, 2, dtype=torch.int64), "w_out": w_out})
-
-    assert choice(512, torch.bfloat16) == "torch"
-    assert choice(4, torch.bfloat16) == choice(512, torch.float32) == "native"
+def test_large_bfloat16_groups_stay_on_the_native_kernel(variant):
+    x, w_out = torch.empty(512, 1024, dtype=torch.bfloat16), torch.empty(8, 1024, 512, dtype=torch.bfloat16)
+    assert chosen({"x": x, "experts": torch.zeros(512, 2, dtype=torch.int64), "w_out": w_out}) == "native"
 
 
 def test_auto_works_under_torch_func():

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from tests.kernels.problems import assert_agree, device_for
 from tests.kernels.strategies import linear_maps
 from turnout.kernels.dense import linear
-from turnout.kernels.products import grouped_linear
+from turnout.kernels.gemm import grouped_linear
 
 
 @settings(max_examples=80)

@@ -1,6 +1,7 @@
-"""Quantised weights in the kernels, against float64 products with the widened weights."""
+"""Quantised weights in the kernels, against float64 GEMMs with their values."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,44 +9,93 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.formats.stored import FORMATS, OWN_FORMATS, block_values, stored_like
 from tests.kernels.problems import (
     LARGE_PROBLEMS,
     TOLERANCE,
     Problem,
     assert_agree,
+    differentiate,
     exact,
     relative_error,
     solve,
 )
 from tests.kernels.strategies import problems
 from turnout import apply_experts
-from turnout.formats import quantize
+from turnout.formats import join_gate_up, quantize
+from turnout.kernels import native_calls
 from turnout.formats.quantized import QuantizedTensor
 from turnout.kernels.dense import linear
 
-FORMATS = ["int8", "int4", "mxfp8"]
 WITH_GRADIENTS = ["x", "gates", "b_in", "b_out"]
 
 
-def check(problem, backend, format_in, format_out):
-    inputs, wide = problem.inputs(), {}
-    for name, format in (("w_in", format_in), ("w_out", format_out)):
-        if format:
-            inputs[name] = quantize(inputs[name], format)
-            wide[name] = inputs[name].double().dequantize()
-    expected = exact(problem, inputs | wide)
-    assert_agree(solve(problem, backend, inputs, WITH_GRADIENTS), expected, problem.dtype)
+def check(problem, backend, format_in, format_out, format_up=None):
+    """With `format_up`, the gate and the up rows are two tensors."""
+    unit_in, unit_out = max(block_values(format_in), block_values(format_up)), block_values(format_out)
+    d_model, d_hidden = -(-problem.d_model // unit_in) * unit_in, -(-problem.d_hidden // unit_out) * unit_out
+    problem = replace(problem, d_model=d_model, d_hidden=d_hidden)
+    inputs, values = problem.inputs(), {}
+    if format_up and problem.activation.endswith("glu"):
+        halves = zip(inputs["w_in"].chunk(2, 1), (format_in, format_up), strict=True)
+        parts, part_values = zip(*(stored_like(*half) for half in halves), strict=True)
+        inputs["w_in"], values["w_in"] = join_gate_up(*parts), torch.cat(part_values, 1)
+    else:
+        inputs["w_in"], values["w_in"] = stored_like(inputs["w_in"], format_in)
+    if format_out:
+        inputs["w_out"], values["w_out"] = stored_like(inputs["w_out"], format_out)
+    expected = exact(problem, inputs | values)
+    names = WITH_GRADIENTS if format_out else [*WITH_GRADIENTS, "w_out"]
+    assert_agree(solve(problem, backend, inputs, names), expected, problem.dtype)
     fused = apply_experts(**inputs, activation=problem.activation, backend=backend)
     assert_agree({"y": fused}, expected, problem.dtype)
 
 
 @settings(max_examples=30)
-@given(problem=problems(), format_in=st.sampled_from(FORMATS), format_out=st.sampled_from([*FORMATS, None]))
+@given(problem=problems(), format_in=st.sampled_from(OWN_FORMATS), format_out=st.sampled_from([*OWN_FORMATS, None]))
 def test_random_problems(variant, problem, format_in, format_out):
     check(problem, "native", format_in, format_out)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@settings(max_examples=30)
+@given(problem=problems(), formats=st.tuples(*[st.sampled_from(FORMATS)] * 3))
+def test_gate_up_and_down_in_any_three_formats(variant, problem, formats):
+    small = replace(problem, num_experts=min(problem.num_experts, 5), activation="swiglu", scale=1.0)
+    check(small, "native", *formats)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_block_formats_past_every_block_and_on_many_threads(variant, set_threads, dtype):
+    set_threads(5)
+    for tokens in (1, 70):
+        check(Problem(tokens, 1280, 768, num_experts=2, dtype=dtype), "native", "Q4_K", "Q6_K", "Q5_0")
+
+
+def test_backward_is_one_call_that_dequantises_nothing(monkeypatch):
+    problem = Problem(d_model=256, d_hidden=32)
+    inputs = problem.inputs()
+    gate, up = (stored_like(half, "Q4_K")[0] for half in inputs["w_in"].chunk(2, 1))
+    inputs |= {"w_in": join_gate_up(gate, up), "w_out": quantize(inputs["w_out"], "int4")}
+    monkeypatch.setattr(QuantizedTensor, "dequantize", None)
+    with patch.object(native_calls, "backward", wraps=native_calls.backward) as backward:
+        solve(problem, "native", inputs, ["x"])
+    assert backward.call_count == 1
+
+
+def test_second_derivatives_through_packed_weights():
+    inputs = Problem(d_model=32, d_hidden=32).inputs()
+    (w_in, in_values), (w_out, out_values) = (stored_like(inputs[name], "Q8_0") for name in ("w_in", "w_out"))
+
+    def curvature(x, w_in, w_out):
+        y = apply_experts(x.requires_grad_(), inputs["experts"], inputs["gates"], w_in, w_out)
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    expected = curvature(inputs["x"].double(), in_values, out_values)
+    assert relative_error(curvature(inputs["x"], w_in, w_out), expected) < 1e-5
+
+
+@pytest.mark.parametrize("format", OWN_FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_few_tokens_and_sizes_past_every_block(variant, format, dtype):
     few = [
@@ -56,13 +106,13 @@ def test_few_tokens_and_sizes_past_every_block(variant, format, dtype):
         check(replace(problem, dtype=dtype), "native", format, format)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*OWN_FORMATS, "fp8", "Q4_K"])
 @pytest.mark.parametrize("backend", ["reference", "torch"])
 def test_the_other_back_ends(backend, format):
     check(Problem(d_model=70, biases=(True, True), empty_share=0.2), backend, format, format)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", OWN_FORMATS)
 def test_one_token_of_any_size_keeps_its_precision_and_nan_is_passed_on(variant, format):
     weight = quantize(torch.randn(64, 200).bfloat16(), format)
     for size in (0, 1e-25, 1, 1e30):
@@ -114,3 +164,14 @@ def test_under_autocast_inference_mode_and_the_compiler(fresh_compiler, monkeypa
     assert relative_error(narrow, expected) < TOLERANCE[torch.bfloat16]
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager")(inputs, dense)
     assert relative_error(compiled, expected) < TOLERANCE[torch.float32]
+
+
+def test_separate_gate_and_up_rows_compile(fresh_compiler):
+    problem = Problem(d_model=64, d_hidden=32, biases=(True, True))
+    inputs = problem.inputs()
+    gate, up = inputs["w_in"].chunk(2, 1)
+    inputs["w_in"] = join_gate_up(stored_like(gate, "Q5_0", "int8")[0], stored_like(up, "Q4_0", "int8")[0])
+    inputs["w_out"] = stored_like(inputs["w_out"], "fp8")[0]
+    compiled = torch.compile(lambda **given: apply_experts(**given), fullgraph=True, backend="aot_eager")
+    actual, expected = (differentiate(run, inputs, problem.grad_y(), ["x"]) for run in (compiled, apply_experts))
+    assert_agree(actual, expected, problem.dtype)

@@ -12,7 +12,7 @@ from tests.hf.families import WIDTH, tiny_config
 from tests.kernels.problems import device_for, relative_error
 from tests.routers import assert_same_gradients, gradients
 from turnout import MoE, apply_experts, routers
-from turnout.kernels import products
+from turnout.kernels.backends import BACKENDS
 
 
 def assert_same_function(ours, theirs, their_names):
@@ -105,7 +105,7 @@ def test_a_form_equals_a_float64_loop(backend, activation, latent):
     exact, x, direction = copy.deepcopy(layer).double(), 2 * torch.randn(40, 12), torch.randn(40, 12)
     with (
         torch.profiler.profile(acc_events=True) as profile,
-        patch.object(products, "kernel_calls", wraps=products.kernel_calls) as asked,
+        patch.object(BACKENDS[backend], "kernels", wraps=BACKENDS[backend].kernels) as asked,
     ):
         y = layer.to(device_for(backend))(x.to(device_for(backend))).cpu()
     expected = torch.stack([one_token(exact, token) for token in x.double()])
@@ -115,7 +115,7 @@ def test_a_form_equals_a_float64_loop(backend, activation, latent):
     if backend in ("native", "triton"):
         calls = [event for event in profile.events() if event.name.startswith("turnout::")]
         if activation == "polynorm":  # two products for the routed experts and two for the shared
-            assert [call.args[0] for call in asked.call_args_list] == [backend] * 4
+            assert asked.call_count == 4
         else:
             assert [call.name for call in calls] == ["turnout::experts_forward"] * 2
 

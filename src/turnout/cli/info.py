@@ -31,20 +31,23 @@ def _facts() -> dict[str, Any]:
 
     import torch
 
-    from turnout._library import load_library, missing_kernel, runnable_variants
-    from turnout.kernels.backends import choose_backend, missing_triton
+    from turnout._library import load_library, runnable_variants
+    from turnout.kernels.backend import BACKENDS
+    from turnout.kernels.backends import NATIVE, choose_backend
     from turnout.saved.devices import available_devices
 
-    if obstacle := missing_kernel():
-        native = {"usable": False, "reason": obstacle}
-    else:
+    samples = [torch.zeros(1, device=device) for device in ["cuda"] * torch.cuda.is_available() + ["cpu"]]
+    backends: dict[str, dict[str, Any]] = {}
+    for name, backend in BACKENDS.items():
+        obstacles = [backend.obstacle(x) for x in samples]
+        backends[name] = {
+            "usable": not all(obstacles),
+            "reason": obstacles[0] if all(obstacles) else backend.description,
+        }
+    if backends[NATIVE.name]["usable"]:
         variant, variants = load_library().variant, runnable_variants()
         reason = f"variant {variant}; this CPU runs {', '.join(variants)}"
-        native = {"usable": True, "reason": reason, "variant": variant, "variants": variants}
-    if obstacle := missing_triton(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
-        triton = {"usable": False, "reason": obstacle}
-    else:
-        triton = {"usable": True, "reason": "by name only: it has been checked only in Triton's interpreter"}
+        backends[NATIVE.name] |= {"reason": reason, "variant": variant, "variants": variants}
     choice = choose_backend(torch.zeros(1, 1), torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, 1, 1))
     return {
         "versions": {
@@ -56,11 +59,6 @@ def _facts() -> dict[str, Any]:
         "devices": available_devices(),
         "processor": platform.machine(),
         "threads": torch.get_num_threads(),
-        "backends": {
-            "reference": {"usable": True, "reason": "plain PyTorch, on any device"},
-            "torch": {"usable": True, "reason": "grouped products in PyTorch, on any device"},
-            "native": native,
-            "triton": triton,
-        },
+        "backends": backends,
         "auto": choice._asdict(),
     }

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from turnout.compress.recipes import Choice, share_of
 from turnout.formats.fp8 import BLOCK
-from turnout.formats.quantized import WeightFormat, stored_bytes, unfilled
+from turnout.formats.layouts import WeightFormat
+from turnout.formats.quantized import stored_bytes, unfilled
 from turnout.model.running import device_of, logits_of
 from turnout.surgery.caches import cache_bytes
 from turnout.surgery.changes import ExpertShape

@@ -22,7 +22,7 @@ from turnout.compress.saliency import Saliency, SaliencyRule
 from turnout.compress.samples import Samples
 from turnout.compress.search import Budget, Space
 from turnout.compress.workshop import Workshop
-from turnout.formats.quantized import WeightFormat
+from turnout.formats.layouts import WeightFormat
 from turnout.model.running import device_of, dropping_nothing
 from turnout.saved.devices import memory_of
 from turnout.saved.folders import save_checked

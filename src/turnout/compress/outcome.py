@@ -10,7 +10,7 @@ from turnout._validation import FormatNumber, read_json
 from turnout._version import __version__
 from turnout.compress.figures import Figures, Quality
 from turnout.compress.saliency import SaliencyRule
-from turnout.formats.quantized import WeightFormat
+from turnout.formats.layouts import WeightFormat
 
 
 class LayerOutcome(BaseModel):

@@ -9,7 +9,8 @@ from turnout._validation import Settings
 from turnout.compress.calibration import Calibration, Sites
 from turnout.compress.rounding import rounded_experts, rounded_matrix
 from turnout.compress.saliency import Saliency, SaliencyRule, best, routed_rows, state_saliency
-from turnout.formats.quantized import WeightFormat, quantize
+from turnout.formats.layouts import WeightFormat
+from turnout.formats.quantized import quantize
 from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import ExpertLayer, expert_layers
 from turnout.surgery.mixers import MixerLayer, mixer_layers

@@ -14,7 +14,7 @@ from turnout.compress.calibration import Calibration, Sites, first_of
 from turnout.compress.candidates import Part, runs_alone
 from turnout.compress.recipes import Choice, pruned, quantized_layer, quantized_weight, reshaped
 from turnout.compress.saliency import SaliencyRule, saliency_of
-from turnout.formats.quantized import WeightFormat
+from turnout.formats.layouts import WeightFormat
 from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import ExpertLayer
 from turnout.surgery.mixers import MixerLayer

@@ -29,7 +29,8 @@ from turnout.compress.saliency import Saliency, SaliencyRule, saliency_of
 from turnout.compress.samples import Samples
 from turnout.compress.scoring import sites_for_scoring
 from turnout.compress.search import Space
-from turnout.formats.quantized import QuantizedTensor, WeightFormat, unfilled
+from turnout.formats.layouts import WeightFormat
+from turnout.formats.quantized import QuantizedTensor, unfilled
 from turnout.model.decoder import Decoder
 from turnout.model.running import device_of
 from turnout.saved.weights import read_weights, write_weights

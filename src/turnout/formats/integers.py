@@ -19,7 +19,7 @@ def pack_int8(x: Float[Tensor, "*rows width"]) -> UInt8[Tensor, "*rows bytes"]:
 
 
 def unpack_int8(packed: UInt8[Tensor, "*rows bytes"], width: int) -> Float[Tensor, "*rows width"]:
-    return packed[..., :width].view(torch.int8) * _from_bytes(packed[..., width:], torch.float32)
+    return packed[..., :width].view(torch.int8) * from_unaligned(packed[..., width:], torch.float32)
 
 
 def int4_scales(groups: Tensor, axis: int, importance: Tensor | float = 1.0) -> Tensor:
@@ -60,7 +60,7 @@ def unpack_int4(packed: UInt8[Tensor, "*rows bytes"], width: int) -> Float[Tenso
     groups = -(-width // BLOCK)
     pairs = packed[..., : groups * _GROUP_BYTES].unflatten(-1, (groups, 4, 4)).mT
     codes = torch.stack([pairs & 15, pairs >> 4], -2).flatten(-3).float().add_(INT4_RANGE[0])
-    scales = _from_bytes(packed[..., groups * _GROUP_BYTES :], torch.bfloat16)
+    scales = from_unaligned(packed[..., groups * _GROUP_BYTES :], torch.bfloat16)
     return codes.mul_(scales[..., None]).flatten(-2)[..., :width]
 
 
@@ -68,7 +68,7 @@ def _as_bytes(scales: Tensor) -> Tensor:
     return scales.reshape(-1).view(torch.uint8).view(*scales.shape[:-1], scales.shape[-1] * scales.itemsize)
 
 
-def _from_bytes(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy, because they are not aligned."""
+def from_unaligned(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Read bytes as values of this dtype. It copies them, because they are not aligned."""
     aligned = scales.clone(memory_format=torch.contiguous_format).view(-1).view(dtype)
     return aligned.view(*scales.shape[:-1], scales.shape[-1] // dtype.itemsize)

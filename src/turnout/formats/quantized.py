@@ -1,185 +1,244 @@
 """`QuantizedTensor`: packed weights that stand where a floating-point tensor stood."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from turnout.formats.fp8 import BLOCK, MXFP8, as_float32
-from turnout.formats.integers import pack_int4, pack_int8, unpack_int4, unpack_int8
+from turnout.formats.fp8 import as_float32
+from turnout.formats.layouts import (
+    LAYOUTS,
+    Activations,
+    WeightFormat,
+    check_activations,
+    layout_of,
+    packer_of,
+)
 
-WeightFormat = Literal["int8", "int4", "mxfp8"]
 _VALUES_AT_ONCE = 1 << 19  # their float32 copies stay in the cache
 
 aten = torch.ops.aten
 
 
-class _Layout(NamedTuple):
-    row_bytes: Callable[[int], int]
-    pack: Callable[[Tensor], Tensor]
-    unpack: Callable[[Tensor, int], Tensor]
-
-
-LAYOUTS: dict[str, _Layout] = {
-    "int8": _Layout(lambda width: width + 4, pack_int8, unpack_int8),
-    "int4": _Layout(lambda width: -(-width // BLOCK) * (BLOCK // 2 + 2), pack_int4, unpack_int4),
-    "mxfp8": _Layout(
-        lambda width: width + -(-width // BLOCK),
-        lambda x: MXFP8.quantize(x).to_bytes(),
-        lambda packed, width: MXFP8.from_bytes(packed).dequantize(),
-    ),
-}
-
-
-def layout_of(format: str) -> _Layout:
-    if format not in LAYOUTS:
-        raise ValueError(f"unknown weight format {format!r}: choose from {', '.join(LAYOUTS)}")
-    return LAYOUTS[format]
-
-
 def quantize(
-    weights: Float[Tensor, "*experts outputs inputs"], format: WeightFormat
+    weights: Float[Tensor, "*experts outputs inputs"],
+    format: WeightFormat,
+    *,
+    activations: Activations = "exact",
 ) -> Float[Tensor, "*experts outputs inputs"]:
     """Round each weight to the nearest value of a format.
 
     "int8" has a scale for each row. "int4" and "mxfp8" have one for each 32 inputs, which makes 4.5
     and 8.25 bits for a weight.
+
+    Args:
+        activations: with "int8" the CPU kernel also rounds the tokens that meet these weights, and
+            multiplies integers (W8A8, W4A8). That is faster, and adds an error of about 1%.
     """
-    layout = layout_of(format)
+    pack = packer_of(format)
+    check_activations(activations, [format])
     if weights.dim() < 2 or 0 in weights.shape:
         raise ValueError(
             f"weights must be [..., outputs, inputs] with no size of 0, got {list(weights.shape)}"
         )
-    width, result = weights.shape[-1], unfilled(weights, format)
+    width, result = weights.shape[-1], unfilled(weights, format).with_activations(activations)
     rows, at_once = weights.detach().reshape(-1, width), -(-_VALUES_AT_ONCE // width)
-    for wide, narrow in zip(rows.split(at_once), result.packed.flatten(0, -2).split(at_once), strict=True):
-        if not (wide := as_float32(wide)).abs().amax().isfinite():
+    for values, packed in zip(rows.split(at_once), result.packed.flatten(0, -2).split(at_once), strict=True):
+        if not (values := as_float32(values)).abs().amax().isfinite():
             raise ValueError("weights that are not finite cannot be quantised")
-        narrow.copy_(layout.pack(wide))
+        packed.copy_(pack(values))
     return result
 
 
-class QuantizedTensor(Tensor):
-    """It has the shape and dtype of the weights that it stands for, and cannot be changed.
+class PackedWeights(Tensor):
+    """Quantised weights, with the shape and dtype of those that they stand for. They cannot be changed.
 
-    `apply_experts`, embeddings and Turnout's dense layers read it packed. Any other operation gets
-    a widened copy.
-
-    Attributes:
-        packed: each row's values, and then its scales.
-        is_transposed: whether it stands for the transpose of those rows.
+    `apply_experts`, embeddings and Turnout's dense layers read them packed. Any other operation gets
+    a dequantised copy.
     """
 
-    packed: UInt8[Tensor, "*experts rows bytes"]
-    format: str
-    width: int
-    is_transposed: bool
+    # The operations that leave them packed. Each gives None where it cannot.
+    _on_packed: ClassVar[dict[Any, Callable[..., Tensor | None]]]
 
-    def __new__(
-        cls, packed: Tensor, format: str, width: int, dtype: torch.dtype, is_transposed: bool = False
-    ) -> Self:
-        row_bytes = layout_of(format).row_bytes(width)
-        if packed.dtype != torch.uint8 or packed.dim() < 2 or packed.shape[-1] != row_bytes:
-            raise ValueError(
-                f"{width} weights in {format} take {row_bytes} bytes, got {packed.dtype} {list(packed.shape)}"
-            )
-        rows = torch.empty(*packed.shape[:-1], width, device="meta")
-        form = rows.mT if is_transposed else rows
+    @classmethod
+    def _shaped_like(cls, form: Tensor, dtype: torch.dtype, device: torch.device) -> Self:
         with torch.inference_mode(False):  # autograd shares a version counter between a view and its base
-            self = Tensor._make_wrapper_subclass(
-                cls, form.shape, form.stride(), dtype=dtype, device=packed.device
-            )
-        self.packed, self.format, self.width, self.is_transposed = packed, format, width, is_transposed
-        return self
+            return Tensor._make_wrapper_subclass(cls, form.shape, form.stride(), dtype=dtype, device=device)
 
-    def dequantize(self) -> Tensor:
-        rows = LAYOUTS[self.format].unpack(self.packed, self.width).to(self.dtype).contiguous()
-        return rows.mT if self.is_transposed else rows
+    def stored(self) -> list[Tensor]:
+        """The plain tensors that hold the weights."""
+        raise NotImplementedError
 
-    def with_bytes(self, packed: Tensor, dtype: torch.dtype | None = None) -> "QuantizedTensor":
-        return QuantizedTensor(packed, self.format, self.width, dtype or self.dtype, self.is_transposed)
+    def map(self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "PackedWeights":
+        """Apply `change` to each stored tensor. It must leave their last two axes as they are."""
+        raise NotImplementedError
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if operation in _ON_PACKED and isinstance(args[0], cls):
-            if (result := _ON_PACKED[operation](*args, **kwargs)) is not None:
+        if operation in cls._on_packed and isinstance(args[0], cls):
+            if (result := cls._on_packed[operation](*args, **kwargs)) is not None:
                 return result
-        elif operation._schema.is_mutable and isinstance(kwargs.get("out", args[0]), cls):
+        elif operation._schema.is_mutable and isinstance(kwargs.get("out", args[0]), PackedWeights):
             raise RuntimeError("quantised weights cannot be changed: train adapters beside them, unmerged")
         elif (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
             return result  # in inference mode, operations such as `mT` and `to` arrive whole
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
+        args, kwargs = tree_map_only(PackedWeights, lambda weights: weights.dequantize(), (args, kwargs))
         return operation(*args, **kwargs)
 
+
+class QuantizedTensor(PackedWeights):
+    """Weights in one format.
+
+    Attributes:
+        packed: the bytes of each row.
+        is_transposed: whether it stands for the transpose of those rows.
+        activations: whether the CPU kernel may round the tokens to int8.
+        scales: only for "fp8", whose rows hold none: one for each block of `block_shape`.
+    """
+
+    packed: UInt8[Tensor, "*experts rows bytes"]
+    format: str
+    width: int
+    is_transposed: bool
+    activations: Activations
+    block_shape: tuple[int, int]
+    scales: Float[Tensor, "*experts row_blocks column_blocks"] | None
+
+    def __new__(
+        cls,
+        packed: Tensor,
+        format: str,
+        width: int,
+        dtype: torch.dtype,
+        is_transposed: bool = False,
+        activations: Activations = "exact",
+        block_shape: tuple[int, int] = (0, 0),
+        scales: Tensor | None = None,
+    ) -> Self:
+        row_bytes = layout_of(format).row_bytes(width)
+        if packed.dtype != torch.uint8 or packed.dim() < 2 or packed.shape[-1] != row_bytes:
+            raise ValueError(
+                f"{width} weights in {format} take {row_bytes} bytes, got {packed.dtype} {list(packed.shape)}"
+            )
+        if scales is not None:
+            _check_scales(scales, packed, block_shape)
+        rows = torch.empty(*packed.shape[:-1], width, device="meta")
+        self = cls._shaped_like(rows.mT if is_transposed else rows, dtype, packed.device)
+        self.packed, self.format, self.width, self.is_transposed = packed, format, width, is_transposed
+        self.activations, self.block_shape, self.scales = activations, block_shape, scales
+        return self
+
+    def dequantize(self) -> Tensor:
+        rows = LAYOUTS[self.format].unpack(self.packed, self.width)
+        if (scales := self.scales) is not None:
+            for axis, block in zip((-2, -1), self.block_shape, strict=True):
+                scales = scales.index_select(
+                    axis, torch.arange(rows.shape[axis], device=rows.device) // block
+                )
+            rows *= scales
+        rows = rows.to(self.dtype).contiguous()
+        return rows.mT if self.is_transposed else rows
+
+    def stored(self) -> list[Tensor]:
+        return [self.packed] if self.scales is None else [self.packed, self.scales]
+
+    def map(self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "QuantizedTensor":
+        scales = None if self.scales is None else change(self.scales)
+        return self._replace(packed=change(self.packed), scales=scales, dtype=dtype or self.dtype)
+
+    def with_bytes(self, packed: Tensor) -> "QuantizedTensor":
+        return self._replace(packed=packed)
+
+    def with_activations(self, activations: Activations) -> "QuantizedTensor":
+        return self._replace(activations=activations)
+
+    def _replace(self, **changes: Any) -> "QuantizedTensor":
+        own: dict[str, Any] = {name: getattr(self, name) for name in ("packed", *_DESCRIPTION, "scales")}
+        return QuantizedTensor(**own | changes)
+
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["packed"], (self.format, self.width, self.dtype, self.is_transposed)
+        inner = ["packed"] if self.scales is None else ["packed", "scales"]
+        return inner, tuple(getattr(self, name) for name in _DESCRIPTION)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], form: tuple[Any, ...], *_: Any) -> "QuantizedTensor":
-        return QuantizedTensor(inner["packed"], *form)
+    def __tensor_unflatten__(inner: dict[str, Tensor], description: Any, *_: Any) -> "QuantizedTensor":
+        return QuantizedTensor(**inner, **dict(zip(_DESCRIPTION, description, strict=True)))  # type: ignore[arg-type]
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"QuantizedTensor({self.format}, {list(self.shape)}, {self.dtype}, {self.device})"
+        activations = ", int8 activations" if self.activations == "int8" else ""
+        return f"QuantizedTensor({self.format}{activations}, {list(self.shape)}, {self.dtype}, {self.device})"
+
+
+_DESCRIPTION = ("format", "width", "dtype", "is_transposed", "activations", "block_shape")
+
+
+def _check_scales(scales: Tensor, packed: Tensor, block_shape: tuple[int, int]) -> None:
+    blocks = (-(-size // block) for size, block in zip(packed.shape[-2:], block_shape, strict=True))
+    shape = (*packed.shape[:-2], *blocks)
+    if scales.shape != shape or scales.dtype != torch.float32 or scales.device != packed.device:
+        raise ValueError(
+            f"weights of {list(packed.shape)} in blocks of {list(block_shape)} need float32 scales of "
+            f"{list(shape)} on {packed.device}, got {scales.dtype} {list(scales.shape)} on {scales.device}"
+        )
 
 
 def unfilled(weights: Tensor, format: WeightFormat) -> QuantizedTensor:
-    """What these weights would become, with undefined bytes."""
+    """Allocate what these weights would become in a format. Its bytes are undefined."""
     *rows, width = weights.shape
     packed = torch.empty(*rows, layout_of(format).row_bytes(width), dtype=torch.uint8, device=weights.device)
     return QuantizedTensor(packed, format, width, weights.dtype)
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    return (tensor.packed if isinstance(tensor, QuantizedTensor) else tensor).nbytes
+    return (
+        sum(part.nbytes for part in tensor.stored()) if isinstance(tensor, PackedWeights) else tensor.nbytes
+    )
 
 
 def _moved(
-    self: QuantizedTensor, *, dtype: torch.dtype | None = None, device: Any = None, **_: Any
+    self: PackedWeights, *, dtype: torch.dtype | None = None, device: Any = None, **_: Any
 ) -> Tensor | None:
-    return self.with_bytes(self.packed.to(device), dtype) if (dtype or self.dtype).is_floating_point else None
+    return self.map(lambda part: part.to(device), dtype) if (dtype or self.dtype).is_floating_point else None
+
+
+def _of_experts(operation: Any) -> Callable[..., Tensor | None]:
+    def run(self: PackedWeights, axis: int, *rest: Any) -> Tensor | None:
+        return self.map(lambda part: operation(part, 0, *rest)) if axis == 0 and self.dim() > 2 else None
+
+    return run
 
 
 def _transposed(self: QuantizedTensor, first: int = 0, second: int = 1) -> Tensor | None:
     if {first % self.dim(), second % self.dim()} != {self.dim() - 2, self.dim() - 1}:
         return None
-    return QuantizedTensor(self.packed, self.format, self.width, self.dtype, not self.is_transposed)
-
-
-def _of_experts(operation: Any) -> Callable[..., Tensor | None]:
-    def run(self: QuantizedTensor, axis: int, *rest: Any) -> Tensor | None:
-        return self.with_bytes(operation(self.packed, 0, *rest)) if axis == 0 and self.dim() > 2 else None
-
-    return run
+    return self._replace(is_transposed=not self.is_transposed)
 
 
 def _embedded(self: QuantizedTensor, tokens: Tensor, *_: Any) -> Tensor | None:
-    if self.is_transposed:
+    if self.is_transposed or self.scales is not None:
         return None
-    return (
-        LAYOUTS[self.format]
-        .unpack(aten.embedding(self.packed, tokens), self.width)
-        .to(self.dtype)
-        .contiguous()
-    )
+    rows = LAYOUTS[self.format].unpack(aten.embedding(self.packed, tokens), self.width)
+    return rows.to(self.dtype).contiguous()
 
 
-# These leave the weights packed, or give None where they cannot.
-_ON_PACKED: dict[Any, Callable[..., Tensor | None]] = {
-    aten.alias.default: lambda self: self.with_bytes(self.packed),
-    aten.detach.default: lambda self: self.with_bytes(self.packed),
-    aten.clone.default: lambda self, **_: self.with_bytes(self.packed.clone()),
+PackedWeights._on_packed = {
+    aten.alias.default: lambda self: self.map(lambda part: part),
+    aten.detach.default: lambda self: self.map(lambda part: part),
+    aten.clone.default: lambda self, **_: self.map(Tensor.clone),
     aten._to_copy.default: _moved,
-    aten.t.default: _transposed,
-    aten.transpose.int: _transposed,
-    aten.unsqueeze.default: lambda self, axis: self.with_bytes(self.packed[None]) if axis == 0 else None,
+    aten.unsqueeze.default: lambda self, axis: self.map(lambda part: part[None]) if axis == 0 else None,
     aten.select.int: _of_experts(aten.select.int),
     aten.slice.Tensor: _of_experts(aten.slice.Tensor),
     aten.index_select.default: _of_experts(aten.index_select.default),
+}
+QuantizedTensor._on_packed = PackedWeights._on_packed | {
+    aten.t.default: _transposed,
+    aten.transpose.int: _transposed,
     aten.embedding.default: _embedded,
 }

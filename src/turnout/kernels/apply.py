@@ -7,10 +7,13 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from turnout.kernels.autocast import autocast_dtype, narrow, narrow_bank
-from turnout.kernels.backends import BACKENDS, backend_for
+from turnout.kernels.backend import ProductFormat
+from turnout.kernels.backends import NATIVE, backend_for
 from turnout.kernels.checks import check_inputs
 from turnout.kernels.grouped import RowFunction, unfused_experts
-from turnout.kernels.mxfp8 import ProductFormat
+from turnout.kernels.shortcut import try_experts
+
+_MAY_TAKE_SHORTCUT = ("auto", NATIVE.name)
 
 
 def apply_experts(
@@ -34,18 +37,21 @@ def apply_experts(
         experts: each token's choices. -1 marks an empty slot, whose gate is never read.
         gates: the weight of each choice, in any floating-point dtype.
         w_in: for a gated activation, `d_hidden` gate rows and then `d_hidden` up rows.
-            Otherwise `d_hidden` rows. It and `w_out` may come from `turnout.formats.quantize`.
+            Otherwise `d_hidden` rows. It and `w_out` may come from `turnout.formats`.
         activation: "swiglu", "geglu" or "capped_swiglu" (gated), or "gelu", "relu" or "relu2".
         backend: "reference", "torch", "native", "triton", or "auto" for what `choose_backend` names.
     """
+    if backend in _MAY_TAKE_SHORTCUT:
+        y = try_experts(x, experts, gates, w_in, w_out, b_in, b_out, activation)
+        if y is not None:
+            return y
     if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(x)):
         experts, bank = narrow_bank(experts, (w_in, w_out, b_in, b_out), dtype)
         operands = (narrow(x, dtype), experts, gates, *bank)
         with torch.autocast(x.device.type, enabled=False):
             return apply_experts(*operands, activation=activation, backend=backend)  # type: ignore[arg-type]
     check_inputs(x, experts, gates, w_in, w_out, b_in, b_out, activation)
-    run = BACKENDS[backend_for(backend, x, experts, w_out)]
-    return run(x, experts, gates, w_in, w_out, b_in, b_out, activation)
+    return backend_for(backend, x).experts(x, experts, gates, w_in, w_out, b_in, b_out, activation)
 
 
 def apply_unfused(
@@ -62,12 +68,13 @@ def apply_unfused(
     backend: str = "auto",
     product_format: ProductFormat | None = None,
 ) -> Tensor:
-    """`apply_experts` with the caller's own functions around the products. Weights may be transposed."""
+    """`apply_experts` with the caller's own functions around the GEMMs. Weights may be transposed."""
     bank, renumbered, numbers = [w_in, w_out, b_in, b_out], experts, None
     if dtype := autocast_dtype(x):
         x = narrow(x, dtype)
         renumbered, bank = narrow_bank(experts, bank, dtype)
         numbers = experts
     operands: Any = (x, renumbered, gates, *bank, activate, finish)
-    backend = backend_for(backend, x, experts, w_out)
-    return unfused_experts(*operands, backend=backend, numbers=numbers, product_format=product_format)
+    return unfused_experts(
+        *operands, backend=backend_for(backend, x), numbers=numbers, product_format=product_format
+    )

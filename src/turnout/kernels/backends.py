@@ -1,38 +1,63 @@
 """The back ends, and how `auto` chooses among them."""
 
 import warnings
-from collections.abc import Callable
-from functools import cache, partial
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
-from turnout._library import has_amx, is_transformed, missing_kernel
-from turnout.kernels.fused import fused_experts
-from turnout.kernels.grouped import grouped_experts
-from turnout.kernels.native_calls import DTYPE_CODES
-from turnout.kernels.reference import reference_experts
+from turnout._binding import DTYPE_CODES
+from turnout._library import is_transformed, missing_kernel
+from turnout.kernels import native_calls
+from turnout.kernels.backend import BACKENDS, Backend
+from turnout.kernels.fused import FusedBackend
+from turnout.kernels.grouped import TorchBackend
+from turnout.kernels.reference import ReferenceBackend
 
-BACKENDS: dict[str, Callable[..., Tensor]] = {
-    "reference": reference_experts,
-    "torch": grouped_experts,
-    "native": partial(fused_experts, "native"),
-    "triton": partial(fused_experts, "triton"),
-}
 
-# torch's AMX products pay for their set-up from about this many tokens, and multiply-adds, per
-# expert. Both are estimates: they have not been measured on such a processor.
-_AMX_TOKENS, _AMX_MULTIPLY_ADDS = 32, 1 << 23
+class NativeBackend(FusedBackend):
+    name = "native"
+    description = "the C++ kernel, on the CPU"
+    reads_packed_weights = True
+
+    def obstacle(self, x: Tensor) -> str | None:
+        if not x.is_cpu:
+            return f"the compiled kernel runs on the CPU, not on {x.device}"
+        if x.dtype not in DTYPE_CODES:
+            return f"the compiled kernel has no {x.dtype}"
+        return missing_kernel()
+
+    def kernels(self, operand: Tensor) -> Any:
+        if not operand.is_cpu:
+            raise ValueError(self.obstacle(operand))
+        return native_calls
+
+
+class TritonBackend(FusedBackend):
+    name = "triton"
+    description = "by name only: it has been checked only in Triton's interpreter"
+    reads_packed_weights = False
+
+    def obstacle(self, x: Tensor) -> str | None:
+        if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            return f"its kernels have no {x.dtype}"
+        return missing_triton(x.device)
+
+    def kernels(self, operand: Tensor) -> Any:
+        from turnout.kernels.gpu import calls
+
+        return calls
+
+
+REFERENCE, TORCH, NATIVE = ReferenceBackend(), TorchBackend(), NativeBackend()
+BACKENDS.update({backend.name: backend for backend in (REFERENCE, TORCH, NATIVE, TritonBackend())})
 
 
 class Choice(NamedTuple):
     backend: str
     reason: str
-
-
-_NATIVE = Choice("native", "the compiled kernel covers this device and dtype")
 
 
 def choose_backend(
@@ -41,27 +66,18 @@ def choose_backend(
     w_out: Float[Tensor, "num_experts d_model d_hidden"],
 ) -> Choice:
     """The back end that `apply_experts(..., backend="auto")` runs for these inputs, and why."""
+    backend, reason = _automatic(x)
+    return Choice(backend.name, reason)
+
+
+def _automatic(x: Tensor) -> tuple[Backend, str]:
     if is_transformed():
-        return Choice("reference", "only it works under torch.func and forward-mode differentiation")
+        return REFERENCE, "only it works under torch.func and forward-mode differentiation"
     if x.is_cuda:
-        return Choice("torch", "the Triton kernels have not yet been run on a GPU, so they run only by name")
-    if obstacle := _native_obstacle(x):
-        return Choice("torch", obstacle)
-    num_experts, d_model, d_hidden = w_out.shape
-    if _amx_is_faster(x, experts.numel() // num_experts, d_model * d_hidden):
-        return Choice("torch", "the groups are large, and torch's bfloat16 products use AMX here")
-    return _NATIVE
-
-
-def native_suits(x: Tensor, tokens: int, weights: int) -> bool:
-    """Whether the compiled kernel should multiply this many tokens by a matrix of this many weights."""
-    return not _native_obstacle(x) and not _amx_is_faster(x, tokens, weights)
-
-
-def _amx_is_faster(x: Tensor, tokens: int, weights: int) -> bool:
-    if x.dtype != torch.bfloat16 or not _has_amx():
-        return False
-    return tokens >= _AMX_TOKENS and tokens * weights >= _AMX_MULTIPLY_ADDS
+        return TORCH, "the Triton kernels have not yet been run on a GPU, so they run only by name"
+    if obstacle := NATIVE.obstacle(x):
+        return TORCH, obstacle
+    return NATIVE, "the compiled kernel covers this device and dtype"
 
 
 def check_backend_name(name: str) -> None:
@@ -69,36 +85,20 @@ def check_backend_name(name: str) -> None:
         raise ValueError(f"unknown back end {name!r}: choose from auto, {', '.join(BACKENDS)}")
 
 
-def backend_for(name: str, x: Tensor, experts: Tensor, w_out: Tensor) -> str:
-    """A back end asked for by name runs or raises. Only `auto` falls back."""
+def backend_for(name: str, x: Tensor) -> Backend:
+    """Find the back end for these tokens. One asked for by name runs or raises. Only `auto` falls back."""
     if name == "auto":
-        name = choose_backend(x, experts, w_out).backend
-        if name == "torch" and x.is_cpu:
+        backend, _ = _automatic(x)
+        if backend is TORCH and x.is_cpu:
             _warn_if_kernel_is_missing()
-        return name
+        return backend
     check_backend_name(name)
-    if name in _OBSTACLES and (obstacle := _OBSTACLES[name](x)):
+    backend = BACKENDS[name]
+    if obstacle := backend.obstacle(x):
         raise RuntimeError(f"the {name} back end cannot run: {obstacle}")
-    if name != "reference" and is_transformed():
+    if not backend.works_under_torch_func and is_transformed():
         raise RuntimeError(f"the {name} back end cannot run under torch.func or forward-mode differentiation")
-    return name
-
-
-def _native_obstacle(x: Tensor) -> str | None:
-    if not x.is_cpu:
-        return f"the compiled kernel runs on the CPU, not on {x.device}"
-    if x.dtype not in DTYPE_CODES:
-        return f"the compiled kernel has no {x.dtype}"
-    return missing_kernel()
-
-
-def _triton_obstacle(x: Tensor) -> str | None:
-    if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        return f"its kernels have no {x.dtype}"
-    return missing_triton(x.device)
-
-
-_OBSTACLES = {"native": _native_obstacle, "triton": _triton_obstacle}
+    return backend
 
 
 # The compiler must call these as they are, and not trace into imports, ctypes or the caches.
@@ -121,11 +121,6 @@ def _missing_triton(device: torch.device) -> str | None:
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs an NVIDIA GPU of compute capability 8.0 or later"
     return None
-
-
-@torch.compiler.assume_constant_result
-def _has_amx() -> bool:
-    return has_amx()
 
 
 @torch.compiler.assume_constant_result

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_LARGEST_RECYCLED = 32 << 20  # glibc maps larger blocks afresh every time
+LARGEST_RECYCLED = 32 << 20  # glibc maps larger blocks afresh every time
 
 
 class BufferPool:
@@ -49,7 +49,7 @@ class BufferPool:
 
     def empty_like(self, x: Tensor) -> Tensor:
         """For short-lived tensors, which the allocator itself recycles up to a size."""
-        if x.nbytes < _LARGEST_RECYCLED:
+        if x.nbytes < LARGEST_RECYCLED:
             return torch.empty_like(x, memory_format=torch.contiguous_format)
         return self.empty(x.shape, x.dtype)
 

@@ -1,6 +1,6 @@
 """A dense linear map on the compiled kernel, which is a grouped one with a single group."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,9 @@ from turnout._library import can_bypass_torch
 from turnout.formats.quantized import QuantizedTensor
 from turnout.kernels import native_calls
 from turnout.kernels.autocast import autocast_dtype, narrow
-from turnout.kernels.backends import native_suits
-from turnout.kernels.products import grouped_linear
-from turnout.kernels.quantized import quantized_linear, stored_in_rows
+from turnout.kernels.backend import Backend
+from turnout.kernels.backends import NATIVE, TORCH
+from turnout.kernels.shortcut import try_linear
 
 
 def linear(
@@ -22,6 +22,8 @@ def linear(
     bias: Float[Tensor, " outputs"] | None = None,
 ) -> Float[Tensor, "*tokens outputs"]:
     """`F.linear`, which also takes whatever the kernel does not cover, and reports bad input."""
+    if (y := try_linear(x, weight, bias)) is not None:
+        return y
     if isinstance(weight, QuantizedTensor):
         return _quantized(x, weight, bias)
     operands = (x, weight, bias)
@@ -31,30 +33,28 @@ def linear(
         return F.linear(x, weight, bias)  # for one large group, each of the kernel's threads would copy dY
     if not _needs_gradient(x, bias):
         return native_calls.linear(x, weight, bias, None)
-    return _as_one_group(grouped_linear, x, weight, bias, "native")
+    return _as_one_group(NATIVE, x, weight, bias)
 
 
-def _quantized(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` would keep the widened weights for backward."""
+def _quantized(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    """`F.linear` would keep the dequantised weights for backward."""
     if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(x)):
         x, weight = narrow(x, dtype), narrow(weight, dtype)
         bias = None if bias is None else narrow(bias, dtype)
     is_native = _fits(x, weight, bias)
-    if is_native and not _needs_gradient(x, bias) and can_bypass_torch((x, stored_in_rows(weight), bias)):
+    if is_native and not _needs_gradient(x, bias) and can_bypass_torch((x, *weight.stored(), bias)):
         return native_calls.linear(x, weight, bias, None)
-    return _as_one_group(quantized_linear, x, weight, bias, "native" if is_native else "torch")
+    return _as_one_group(NATIVE if is_native else TORCH, x, weight, bias)
 
 
 def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
     return torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
 
 
-def _as_one_group(
-    product: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, backend: str
-) -> Tensor:
+def _as_one_group(backend: Backend, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     ends = torch.full((1,), rows.shape[0], dtype=torch.int32, device=x.device)
-    y = product(rows, weight[None], None if bias is None else bias[None], ends, backend)
+    y = backend.grouped_gemm(rows, weight[None], None if bias is None else bias[None], ends, None)
     return y.view(*x.shape[:-1], len(weight))
 
 
@@ -65,4 +65,4 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if bias is not None and not (bias.is_cpu and bias.dtype == dtype and bias.shape == shape[:1]):
         return False
     is_plain = weight.is_cpu and weight.dtype == dtype and weight.layout == torch.strided
-    return is_plain and native_suits(x, x.numel() // shape[1], shape.numel())
+    return is_plain and not NATIVE.obstacle(x)

@@ -1,45 +1,63 @@
-"""The `native` and `triton` back ends: their kernels as torch operations, for autograd and the compiler."""
+"""Back ends with one kernel for the whole of the experts, wrapped for autograd and the compiler."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from turnout._library import can_bypass_torch
-from turnout.formats.quantized import QuantizedTensor
+from turnout.formats.quantized import PackedWeights, QuantizedTensor
+from turnout.kernels.backend import BACKENDS
 from turnout.kernels.buffers import POOL
 from turnout.kernels.checks import check_inputs
-from turnout.kernels.grouped import grouped_experts
-from turnout.kernels.products import kernel_calls
-from turnout.kernels.quantized import stored_in_rows
-from turnout.kernels.reference import reference_experts
+from turnout.kernels.grouped import GroupedBackend
 
 
-def fused_experts(
-    backend: str,
-    x: Tensor,
-    experts: Tensor,
-    gates: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
-    activation: str,
-) -> Tensor:
-    inputs = (x, experts, gates, w_in, w_out, b_in, b_out)
-    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    if isinstance(w_in, QuantizedTensor) or isinstance(w_out, QuantizedTensor):
-        if save or backend != "native" or not can_bypass_torch(map(stored_in_rows, inputs)):
-            return grouped_experts(*inputs, activation, backend)
-    elif save or not can_bypass_torch(inputs):
-        return experts_forward(*inputs, activation, backend, save)[0]
-    # The dispatcher would take a good part of the time of decoding one token.
-    return kernel_calls(backend, x).forward(*inputs, activation)
+class FusedBackend(GroupedBackend):
+    """A back end whose `kernels` also have `forward` and `backward`."""
+
+    reads_packed_weights: ClassVar[bool]
+
+    def experts(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        gates: Tensor,
+        w_in: Tensor,
+        w_out: Tensor,
+        b_in: Tensor | None,
+        b_out: Tensor | None,
+        activation: str,
+    ) -> Tensor:
+        inputs = (x, experts, gates, w_in, w_out, b_in, b_out)
+        save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+        if isinstance(w_in, PackedWeights) or isinstance(w_out, PackedWeights):
+            if not (self.reads_packed_weights and _fused_kernel_can_read(inputs)):
+                return super().experts(*inputs, activation)
+            if save:
+                return _PackedExperts.apply(*inputs, activation, self.name, save)[0]
+        elif save or not can_bypass_torch(inputs):
+            return experts_forward(*inputs, activation, self.name, save)[0]
+        # The dispatcher would take a good part of the time of decoding one token.
+        return self.kernels(x).forward(*inputs, activation)
 
 
-@torch.library.custom_op("turnout::experts_forward", mutates_args=())
-def experts_forward(
+def _fused_kernel_can_read(inputs: Sequence[Tensor | None]) -> bool:
+    """Whether packed weights lie in rows and are frozen, and nothing in torch needs to see the call."""
+    stored: list[Tensor | None] = []
+    for tensor in inputs:
+        if not isinstance(tensor, PackedWeights):
+            stored.append(tensor)
+        elif tensor.requires_grad or (isinstance(tensor, QuantizedTensor) and tensor.is_transposed):
+            return False
+        else:
+            stored += tensor.stored()
+    return can_bypass_torch(stored)
+
+
+def _forward(
     x: Tensor,
     experts: Tensor,
     gates: Tensor,
@@ -56,11 +74,10 @@ def experts_forward(
     check_inputs(*inputs)
     shape = (experts.numel() if save else 0, w_in.shape[1])
     preactivations = POOL.empty(shape, x.dtype) if x.is_cpu else x.new_empty(shape)
-    return kernel_calls(backend, x).forward(*inputs, preactivations if save else None), preactivations
+    return BACKENDS[backend].kernels(x).forward(*inputs, preactivations if save else None), preactivations
 
 
-@torch.library.custom_op("turnout::experts_backward", mutates_args=())
-def experts_backward(
+def _backward(
     grad_y: Tensor,
     preactivations: Tensor,
     x: Tensor,
@@ -86,7 +103,11 @@ def experts_backward(
                 f"{name} must be {x.dtype} {list(shape)} on {x.device}, "
                 f"got {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
             )
-    return kernel_calls(backend, x).backward(grad_y, preactivations, *inputs, wanted)
+    return BACKENDS[backend].kernels(x).backward(grad_y, preactivations, *inputs, wanted)
+
+
+experts_forward = torch.library.custom_op("turnout::experts_forward", _forward, mutates_args=())
+experts_backward = torch.library.custom_op("turnout::experts_backward", _backward, mutates_args=())
 
 
 @experts_forward.register_fake
@@ -108,7 +129,9 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
     ctx.set_materialize_grads(False)  # or autograd fills a zero gradient for the pre-activations
 
 
-def _backward(ctx: Any, grad_y: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _gradients(
+    backward: Callable[..., list[Tensor]], ctx: Any, grad_y: Tensor | None, _: None
+) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
     if grad_y is None:
         return (None,) * len(needs)
@@ -119,13 +142,21 @@ def _backward(ctx: Any, grad_y: Tensor | None, _: None) -> tuple[Tensor | None, 
         # Aliases keep these derivatives partial where one input, such as the gates, derives from another.
         with torch.enable_grad():
             inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-            y = (reference_experts if batched else grouped_experts)(*inputs, ctx.activation)  # type: ignore[call-arg]
+            y = BACKENDS["reference" if batched else "torch"].experts(*inputs, ctx.activation)  # type: ignore[call-arg]
         targets = [tensor for tensor, need in zip(inputs, needs, strict=False) if need]
         grads = iter(torch.autograd.grad(y, targets, grad_y, create_graph=create_graph))
     else:
         wanted = [needs[0], *needs[2:7]]
-        grads = iter(experts_backward(grad_y, preactivations, *inputs, ctx.activation, ctx.backend, wanted))
+        grads = iter(backward(grad_y, preactivations, *inputs, ctx.activation, ctx.backend, wanted))
     return tuple(next(grads) if need else None for need in needs)
 
 
-experts_forward.register_autograd(_backward, setup_context=_save_for_backward)
+experts_forward.register_autograd(partial(_gradients, experts_backward), setup_context=_save_for_backward)
+
+
+class _PackedExperts(torch.autograd.Function):
+    """The same two passes without the torch operations, which would dequantise the weights."""
+
+    forward = staticmethod(_forward)
+    setup_context = staticmethod(_save_for_backward)
+    backward = staticmethod(partial(_gradients, _backward))

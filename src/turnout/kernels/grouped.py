@@ -1,36 +1,60 @@
-"""Experts as two grouped products over pairs sorted by expert. Any function can run between them."""
+"""Experts as two grouped GEMMs over pairs sorted by expert. Any function can run between them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from turnout.formats.quantized import QuantizedTensor
+from turnout.formats.quantized import PackedWeights
 from turnout.formats.wide import wide_dtype
+from turnout.kernels import torch_calls
 from turnout.kernels.activations import ACTIVATIONS
-from turnout.kernels.mxfp8 import ProductFormat, mxfp8_linear
-from turnout.kernels.products import grouped_linear
-from turnout.kernels.quantized import quantized_linear
+from turnout.kernels.backend import Backend, ProductFormat
+from turnout.kernels.gemm import grouped_linear
+from turnout.kernels.mxfp8 import mxfp8_linear
+from turnout.kernels.packed_gemm import quantized_linear
 from turnout.routing.routing import NO_EXPERT, check_expert_range
 
 RowFunction = Callable[[Tensor, Tensor], Tensor]  # of [pairs, width] rows, and the expert of each
 
 
-def grouped_experts(
-    x: Tensor,
-    experts: Tensor,
-    gates: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
-    activation: str,
-    backend: str = "torch",
-) -> Tensor:
-    """The `torch` back end, or the same steps on another's products."""
-    operands = (x, experts, gates, w_in, w_out, b_in, b_out)
-    return unfused_experts(*operands, lambda rows, _: ACTIVATIONS[activation](rows), backend=backend)
+class GroupedBackend(Backend):
+    """A back end whose `kernels` have grouped GEMMs."""
+
+    def experts(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        gates: Tensor,
+        w_in: Tensor,
+        w_out: Tensor,
+        b_in: Tensor | None,
+        b_out: Tensor | None,
+        activation: str,
+    ) -> Tensor:
+        operands = (x, experts, gates, w_in, w_out, b_in, b_out)
+        return unfused_experts(*operands, lambda rows, _: ACTIVATIONS[activation](rows), backend=self)
+
+    def grouped_gemm(
+        self,
+        rows: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        ends: Tensor,
+        product_format: ProductFormat | None,
+    ) -> Tensor:
+        if isinstance(weights, PackedWeights):
+            return quantized_linear(rows, weights, bias, ends, self.name)
+        return (mxfp8_linear if product_format else grouped_linear)(rows, weights, bias, ends, self.name)
+
+
+class TorchBackend(GroupedBackend):
+    name = "torch"
+    description = "grouped GEMMs in PyTorch, on any device"
+
+    def kernels(self, operand: Tensor) -> Any:
+        return torch_calls
 
 
 def unfused_experts(
@@ -44,7 +68,7 @@ def unfused_experts(
     activate: RowFunction,
     finish: RowFunction | None = None,
     *,
-    backend: str,
+    backend: Backend,
     numbers: Tensor | None = None,
     product_format: ProductFormat | None = None,
 ) -> Tensor:
@@ -61,33 +85,14 @@ def unfused_experts(
     ends = torch.searchsorted(sorted_experts, groups, right=True, out_int32=True)
     owners = (experts if numbers is None else numbers).flatten()[order].clamp(min=0)
 
-    def product(rows: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
-        if isinstance(weights, QuantizedTensor) and backend != "reference":
-            return quantized_linear(rows, weights, bias, ends, backend)
-        if product_format is not None:
-            return mxfp8_linear(rows, weights, bias, ends, backend)
-        if backend == "reference":
-            return _plain_product(rows, weights, bias, sorted_experts)
-        return grouped_linear(rows, weights, bias, ends, backend)
-
     # Both moves are permutations of the slots. No gradient is scattered onto another, so the
     # order of every sum is fixed, also on a GPU.
     rows = x[:, None].expand(-1, top_k, -1).reshape(-1, d_model).index_select(0, order)
-    hidden = activate(product(rows, w_in, b_in), owners)
-    outputs = product(hidden.to(x.dtype), w_out, b_out)
+    hidden = activate(backend.grouped_gemm(rows, w_in, b_in, ends, product_format), owners)
+    outputs = backend.grouped_gemm(hidden.to(x.dtype), w_out, b_out, ends, product_format)
     if finish is not None:
         outputs = finish(outputs, owners)
     outputs = outputs.index_select(0, order.argsort())
 
     wide_gates = gates.masked_fill(empty, 0).to(wide_dtype(x.dtype))
     return (outputs.view(tokens, top_k, d_model) * wide_gates[..., None]).sum(1).to(x.dtype)
-
-
-def _plain_product(rows: Tensor, weights: Tensor, bias: Tensor | None, owners: Tensor) -> Tensor:
-    """Every expert on every row. `torch.func` can see through this, and not the custom operation."""
-    out = rows.new_zeros(len(rows), weights.shape[1])
-    for expert, weight in enumerate(weights):
-        out = F.linear(rows, weight, None if bias is None else bias[expert]).where(
-            owners[:, None] == expert, out
-        )
-    return out

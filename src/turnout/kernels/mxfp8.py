@@ -1,21 +1,17 @@
 """A grouped linear map as MXFP8 training computes it, emulated: operands are rounded and multiplied wide."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from turnout.formats.fp8 import BLOCK, rounded_to_mxfp8
-from turnout.kernels.products import grouped_linear, grouped_outer, grouped_sum
-
-ProductFormat = Literal["mxfp8"]
+from turnout.kernels.gemm import grouped_linear, grouped_outer, grouped_sum
 
 
 def mxfp8_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, backend: str) -> Tensor:
     """As `grouped_linear`. Each of its three products rounds both operands along the axis that it sums."""
-    if backend == "reference":
-        raise RuntimeError("MXFP8 products run neither on the reference back end nor under torch.func")
     return _RoundedProducts.apply(rows, weights, bias, ends, backend)
 
 

@@ -1,24 +1,27 @@
 """Calls into the compiled kernel. Their callers have checked shapes, dtypes and devices."""
 
-import struct
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from turnout._library import BAD_EXPERT, check_status, load_library
+from turnout._binding import (
+    BAD_EXPERT,
+    CALL,
+    DTYPE_CODES,
+    GRADIENTS,
+    LINEAR,
+    UNQUANTISED_WEIGHTS,
+    WEIGHTS,
+    check_status,
+)
+from turnout._library import load_library
+from turnout.formats.foreign import GateAndUp
 from turnout.formats.quantized import QuantizedTensor
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.buffers import POOL
 from turnout.routing.routing import check_expert_range
-
-# These mirror csrc/turnout.h. Packing a structure is several times quicker than filling in a
-# ctypes one, which shows when a call takes tens of microseconds.
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-FORMAT_CODES = {None: 0, "int8": 1, "int4": 2, "mxfp8": 3}
-_CALL = struct.Struct("8q 4P P3q P3q 3P")
-_GRADIENTS = struct.Struct("6P")
-_LINEAR = struct.Struct("7q 3P P3q P")
 
 
 def forward(
@@ -60,7 +63,7 @@ def backward(
         POOL.empty(like.shape, like.dtype) if want and like is not None else None
         for like, want in zip((x, gates.float(), w_in, w_out, b_in, b_out), wanted, strict=True)
     ]
-    pointers = _GRADIENTS.pack(*(0 if grad is None else grad.data_ptr() for grad in grads))
+    pointers = GRADIENTS.pack(*(0 if grad is None else grad.data_ptr() for grad in grads))
     if status := load_library().functions.turnout_backward(call, grad_y.data_ptr(), pointers):
         _fail(status, experts, len(w_in))
     if grads[1] is not None:
@@ -75,11 +78,11 @@ def linear(x: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor | None)
         transposed = weights.is_transposed
     else:
         transposed = weights.stride(-1) != 1 and weights.stride(-2) == 1
-    _alive, fields = _with_dense_rows(weights.mT if transposed else weights)
+    matrices, _alive = _pack_weights(weights.mT if transposed else weights)
     x, bias = x.contiguous(), None if bias is None else bias.contiguous()
     y = x.new_empty((*x.shape[:-1], outputs))
     library = load_library()
-    call = _LINEAR.pack(
+    call = LINEAR.pack(
         x.numel() // inputs,
         groups[0] if groups else 1,
         inputs,
@@ -90,11 +93,14 @@ def linear(x: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor | None)
         library.parallel_for,
         x.data_ptr(),
         0 if ends is None else ends.data_ptr(),
-        *fields,
+        matrices,
         0 if bias is None else bias.data_ptr(),
     )
     check_status(library.functions.turnout_linear(call, y.data_ptr()))
     return y
+
+
+packed_linear = linear
 
 
 def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
@@ -104,7 +110,7 @@ def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     library = load_library()
     sizes = (len(right), len(ends), right.shape[1], left.shape[1], DTYPE_CODES[left.dtype], False)
     pointers = (library.parallel_for, right.data_ptr(), ends.data_ptr())
-    call = _LINEAR.pack(*sizes, torch.get_num_threads(), *pointers, 0, 0, 0, 0, 0)
+    call = LINEAR.pack(*sizes, torch.get_num_threads(), *pointers, b"", 0)
     check_status(library.functions.turnout_linear_gradient(call, left.data_ptr(), out.data_ptr()))
     return out
 
@@ -122,10 +128,10 @@ def _pack(
 ) -> tuple[bytes, object]:
     """A TurnoutCall, and the tensors that must outlive it."""
     x, experts, gates = x.contiguous(), experts.contiguous(), gates.float().contiguous()
-    (stored_in, in_fields), (stored_out, out_fields) = _with_dense_rows(w_in), _with_dense_rows(w_out)
+    (packed_in, stored_in), (packed_out, stored_out) = _pack_weights(w_in), _pack_weights(w_out)
     b_in = None if b_in is None else b_in.contiguous()
     b_out = None if b_out is None else b_out.contiguous()
-    call = _CALL.pack(
+    call = CALL.pack(
         *experts.shape,
         *w_out.shape,
         DTYPE_CODES[x.dtype],
@@ -135,8 +141,8 @@ def _pack(
         x.data_ptr(),
         experts.data_ptr(),
         gates.data_ptr(),
-        *in_fields,
-        *out_fields,
+        packed_in,
+        packed_out,
         0 if b_in is None else b_in.data_ptr(),
         0 if b_out is None else b_out.data_ptr(),
         0 if preactivations is None else preactivations.data_ptr(),
@@ -144,16 +150,26 @@ def _pack(
     return call, (x, experts, gates, stored_in, stored_out, b_in, b_out)
 
 
-def _with_dense_rows(weights: Tensor) -> tuple[Tensor, tuple[int, int, int, int]]:
-    """What holds them, and their TurnoutWeights."""
-    format = None
-    if isinstance(weights, QuantizedTensor):
-        format, weights = weights.format, weights.packed
-    strides = weights.stride()
-    if strides[-1] != 1:
-        weights = weights.contiguous()
-        strides = weights.stride()
-    return weights, (weights.data_ptr(), strides[0], strides[-2], FORMAT_CODES[format])
+def _pack_weights(weights: Tensor) -> tuple[bytes, object]:
+    """A TurnoutWeights, or two for separate gate and up rows, and the tensors that must outlive them."""
+    if isinstance(weights, GateAndUp):
+        (gate, stored_gate), (up, stored_up) = _pack_weights(weights.gate), _pack_weights(weights.up)
+        return gate + up, (stored_gate, stored_up)
+    rows = weights.packed if isinstance(weights, QuantizedTensor) else weights
+    rows = rows if rows.stride(-1) == 1 else rows.contiguous()
+    place = (rows.data_ptr(), rows.stride(0), rows.stride(-2))
+    if not isinstance(weights, QuantizedTensor):
+        return UNQUANTISED_WEIGHTS.pack(*place), rows
+    scales = None if weights.scales is None else weights.scales.contiguous()
+    encoding = (format_number(weights.format), weights.activations == "int8")
+    packed = WEIGHTS.pack(*place, *encoding, 0 if scales is None else scales.data_ptr(), *weights.block_shape)
+    return packed, (rows, scales)
+
+
+@cache
+def format_number(format: str) -> int:
+    """The kernel's number for a quantised format."""
+    return load_library().functions.turnout_format_number(format.encode())
 
 
 def _fail(status: int, experts: Tensor, num_experts: int) -> None:

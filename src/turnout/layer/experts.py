@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.apply import apply_experts, apply_unfused
+from turnout.kernels.backend import ProductFormat
 from turnout.kernels.backends import check_backend_name
-from turnout.kernels.mxfp8 import ProductFormat
 from turnout.layer.polynorm import PolyNorm
 
 POLYNORM = "polynorm"

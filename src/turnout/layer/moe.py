@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from turnout._sizes import check_sizes
-from turnout.kernels.mxfp8 import ProductFormat
+from turnout.kernels.backend import ProductFormat
 from turnout.layer.dispatch import Dispatcher, LocalDispatcher
 from turnout.layer.experts import POLYNORM, ExpertBank
 from turnout.layer.script import Script

@@ -1,14 +1,11 @@
 """Choosing and counting in the compiled library. Where it does not apply, PyTorch does the same."""
 
-import struct
-
 import torch
 from torch import Tensor
 
-from turnout._library import BAD_EXPERT, can_bypass_torch, check_status, load_library, missing_kernel
+from turnout._binding import BAD_EXPERT, ROUTING, check_status
+from turnout._library import can_bypass_torch, load_library, missing_kernel
 from turnout.routing.routing import Routing, check_expert_range
-
-_ROUTING = struct.Struct("4q 6P")  # TurnoutRouting, in csrc/turnout.h
 
 
 def applies_to(*scores: Tensor) -> bool:
@@ -57,4 +54,4 @@ def _pack(
         arrays.append(None if tensor is None else tensor.contiguous())
     sizes = (tokens.numel(), experts.shape[-1], logits.shape[-1], torch.get_num_threads())
     pointers = (0 if array is None else array.data_ptr() for array in arrays)
-    return _ROUTING.pack(*sizes, load_library().parallel_for, *pointers), arrays
+    return ROUTING.pack(*sizes, load_library().parallel_for, *pointers), arrays

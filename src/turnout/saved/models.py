@@ -9,13 +9,14 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
+from turnout.formats.layouts import Activations, check_activations
 from turnout.observe.layers import has_moe_layers
 from turnout.saved.devices import resolve_device
 from turnout.saved.families import Family, TransformersFamily
 from turnout.saved.offloading import MappedFile, Offload, run_experts_on_cpu, stacked_names
 from turnout.surgery.changes import Changes
 from turnout.surgery.experts import expert_layers
-from turnout.surgery.quantizing import on_kernels, unsavable_by_transformers
+from turnout.surgery.quantizing import on_kernels, set_activations, unsavable_by_transformers
 from turnout.surgery.tensors import put
 
 
@@ -27,6 +28,7 @@ class Loading:
     trust_remote_code: bool = False
     offload: Offload | None = None
     needs_head: bool = True
+    activations: Activations | None = None  # None for the default of the weights' format
 
     def __post_init__(self) -> None:
         if self.offload not in (None, *get_args(Offload)):
@@ -69,10 +71,16 @@ class SavedModel:
         if self.read and self.loading.device_map:
             raise ValueError(f"--device-map is for transformers' own files, and Turnout wrote {self.name}")
         self.loading.chosen_device  # noqa: B018
+        if self.loading.activations is not None:
+            check_activations(
+                self.loading.activations, [form.format for form in self.changes.quantized.values()]
+            )
 
     def skeleton(self) -> nn.Module:
         skeleton = self.family.skeleton(self.loading.chosen_dtype)
         self.changes.apply(skeleton)
+        if self.loading.activations is not None:
+            set_activations(skeleton, self.loading.activations)
         return skeleton
 
     def check_sparse(self) -> None:

@@ -5,7 +5,8 @@ from pydantic import Field, PositiveInt
 from torch import nn
 
 from turnout._validation import Settings
-from turnout.formats.quantized import QuantizedTensor, WeightFormat, unfilled
+from turnout.formats.layouts import WeightFormat
+from turnout.formats.quantized import QuantizedTensor, unfilled
 from turnout.observe.layers import has_moe_layers
 from turnout.surgery.experts import ExpertLayer, expert_layers
 from turnout.surgery.mixers import is_removed, mixer_layers

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from turnout.formats import quantized
 from turnout.formats.fp8 import BLOCK
-from turnout.formats.quantized import WeightFormat, layout_of
+from turnout.formats.layouts import Activations, WeightFormat, activations_for, check_activations, packer_of
+from turnout.formats.quantized import QuantizedTensor
 from turnout.layer.experts import ExpertBank
 from turnout.layer.linears import speed_up_linears
 from turnout.surgery.experts import expert_layers
@@ -46,7 +47,13 @@ def dense_weights(model: nn.Module) -> list[DenseWeight]:
     return weights
 
 
-def quantize(model: Model, *, experts: WeightFormat = "int4", dense: WeightFormat | None = None) -> Model:
+def quantize(
+    model: Model,
+    *,
+    experts: WeightFormat = "int4",
+    dense: WeightFormat | None = None,
+    activations: Activations = "exact",
+) -> Model:
     """Round a model's weights to the nearest values of a format. It changes the model, and returns it.
 
     `turnout compress` rounds better, from calibration text, and saves the result. Routers, biases and
@@ -54,9 +61,14 @@ def quantize(model: Model, *, experts: WeightFormat = "int4", dense: WeightForma
 
     Args:
         experts: "int8", "int4" or "mxfp8", for the routed experts.
-        dense: the same for `nn.Linear`, `nn.Embedding` and shared experts. None leaves them wide.
+        dense: the same for `nn.Linear`, `nn.Embedding` and shared experts. None leaves them unquantised.
+        activations: with "int8" the CPU kernel also rounds the tokens that meet int8 and int4 weights, and
+            multiplies integers (W8A8, W4A8).
     """
-    layout_of(dense or experts)
+    formats = [experts, dense or experts]
+    for format in formats:
+        packer_of(format)
+    check_activations(activations, formats)
     changes: list[tuple[list[str], Tensor]] = []
     for layer in expert_layers(model):
         bank = layer.bank
@@ -67,7 +79,15 @@ def quantize(model: Model, *, experts: WeightFormat = "int4", dense: WeightForma
         changes += [(one.names, quantized.quantize(one.tensor, dense)) for one in dense_weights(model)]
     for names, tensor in changes:  # only now, so that a failure leaves the model whole
         put(model, names, tensor)
+    set_activations(model, activations)
     return on_kernels(unsavable_by_transformers(model))
+
+
+def set_activations(model: nn.Module, activations: Activations) -> None:
+    """Choose whether the model's integer weights run on exact or on int8 activations."""
+    for names, tensor in saved_tensors(model):
+        if isinstance(tensor, QuantizedTensor):
+            put(model, names, tensor.with_activations(activations_for(tensor.format, activations)))
 
 
 def unsavable_by_transformers(model: Model) -> Model:

@@ -18,7 +18,7 @@ from pydantic import (
 
 from turnout._validation import Settings, reading
 from turnout.balance.biases import BiasUpdate
-from turnout.kernels.mxfp8 import ProductFormat
+from turnout.kernels.backend import ProductFormat
 from turnout.model.config import DecoderConfig
 from turnout.parallel.exchange import ExchangeFormat
 from turnout.record.conventions import ConventionName

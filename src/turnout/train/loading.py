@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from turnout._folder import Folder
+from turnout.formats.layouts import Activations
 from turnout.saved.folders import open_folder
 from turnout.saved.models import Loading, SavedModel
 from turnout.saved.offloading import Offload
@@ -27,6 +28,7 @@ def load(
     dtype: torch.dtype | None = None,
     offload: Offload | None = None,
     trust_remote_code: bool = False,
+    activations: Activations | None = None,
 ) -> Any:
     """A saved model in evaluation mode: a `turnout.model.Decoder`, or the transformers model that it is.
 
@@ -37,11 +39,14 @@ def load(
         offload: with "cpu" the routed experts stay there, and run there, whatever the `device`. With
             "disk" they also stay in their file, and are read only when they are chosen.
         trust_remote_code: run Python code that comes with a transformers model.
+        activations: with "int8" the CPU kernel rounds the tokens that meet int8 and int4 weights, and
+            multiplies integers (W8A8, W4A8). By default Turnout's own formats run on "exact" ones.
     """
     if not (dtype is None or isinstance(dtype, torch.dtype)):
         raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, or None, got {dtype!r}")
     place = "auto" if device == "auto" else torch.device(device)
-    return open_model(fspath(model), Loading(place, dtype or "auto", None, trust_remote_code, offload)).load()
+    loading = Loading(place, dtype or "auto", None, trust_remote_code, offload, activations=activations)
+    return open_model(fspath(model), loading).load()
 
 
 def load_tokenizer(model: str | PathLike[str], *, trust_remote_code: bool = False) -> ListTokenizer:

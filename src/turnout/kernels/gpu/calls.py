@@ -93,6 +93,10 @@ def linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor) -> 
     return out.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= ends[-1], 0)
 
 
+def packed_linear(*_: object) -> Tensor:
+    raise RuntimeError("the triton back end cannot run: its kernels read no quantised weights")
+
+
 def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     with _launching_beside(left):
         return products.outer(left, right, ends)

@@ -1,36 +1,37 @@
-// Quantised weights. A row holds its values and then their scales, as turnout/formats lays them out.
+// The formats that are decoded along a row, on exact activations: Turnout's own, and FP8 with block scales.
 //
-// A format says how to widen a row, and how to multiply a few rows by one token without widening them.
+// Each says how to dequantise a row, and how to multiply a few rows by one token without doing so.
 #pragma once
 
-#include "tile.hpp"
-#include "turnout.h"
+#include "weights.hpp"
 
 namespace turnout {
 
-constexpr Index kGroup = 32;  // the values that share a scale
 constexpr int kDotRows = 4;
 
-using PackedRows = const std::byte* const[kDotRows];
+// Formats whose values lie in order, a byte each. `F` gives their type, and says where the scales are.
+template <class F>
+struct ByteRows {
+    struct Row {
+        const std::byte *values, *scales;
+    };
 
-// Formats whose values lie in order, a byte each. `Format` gives their type and each group's scale.
-template <class Format>
-struct ByteFormat {
+    static Row row(const Weights& weights, Index r) { return {weights.row(r), F::scales(weights, r)}; }
     static constexpr Index prepared_floats(Index width) { return round_up(width, kLanes); }
 
-    // `columns` starts on a whole group. It writes whole vectors.
+    // `columns` starts on a whole block. It writes whole vectors.
     template <class Op>
-    static void widen(const std::byte* row, Index width, Range columns, Op* to) {
-        for (Index first = columns.begin; first < columns.end; first += kGroup, to += kGroup) {
-            const float scale = Format::scale(row + width, first / kGroup);
-            if (first + kGroup <= width) [[likely]] {
+    static TURNOUT_INLINE void dequantize(const Weights& weights, Index r, Range columns, Op* to) {
+        const Row from = row(weights, r);
+        const Index width = weights.columns, span = F::span(weights);
+        for (Index c = columns.begin, group = c / span; c < columns.end; ++group) {
+            const float scale = F::scale(from.scales, group);
+            const Index end = std::min((group + 1) * span, columns.end);
+            for (; c + kBlock <= end; c += kBlock, to += kBlock) {
                 TURNOUT_UNROLL
-                for (Index i = 0; i < kGroup; i += kLanes)
-                    store(to + i, load(values(row) + first + i) * scale);
-            } else {
-                for (Index i = 0; first + i < width; i += kLanes)
-                    store(to + i, load(values(row) + first + i, width - first - i) * scale);
+                for (Index i = 0; i < kBlock; i += kLanes) store(to + i, load(values(from) + c + i) * scale);
             }
+            for (; c < end; c += kLanes, to += kLanes) store(to, load(values(from) + c, width - c) * scale);
         }
     }
 
@@ -40,10 +41,10 @@ struct ByteFormat {
         for (Index c = 0; c < prepared_floats(width); c += 4) write(x + c, quad_at(c));
     }
 
-    static TURNOUT_INLINE void dot(PackedRows& rows, Index width, const float* x, const std::byte* ahead,
-                                   Vec (&sums)[kDotRows]) {
-        const Index span = Format::kScalePerRow ? width : kGroup;
-        for (Index first = 0; first < width; first += span) {
+    static TURNOUT_INLINE void dot(const Weights& weights, const Row (&rows)[kDotRows], const float* x,
+                                   const std::byte* ahead, Vec (&sums)[kDotRows]) {
+        const Index width = weights.columns, span = F::span(weights);
+        for (Index first = 0, group = 0; first < width; first += span, ++group) {
             const Index end = std::min(first + span, width);
             // Two sums to a row, or the next multiply-add would wait for the last.
             Vec parts[2][kDotRows] = {};
@@ -65,52 +66,77 @@ struct ByteFormat {
             }
             TURNOUT_UNROLL
             for (int r = 0; r < kDotRows; ++r) {
-                const Vec scale = splat(Format::scale(rows[r] + width, first / kGroup));
+                const Vec scale = splat(F::scale(rows[r].scales, group));
                 sums[r] = fma(parts[0][r] + parts[1][r], scale, sums[r]);
             }
         }
     }
 
   private:
-    static auto values(const std::byte* row) { return reinterpret_cast<const typename Format::Value*>(row); }
+    static auto values(Row row) { return reinterpret_cast<const typename F::Value*>(row.values); }
 };
 
 // Signed bytes, and one float32 scale.
-struct Int8 : ByteFormat<Int8> {
+struct Int8Rows : ByteRows<Int8Rows> {
     using Value = std::int8_t;
-    static constexpr bool kScalePerRow = true;
-    static constexpr Index row_bytes(Index width) { return width + 4; }
+    static Index span(const Weights& weights) { return weights.columns; }
+    static const std::byte* scales(const Weights& weights, Index r) {
+        return weights.row(r) + weights.columns;
+    }
     static TURNOUT_INLINE float scale(const std::byte* scales, Index) { return read<float>(scales); }
 };
 
-// E4M3 values, and a byte of exponent for each group.
-struct Mxfp8 : ByteFormat<Mxfp8> {
+// E4M3 values, and then a byte of exponent for each 32.
+struct Mxfp8Rows : ByteRows<Mxfp8Rows> {
     using Value = Float8;
-    static constexpr bool kScalePerRow = false;
-    static constexpr Index row_bytes(Index width) { return width + ceil_div(width, kGroup); }
+    static constexpr Index row_bytes(Index width) { return width + ceil_div(width, kBlock); }
+    static constexpr Index span(const Weights&) { return kBlock; }
+    static const std::byte* scales(const Weights& weights, Index r) {
+        return weights.row(r) + weights.columns;
+    }
     static TURNOUT_INLINE float scale(const std::byte* scales, Index group) {
         return std::bit_cast<float>(std::uint32_t(scales[group]) << 23);
     }
 };
 
-// A group is four words and a bfloat16 scale. Nibble n of word w holds value 4n + w, plus 8.
+// E4M3 values. A separate matrix has a float32 scale for each block, usually of 128 x 128.
+struct Fp8Rows : ByteRows<Fp8Rows> {
+    using Value = Float8;
+    static constexpr Index row_bytes(Index width) { return width; }
+    static Index span(const Weights& weights) { return weights.scales.block_columns; }
+    static const std::byte* scales(const Weights& weights, Index r) {
+        const auto& [data, block_rows, block_columns, first_row] = weights.scales;
+        return reinterpret_cast<const std::byte*>(data + (first_row + r) / block_rows *
+                                                             ceil_div(weights.columns, block_columns));
+    }
+    static TURNOUT_INLINE float scale(const std::byte* scales, Index group) {
+        return read<float>(scales + 4 * group);
+    }
+};
+
+// Each 32 values are four words, and their bfloat16 scales follow them all. Nibble n of word w holds value 4n
+// + w, plus 8.
 //
 // A dot product is bound by arithmetic. With `Fixed`, each eight features that meet one word become
 // 16-bit integers with a scale, which takes a quarter fewer operations. That is for 16-bit tokens,
 // whose own rounding is coarser.
 template <bool Fixed>
-struct Int4 {
-    static constexpr Index kGroupBytes = 16, kNibbles = 8;
-    static constexpr Index kStep = kQuads * kGroup;  // the values in one vector of words
+struct Int4Rows {
+    using Row = const std::byte*;
+    using PackedRows = const Row[kDotRows];
 
-    static constexpr Index row_bytes(Index width) { return ceil_div(width, kGroup) * (kGroupBytes + 2); }
+    static constexpr Index kBlockBytes = 16, kNibbles = 8;
+    static constexpr Index kStep = kQuads * kBlock;  // the values in one vector of words
+
+    static Row row(const Weights& weights, Index r) { return weights.row(r); }
     static constexpr Index prepared_floats(Index width) { return ceil_div(width, kStep) * (kStep + kLanes); }
 
     template <class Op>
-    static void widen(const std::byte* row, Index width, Range columns, Op* to) {
-        const std::byte* scales = row + ceil_div(width, kGroup) * kGroupBytes;
-        for (Index g = columns.begin / kGroup; g < ceil_div(columns.end, kGroup); ++g, to += kGroup) {
-            const Bits words = (Bits)broadcast<4>(reinterpret_cast<const float*>(row + g * kGroupBytes));
+    static TURNOUT_INLINE void dequantize(const Weights& weights, Index r, Range columns, Op* to) {
+        const std::byte* row = weights.row(r);
+        const std::byte* scales = row + ceil_div(weights.columns, kBlock) * kBlockBytes;
+        for (Index g = columns.begin / kBlock; g < ceil_div(columns.end, kBlock); ++g, to += kBlock) {
+            const Bits words = (Bits)broadcast<4>(reinterpret_cast<const float*>(row + g * kBlockBytes));
             const Vec scale = (Vec)((Bits{} + read<std::uint16_t>(scales + 2 * g)) << 16),
                       offset = -8.f * scale;
             TURNOUT_UNROLL
@@ -127,7 +153,7 @@ struct Int4 {
                 Quad sum{};
                 TURNOUT_UNROLL
                 for (int n = 0; n < kNibbles; ++n) {
-                    const Quad features = quad_at(first + quad * kGroup + 4 * n);
+                    const Quad features = quad_at(first + quad * kBlock + 4 * n);
                     write(x + n * kLanes + 4 * quad, features * (Fixed ? 1.f : 1.f / (1 << place(n))));
                     sum += features;
                 }
@@ -137,18 +163,18 @@ struct Int4 {
         }
     }
 
-    static TURNOUT_INLINE void dot(PackedRows& rows, Index width, const float* x, const std::byte* ahead,
-                                   Vec (&sums)[kDotRows]) {
-        const Index groups = ceil_div(width, kGroup), scales = groups * kGroupBytes;
+    static TURNOUT_INLINE void dot(const Weights& weights, PackedRows& rows, const float* x,
+                                   const std::byte* ahead, Vec (&sums)[kDotRows]) {
+        const Index groups = ceil_div(weights.columns, kBlock), scales = groups * kBlockBytes;
         Index g = 0;
         for (; g + kQuads <= groups; g += kQuads, x += kStep + kLanes) {
-            prefetch<kQuads*(kGroupBytes + 2) * kDotRows>(ahead, g * (kGroupBytes + 2) * kDotRows);
-            step(rows, g * kGroupBytes, scales + 2 * g, x, sums);
+            prefetch<kQuads*(kBlockBytes + 2) * kDotRows>(ahead, g * (kBlockBytes + 2) * kDotRows);
+            step(rows, g * kBlockBytes, scales + 2 * g, x, sums);
         }
         if (g == groups) return;
-        std::byte padded[kDotRows][row_bytes(kStep)] = {};
+        std::byte padded[kDotRows][kQuads * (kBlockBytes + 2)] = {};
         for (int r = 0; r < kDotRows; ++r) {
-            std::memcpy(padded[r], rows[r] + g * kGroupBytes, (groups - g) * kGroupBytes);
+            std::memcpy(padded[r], rows[r] + g * kBlockBytes, (groups - g) * kBlockBytes);
             std::memcpy(padded[r] + sizeof(Bits), rows[r] + scales + 2 * g, (groups - g) * 2);
         }
         step({padded[0], padded[1], padded[2], padded[3]}, 0, sizeof(Bits), x, sums);
@@ -216,14 +242,16 @@ struct Int4 {
     }
 };
 
-// Calls body(Format{}) for a format other than TURNOUT_WIDE, and tokens of type T.
+// Calls body(F{}) for tokens of type T.
 template <class T, class Body>
-TURNOUT_INLINE auto with_format(Index format, Body body) {
-    static_assert(TURNOUT_FORMAT_COUNT == 4, "give a new format its case");
+TURNOUT_INLINE void with_row_format(RowFormat format, Body body) {
+    using Int4ForT = Int4Rows<(kHasPairProducts && sizeof(T) == 2)>;
     switch (format) {
-        case TURNOUT_INT8: return body(Int8{});
-        case TURNOUT_INT4: return body(Int4 < kHasPairProducts && sizeof(T) == 2 > {});
-        default: return body(Mxfp8{});
+        case RowFormat::kInt8: return body(Int8Rows{});
+        case RowFormat::kInt4: return body(Int4ForT{});
+        case RowFormat::kMxfp8: return body(Mxfp8Rows{});
+        case RowFormat::kFp8: return body(Fp8Rows{});
+        case RowFormat::kNone: return;
     }
 }
 

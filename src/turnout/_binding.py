@@ -1,0 +1,117 @@
+"""The C interface of the CPU kernel (csrc/turnout.h), bound through ctypes.
+
+A struct is packed into bytes. That is several times quicker than filling in a ctypes one, which shows
+when a whole call takes microseconds.
+"""
+
+import ctypes
+from ctypes import c_char_p, c_int, c_void_p
+from pathlib import Path
+from struct import Struct
+from typing import Any
+
+import torch
+
+INTERFACE_VERSION = 5
+BAD_EXPERT, _NO_MEMORY = 1, 3  # statuses
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+WEIGHTS = Struct("P 4q P 2q")
+UNQUANTISED_WEIGHTS = Struct("P 2q 40x")  # the same struct, with zeros from `format` on
+CALL = Struct(f"8q 4P {WEIGHTS.size * 2}s {WEIGHTS.size}s 3P")  # a w_up that is left out becomes zeros
+GRADIENTS = Struct("6P")
+LINEAR = Struct(f"7q 3P {WEIGHTS.size}s P")
+ROUTING = Struct("4q 6P")
+
+# The calls that take tensors as Python objects, each given by its `id`.
+_PYTHON = Struct("5P")
+WEIGHTS_OBJECT = Struct("P 4q")
+UNQUANTISED_OBJECT = Struct("P 32x")
+TENSOR_CALL = Struct(f"{_PYTHON.size}s 2q 6P {WEIGHTS_OBJECT.size * 2}s {WEIGHTS_OBJECT.size}s")
+TENSOR_LINEAR = Struct(f"{_PYTHON.size}s q 3P {WEIGHTS_OBJECT.size}s")
+
+_STRUCTS = [
+    ("TurnoutWeights", WEIGHTS),
+    ("TurnoutWeights", UNQUANTISED_WEIGHTS),
+    ("TurnoutCall", CALL),
+    ("TurnoutGradients", GRADIENTS),
+    ("TurnoutLinear", LINEAR),
+    ("TurnoutRouting", ROUTING),
+    ("TurnoutPython", _PYTHON),
+    ("TurnoutWeightsObject", WEIGHTS_OBJECT),
+    ("TurnoutWeightsObject", UNQUANTISED_OBJECT),
+    ("TurnoutTensorCall", TENSOR_CALL),
+    ("TurnoutTensorLinear", TENSOR_LINEAR),
+]
+_ARGUMENTS = {  # a packed struct goes in as a string of bytes
+    "turnout_forward": [c_char_p, c_void_p],
+    "turnout_backward": [c_char_p, c_void_p, c_char_p],
+    "turnout_linear": [c_char_p, c_void_p],
+    "turnout_linear_gradient": [c_char_p, c_void_p, c_void_p],
+    "turnout_choose": [c_char_p],
+    "turnout_tally": [c_char_p, c_void_p],
+    "turnout_size_of": [c_char_p],
+    "turnout_format_number": [c_char_p],
+    "turnout_can_run": [c_char_p],
+}
+
+
+class NativeUnavailableError(RuntimeError):
+    """The compiled kernel cannot be used. The message says why."""
+
+
+def bind(path: Path) -> ctypes.CDLL:
+    """Load one variant of the kernel, and check that its interface is the one described here."""
+    try:
+        functions = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise NativeUnavailableError(f"the CPU kernel does not load: {error}") from error
+    if functions.turnout_interface_version() != INTERFACE_VERSION:
+        raise NativeUnavailableError(f"{path} was built from another version of Turnout; reinstall")
+    for name, arguments in _ARGUMENTS.items():
+        getattr(functions, name).argtypes = arguments
+    for name in ("turnout_forward_tensors", "turnout_linear_tensors"):  # they start with the GIL held
+        setattr(functions, name, ctypes.PYFUNCTYPE(c_int, c_char_p)((name, functions)))
+    for name, layout in _STRUCTS:
+        if (size := functions.turnout_size_of(name.encode())) != layout.size:
+            raise NativeUnavailableError(
+                f"{name} has {size} bytes in {path}, but {layout.size} in Turnout's Python; reinstall"
+            )
+    return functions
+
+
+def torch_parallel_for() -> int:
+    """The address of torch's parallel loop. The kernel borrows it, so that there is no second thread pool."""
+    # Looking a name up in torch's extension also searches the libraries that it links.
+    return _address(ctypes.CDLL(torch._C.__file__).torch_parallel_for)
+
+
+class _DlpackExchange(ctypes.Structure):
+    """The start of DLPackExchangeAPI, in dlpack.h."""
+
+    _fields_ = (("version", ctypes.c_uint32 * 2), ("others", c_void_p * 4), ("read_tensor", c_void_p))
+
+
+def python_functions(parallel_for: int) -> bytes | None:
+    """Pack a TurnoutPython. It is None if this torch does not offer version 1 of DLPack's C exchange API."""
+    if (capsule := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is None:
+        return None
+    python = ctypes.pythonapi
+    content_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", python))
+    exchange = _DlpackExchange.from_address(content_of(capsule, b"dlpack_exchange_api"))
+    if exchange.version[0] != 1 or not exchange.read_tensor:
+        return None
+    gil = _address(python.PyEval_SaveThread), _address(python.PyEval_RestoreThread)
+    return _PYTHON.pack(exchange.read_tensor, *gil, id(None), parallel_for)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, c_void_p).value or 0
+
+
+def check_status(status: int) -> None:
+    """Raise the exception that belongs to a function's status, if it failed."""
+    if status == _NO_MEMORY:
+        raise MemoryError("the CPU kernel could not allocate its scratch memory")
+    if status:
+        raise RuntimeError(f"the CPU kernel failed with status {status}")

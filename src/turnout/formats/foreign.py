@@ -1,0 +1,124 @@
+"""Weights that another program has quantised, read where they lie: GGUF's block formats, and block FP8."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from jaxtyping import Float, UInt8
+from torch import Tensor
+
+from turnout.formats.fp8 import BLOCK
+from turnout.formats.gguf_blocks import BLOCK_FORMATS
+from turnout.formats.layouts import Activations, check_activations
+from turnout.formats.quantized import PackedWeights, QuantizedTensor
+
+
+def from_gguf(
+    blocks: UInt8[Tensor, "*experts outputs bytes"],
+    format: str,
+    *,
+    dtype: torch.dtype = torch.float32,
+    activations: Activations = "int8",
+) -> Float[Tensor, "*experts outputs inputs"]:
+    """Use the bytes of a GGUF tensor as weights, without copying them.
+
+    Args:
+        format: the tensor's type, such as "Q4_K", "Q8_0" or "MXFP4".
+        dtype: that of the tokens that the weights will meet.
+        activations: "int8" rounds those tokens, as llama.cpp does. "exact" does not, and is slower.
+    """
+    if format not in BLOCK_FORMATS:
+        raise ValueError(f"cannot read the GGUF type {format!r}: choose from {', '.join(BLOCK_FORMATS)}")
+    check_activations(activations, [format])
+    _check_weights(blocks, torch.uint8, dtype)
+    values, block_bytes = BLOCK_FORMATS[format].values, sum(BLOCK_FORMATS[format].fields)
+    if blocks.shape[-1] % block_bytes:
+        raise ValueError(
+            f"a row of {blocks.shape[-1]} bytes is no whole number of {format} blocks, which have {block_bytes}"
+        )
+    return QuantizedTensor(
+        blocks, format, blocks.shape[-1] // block_bytes * values, dtype, False, activations
+    )
+
+
+def from_block_fp8(
+    values: Float[Tensor, "*experts outputs inputs"],
+    scales: Float[Tensor, "*experts output_blocks input_blocks"],
+    *,
+    block_shape: tuple[int, int] = (128, 128),
+    dtype: torch.dtype = torch.float32,
+) -> Float[Tensor, "*experts outputs inputs"]:
+    """Use FP8 values with a scale for each block as weights, without copying the values.
+
+    Args:
+        values: in `torch.float8_e4m3fn`.
+        scales: what each block is multiplied by. Checkpoints call them `weight_scale_inv`.
+        block_shape: a block's outputs and inputs. The inputs are a multiple of 32, or a whole row.
+        dtype: that of the tokens that the weights will meet.
+    """
+    _check_weights(values, torch.float8_e4m3fn, dtype)
+    width, (rows, columns) = values.shape[-1], block_shape
+    if rows < 1 or columns < 1 or (columns % BLOCK and columns < width):
+        raise ValueError(
+            f"a block needs at least one row, and a multiple of {BLOCK} columns or all {width}, got {block_shape}"
+        )
+    packed, scales = values.detach().view(torch.uint8), scales.detach().float()
+    return QuantizedTensor(packed, "fp8", width, dtype, block_shape=(rows, columns), scales=scales)
+
+
+def _check_weights(stored: Tensor, stored_dtype: torch.dtype, dtype: torch.dtype) -> None:
+    if not isinstance(stored, Tensor) or stored.dtype != stored_dtype:
+        found = stored.dtype if isinstance(stored, Tensor) else type(stored).__name__
+        raise TypeError(f"the stored weights must be a tensor of {stored_dtype}, got {found}")
+    if stored.dim() < 2 or 0 in stored.shape:
+        raise ValueError(
+            f"the stored weights need two axes or more, and no size of 0, got {list(stored.shape)}"
+        )
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
+
+
+def join_gate_up(
+    gate: Float[Tensor, "num_experts d_hidden d_model"], up: Float[Tensor, "num_experts d_hidden d_model"]
+) -> Float[Tensor, "num_experts 2*d_hidden d_model"]:
+    """Make one `w_in` of two quantised tensors, without copying them. Their formats may differ."""
+    if not (isinstance(gate, QuantizedTensor) and isinstance(up, QuantizedTensor)):
+        raise TypeError("gate and up must both be quantised: join unquantised weights with torch.cat")
+    if gate.is_transposed or up.is_transposed:
+        raise ValueError("gate and up must be quantised along d_model, and one of these is transposed")
+    if (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
+        raise ValueError(f"gate and up must have the same shape, dtype and device, got {gate} and {up}")
+    return GateAndUp(gate, up)
+
+
+class GateAndUp(PackedWeights):
+    """The gate rows and then the up rows of each expert, which stay two tensors."""
+
+    gate: QuantizedTensor
+    up: QuantizedTensor
+
+    def __new__(cls, gate: QuantizedTensor, up: QuantizedTensor) -> Self:
+        *experts, d_hidden, d_model = gate.shape
+        form = torch.empty(*experts, 2 * d_hidden, d_model, device="meta")
+        self = cls._shaped_like(form, gate.dtype, gate.device)
+        self.gate, self.up = gate, up
+        return self
+
+    def dequantize(self) -> Tensor:
+        return torch.cat([self.gate.dequantize(), self.up.dequantize()], -2)
+
+    def stored(self) -> list[Tensor]:
+        return self.gate.stored() + self.up.stored()
+
+    def map(self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "GateAndUp":
+        return GateAndUp(self.gate.map(change, dtype), self.up.map(change, dtype))
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["gate", "up"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, QuantizedTensor], *_: Any) -> "GateAndUp":
+        return GateAndUp(**inner)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"GateAndUp({self.gate!r}, {self.up!r})"

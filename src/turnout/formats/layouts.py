@@ -1,0 +1,72 @@
+"""The table of weight formats: how many bytes a row takes, and how it is packed and unpacked."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from turnout.formats.fp8 import BLOCK, MXFP8
+from turnout.formats.gguf_blocks import BLOCK_FORMATS
+from turnout.formats.integers import pack_int4, pack_int8, unpack_int4, unpack_int8
+
+WeightFormat = Literal["int8", "int4", "mxfp8"]  # those that Turnout can round to
+Activations = Literal["exact", "int8"]
+
+
+class Layout(NamedTuple):
+    row_bytes: Callable[[int], int]
+    unpack: Callable[[Tensor, int], Tensor]
+    pack: Callable[[Tensor], Tensor] | None = None
+    takes_int8_activations: bool = True
+
+
+LAYOUTS: dict[str, Layout] = {
+    "int8": Layout(lambda width: width + 4, unpack_int8, pack_int8),
+    "int4": Layout(lambda width: -(-width // BLOCK) * (BLOCK // 2 + 2), unpack_int4, pack_int4),
+    "mxfp8": Layout(
+        lambda width: width + -(-width // BLOCK),
+        lambda packed, width: MXFP8.from_bytes(packed).dequantize(),
+        lambda x: MXFP8.quantize(x).to_bytes(),
+        takes_int8_activations=False,
+    ),
+    # Its scales are a separate tensor.
+    "fp8": Layout(
+        lambda width: width,
+        lambda packed, width: packed.view(torch.float8_e4m3fn).float(),
+        takes_int8_activations=False,
+    ),
+    **{name: Layout(blocks.row_bytes, blocks.unpack) for name, blocks in BLOCK_FORMATS.items()},
+}
+
+
+def layout_of(format: str) -> Layout:
+    if format not in LAYOUTS:
+        raise ValueError(f"unknown weight format {format!r}: choose from {', '.join(LAYOUTS)}")
+    return LAYOUTS[format]
+
+
+def packer_of(format: str) -> Callable[[Tensor], Tensor]:
+    """The function that rounds float32 rows to this format."""
+    if format in LAYOUTS and (pack := LAYOUTS[format].pack):
+        return pack
+    problem = (
+        f"{format} can be read but not written" if format in LAYOUTS else f"unknown weight format {format!r}"
+    )
+    raise ValueError(f"{problem}: choose from {', '.join(get_args(WeightFormat))}")
+
+
+def check_activations(activations: str, formats: Sequence[str]) -> None:
+    """Raise unless weights in at least one of these formats can run on such activations."""
+    if activations not in get_args(Activations):
+        raise ValueError(f"unknown activations {activations!r}: choose 'exact' or 'int8'")
+    if activations == "int8" and not any(layout_of(format).takes_int8_activations for format in formats):
+        found = " and ".join(sorted(set(formats))) or "unquantised"
+        raise ValueError(
+            f"int8 activations need integer weights, such as int8 or int4, and these are {found}"
+        )
+
+
+def activations_for(format: str, wanted: Activations) -> Activations:
+    """`wanted`, or "exact" for a format that has no integer arithmetic."""
+    return wanted if layout_of(format).takes_int8_activations else "exact"

@@ -85,12 +85,13 @@ TURNOUT_INLINE void multiply_block(const CodeBlock (&weights)[Strips], const Tok
                 const int w = half * S.words + link * kChains + chain;
                 for_each_sum([&](int t, int s) TURNOUT_INLINE_LAMBDA {
                     const Bits codes = weights[s].codes[w] ^ each_byte(kRecentre ? 128 : 0);
-                    partial[t][s] =
-                        add_byte_products(partial[t][s], codes, splat_word(tokens[t].codes + 4 * w));
+                    partial[t][s] = in_order(
+                        add_byte_products(partial[t][s], codes, splat_word(tokens[t].codes + 4 * w)));
                 });
             }
-            for_each_sum([&](int t, int s)
-                             TURNOUT_INLINE_LAMBDA { exact[t][s] += in_32_bits(partial[t][s]); });
+            for_each_sum([&](int t, int s) TURNOUT_INLINE_LAMBDA {
+                exact[t][s] = in_order(exact[t][s] + in_32_bits(partial[t][s]));
+            });
         }
         for_each_sum([&](int t, int s) TURNOUT_INLINE_LAMBDA {
             const Vec products = to_floats(exact[t][s]), token_scale = splat(tokens[t].scale);

@@ -101,6 +101,14 @@ TURNOUT_INLINE Bits add_byte_products(Bits sums, Bits codes, Bits tokens) {
 #endif
 }
 
+// Keeps the compiler from regrouping a chain of integer additions, for which it would run out of registers.
+TURNOUT_INLINE Bits in_order(Bits sums) {
+#if defined(__AVX2__)
+    asm("" : "+v"(sums));
+#endif
+    return sums;
+}
+
 // What add_byte_products has summed, as one 32-bit integer in each lane.
 TURNOUT_INLINE Bits in_32_bits(Bits sums) {
     return kSumsBytesIn16Bits ? pair_products(sums, Bits{} + 0x00010001) : sums;

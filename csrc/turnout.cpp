@@ -137,10 +137,6 @@ int turnout_size_of(const char* struct_name) {
     if (name == "TurnoutCall") return sizeof(TurnoutCall);
     if (name == "TurnoutGradients") return sizeof(TurnoutGradients);
     if (name == "TurnoutLinear") return sizeof(TurnoutLinear);
-    if (name == "TurnoutPython") return sizeof(TurnoutPython);
-    if (name == "TurnoutWeightsObject") return sizeof(TurnoutWeightsObject);
-    if (name == "TurnoutTensorCall") return sizeof(TurnoutTensorCall);
-    if (name == "TurnoutTensorLinear") return sizeof(TurnoutTensorLinear);
     if (name == "TurnoutRouting") return sizeof(TurnoutRouting);
     return 0;
 }

@@ -86,39 +86,6 @@ TURNOUT_API int turnout_linear(const TurnoutLinear* call, void* y);
 /* Writes [groups, outputs, inputs]. It reads neither the weights nor the bias. */
 TURNOUT_API int turnout_linear_gradient(const TurnoutLinear* call, const void* grad_y, void* grad_weights);
 
-/* The two functions below take torch tensors as Python objects, and are called with the GIL held. They
- * return TURNOUT_BAD_ARGUMENT, and do nothing, unless all are contiguous CPU tensors that fit together. */
-typedef struct {
-    int (*read_tensor)(void* object, void* dl_tensor); /* DLPack's dltensor_from_py_object_no_sync */
-    void* (*release_gil)(void);
-    void (*take_gil)(void* state);
-    void* none; /* Python's None, which stands for a missing bias */
-    TurnoutParallelFor parallel_for;
-} TurnoutPython;
-
-typedef struct {
-    void* tensor; /* of a quantised format, the bytes. Only its rows need to be contiguous. */
-    int64_t format, int8_activations;
-    int64_t columns, dtype; /* of the weights that those bytes stand for */
-} TurnoutWeightsObject;
-
-typedef struct {
-    TurnoutPython python;
-    int64_t threads, activation;
-    void *x, *experts, *gates, *b_in, *b_out, *y;
-    TurnoutWeightsObject w_in, w_up, w_out;
-} TurnoutTensorCall;
-
-typedef struct {
-    TurnoutPython python;
-    int64_t threads;
-    void *x, *bias, *y;
-    TurnoutWeightsObject weights; /* [outputs, inputs] */
-} TurnoutTensorLinear;
-
-TURNOUT_API int turnout_forward_tensors(const TurnoutTensorCall* call);
-TURNOUT_API int turnout_linear_tensors(const TurnoutTensorLinear* call);
-
 /* One pass of a router. Arrays are contiguous. */
 typedef struct {
     int64_t tokens, top_k, num_experts;

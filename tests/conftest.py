@@ -17,7 +17,8 @@ gc.set_threshold(50_000)  # walking the libraries' objects would take a tenth of
 VARIANTS = library.runnable_variants()
 # The quick tests take the variant that users of this processor get, and the one that every processor runs.
 EACH_VARIANT = [
-    pytest.param(name, marks=() if name in (VARIANTS[0], "portable") else pytest.mark.slow) for name in VARIANTS
+    pytest.param(name, marks=() if name in (VARIANTS[0], "portable") else pytest.mark.slow)
+    for name in VARIANTS
 ]
 
 settings.register_profile(

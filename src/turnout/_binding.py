@@ -5,7 +5,7 @@ when a whole call takes microseconds.
 """
 
 import ctypes
-from ctypes import c_char_p, c_int, c_void_p
+from ctypes import c_char_p, c_void_p
 from pathlib import Path
 from struct import Struct
 from typing import Any
@@ -23,13 +23,6 @@ GRADIENTS = Struct("6P")
 LINEAR = Struct(f"7q 3P {WEIGHTS.size}s P")
 ROUTING = Struct("4q 6P")
 
-# The calls that take tensors as Python objects, each given by its `id`.
-_PYTHON = Struct("5P")
-WEIGHTS_OBJECT = Struct("P 4q")
-UNQUANTISED_OBJECT = Struct("P 32x")
-TENSOR_CALL = Struct(f"{_PYTHON.size}s 2q 6P {WEIGHTS_OBJECT.size * 2}s {WEIGHTS_OBJECT.size}s")
-TENSOR_LINEAR = Struct(f"{_PYTHON.size}s q 3P {WEIGHTS_OBJECT.size}s")
-
 _STRUCTS = [
     ("TurnoutWeights", WEIGHTS),
     ("TurnoutWeights", UNQUANTISED_WEIGHTS),
@@ -37,11 +30,6 @@ _STRUCTS = [
     ("TurnoutGradients", GRADIENTS),
     ("TurnoutLinear", LINEAR),
     ("TurnoutRouting", ROUTING),
-    ("TurnoutPython", _PYTHON),
-    ("TurnoutWeightsObject", WEIGHTS_OBJECT),
-    ("TurnoutWeightsObject", UNQUANTISED_OBJECT),
-    ("TurnoutTensorCall", TENSOR_CALL),
-    ("TurnoutTensorLinear", TENSOR_LINEAR),
 ]
 _ARGUMENTS = {  # a packed struct goes in as a string of bytes
     "turnout_forward": [c_char_p, c_void_p],
@@ -70,8 +58,6 @@ def bind(path: Path) -> ctypes.CDLL:
         raise NativeUnavailableError(f"{path} was built from another version of Turnout; reinstall")
     for name, arguments in _ARGUMENTS.items():
         getattr(functions, name).argtypes = arguments
-    for name in ("turnout_forward_tensors", "turnout_linear_tensors"):  # they start with the GIL held
-        setattr(functions, name, ctypes.PYFUNCTYPE(c_int, c_char_p)((name, functions)))
     for name, layout in _STRUCTS:
         if (size := functions.turnout_size_of(name.encode())) != layout.size:
             raise NativeUnavailableError(
@@ -83,29 +69,10 @@ def bind(path: Path) -> ctypes.CDLL:
 def torch_parallel_for() -> int:
     """The address of torch's parallel loop. The kernel borrows it, so that there is no second thread pool."""
     # Looking a name up in torch's extension also searches the libraries that it links.
-    return _address(ctypes.CDLL(torch._C.__file__).torch_parallel_for)
+    return address_of(ctypes.CDLL(torch._C.__file__).torch_parallel_for)
 
 
-class _DlpackExchange(ctypes.Structure):
-    """The start of DLPackExchangeAPI, in dlpack.h."""
-
-    _fields_ = (("version", ctypes.c_uint32 * 2), ("others", c_void_p * 4), ("read_tensor", c_void_p))
-
-
-def python_functions(parallel_for: int) -> bytes | None:
-    """Pack a TurnoutPython. It is None if this torch does not offer version 1 of DLPack's C exchange API."""
-    if (capsule := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is None:
-        return None
-    python = ctypes.pythonapi
-    content_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", python))
-    exchange = _DlpackExchange.from_address(content_of(capsule, b"dlpack_exchange_api"))
-    if exchange.version[0] != 1 or not exchange.read_tensor:
-        return None
-    gil = _address(python.PyEval_SaveThread), _address(python.PyEval_RestoreThread)
-    return _PYTHON.pack(exchange.read_tensor, *gil, id(None), parallel_for)
-
-
-def _address(function: Any) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, c_void_p).value or 0
 
 

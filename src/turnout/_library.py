@@ -26,15 +26,14 @@ VARIANT_VARIABLE = "TURNOUT_CPU_VARIANT"
 # For each variant with tiles, the one that checks it and takes its place. Processors with AMX run the
 # bfloat16 dot product of "avx512_bf16" no faster than two float32 multiply-adds.
 _WITHOUT_TILES = {"amx": "avx512_vnni", "amx_model": "avx2"}
-PLAIN_TYPES = frozenset((Tensor, nn.Parameter, type(None)))
+_PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Library:
     variant: str
     functions: ctypes.CDLL
     parallel_for: int
-    python: bytes | None  # for the functions that take tensors; None if those cannot be used
 
 
 def runnable_variants() -> list[str]:
@@ -54,8 +53,7 @@ def load_library() -> Library:
         message = f"AMX tiles gave a wrong result in a test, so Turnout is using its slower {fallback} kernel"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         variant = fallback
-    parallel_for = _binding.torch_parallel_for()
-    return Library(variant, _open(variant), parallel_for, _binding.python_functions(parallel_for))
+    return Library(variant, _open(variant), _binding.torch_parallel_for())
 
 
 def _tiny_gemms(variant: str) -> bytes:
@@ -116,7 +114,7 @@ def can_bypass_torch(tensors: Iterable[Tensor | None]) -> bool:
     if is_observed():
         return False
     for tensor in tensors:  # a generator takes twice as long
-        if type(tensor) not in PLAIN_TYPES:
+        if type(tensor) not in _PLAIN_TYPES:
             return False
     return True
 

@@ -1,9 +1,11 @@
 """Weights in every format, and their values as an independent reader sees them."""
 
+from dataclasses import replace
+
 import gguf
 import torch
 
-from turnout.formats import from_block_fp8, from_gguf, quantize
+from turnout.formats import from_block_fp8, from_gguf, join_gate_up, quantize
 
 OWN_FORMATS = ["int8", "int4", "mxfp8"]
 # Where a block keeps its float16 factors, and about how large a weight is if they are 1.
@@ -62,7 +64,30 @@ def stored_like(weights, format, activations="exact"):
         values = (torch.randn(weights.shape) * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
         scales = (0.5 + torch.rand(*experts, -(-rows // 24), -(-width // 64))) * width**-0.5 / 64
         spread = scales.double().repeat_interleave(24, -2).repeat_interleave(64, -1)[..., :rows, :width]
-        return from_block_fp8(values, scales, block_shape=(24, 64), dtype=weights.dtype), values.double() * spread
+        return from_block_fp8(
+            values, scales, block_shape=(24, 64), dtype=weights.dtype
+        ), values.double() * spread
     blocks = random_blocks(weights.shape, format)
     packed = from_gguf(blocks, format, dtype=weights.dtype, activations=activations)
     return packed, read_by_gguf(blocks, format).double()
+
+
+def with_packed_weights(problem, format_in, format_out, format_up=None, activations="exact"):
+    """The problem widened to whole blocks, its inputs with packed weights, and those with their values.
+
+    With `format_up`, the gate and the up rows are two tensors. With no `format_out`, w_out is unquantised.
+    """
+    unit_in, unit_out = max(block_values(format_in), block_values(format_up)), block_values(format_out)
+    d_model, d_hidden = -(-problem.d_model // unit_in) * unit_in, -(-problem.d_hidden // unit_out) * unit_out
+    problem = replace(problem, d_model=d_model, d_hidden=d_hidden)
+    packed = problem.inputs()
+    values = dict(packed)
+    if format_up:
+        halves = zip(packed["w_in"].chunk(2, 1), (format_in, format_up), strict=True)
+        parts, part_values = zip(*(stored_like(*half, activations) for half in halves), strict=True)
+        packed["w_in"], values["w_in"] = join_gate_up(*parts), torch.cat(part_values, 1)
+    else:
+        packed["w_in"], values["w_in"] = stored_like(packed["w_in"], format_in, activations)
+    if format_out:
+        packed["w_out"], values["w_out"] = stored_like(packed["w_out"], format_out, activations)
+    return problem, packed, values

@@ -42,10 +42,18 @@ def test_every_exponent_of_mxfp4(variant):
 
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_a_tensor_of_a_mapped_file(tmp_path):
-    original, kind = np.random.default_rng(0).standard_normal((40, 64), np.float32), gguf.GGMLQuantizationType.Q8_0
+    original, kind = (
+        np.random.default_rng(0).standard_normal((40, 64), np.float32),
+        gguf.GGMLQuantizationType.Q8_0,
+    )
     writer = gguf.GGUFWriter(tmp_path / "one.gguf", "llama")
     writer.add_tensor("weight", gguf.quantize(original, kind), raw_dtype=kind)
-    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
         write()
     (tensor,) = gguf.GGUFReader(tmp_path / "one.gguf").tensors
     weights, x = from_gguf(torch.from_numpy(tensor.data), tensor.tensor_type.name), torch.randn(3, 64)
@@ -66,7 +74,9 @@ def test_block_fp8_keeps_its_scales_through_slices_and_copies():
 
 
 def test_gate_and_up_stay_two_tensors():
-    (gate, gate_values), (up, up_values) = (stored_like(torch.empty(3, 8, 256), name) for name in ("Q4_K", "fp8"))
+    (gate, gate_values), (up, up_values) = (
+        stored_like(torch.empty(3, 8, 256), name) for name in ("Q4_K", "fp8")
+    )
     joined, values = join_gate_up(gate, up), torch.cat([gate_values, up_values], 1)
     assert joined.shape == (3, 16, 256)
     assert joined.bfloat16()[1:].gate.packed.data_ptr() == gate.packed[1].data_ptr()

@@ -3,6 +3,8 @@
 // Standard input holds problems: 0 for experts, 1 for routing or 2 for a linear map, the sizes, then
 // each array led by its length in bytes. For each, standard output gets the status, then the results. Every
 // array is its own allocation of exactly its size, so that AddressSanitizer sees any step past its end.
+// Problem 3 asks whether the processor can run a variant, and 4 whether the last pass allocated memory.
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <span>
@@ -12,6 +14,8 @@
 #include "turnout.h"
 
 namespace {
+
+std::atomic<int> allocations;
 
 // As torch's tensors are, so that the kernel takes the same paths.
 struct Array {
@@ -32,6 +36,24 @@ struct Array {
         if (std::fread(&number, sizeof number, 1, file) != 1) std::exit(0);
         return number;
     }
+};
+
+int64_t element_bytes(int64_t dtype) { return dtype == TURNOUT_FLOAT32 ? 4 : 2; }
+
+// Four numbers, and then the values and the scales.
+struct Weights {
+    const Array numbers{stdin}, values{stdin}, scales{stdin};
+
+    TurnoutWeights of(int64_t experts, int64_t rows, int64_t dtype) const {
+        const int64_t* fields = static_cast<int64_t*>(numbers.data);
+        const int64_t format = fields[0], unit = format ? 1 : element_bytes(dtype);
+        const int64_t expert_stride = values.bytes / unit / experts;
+        return {values.data, expert_stride, expert_stride / rows,
+                format,      fields[1],     static_cast<float*>(scales.data),
+                fields[2],   fields[3]};
+    }
+    // Only unquantised weights have a gradient.
+    int64_t gradient_bytes() const { return static_cast<int64_t*>(numbers.data)[0] ? 0 : values.bytes; }
 };
 
 int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
@@ -71,24 +93,33 @@ void solve_experts() {
                            &call.dtype, &call.activation, &call.threads}) {
         *field = Array::read_number(stdin);
     }
-    const Array x(stdin), experts(stdin), gates(stdin), w_in(stdin), w_out(stdin), b_in(stdin), b_out(stdin),
-        grad_y(stdin);
-    const int64_t width = call.d_hidden * w_in.bytes / w_out.bytes;
-    const Array saved(call.tokens * call.top_k * width * (call.dtype == TURNOUT_FLOAT32 ? 4 : 2));
+    const Array x(stdin), experts(stdin), gates(stdin);
+    const Weights w_in, w_up, w_out;
+    const Array b_in(stdin), b_out(stdin), grad_y(stdin);
+    const bool gated = call.activation <= TURNOUT_GEGLU || call.activation == TURNOUT_CAPPED_SWIGLU;
+    const int64_t width = gated ? 2 * call.d_hidden : call.d_hidden;
+    const Array saved(call.tokens * call.top_k * width * element_bytes(call.dtype));
     call.parallel_for = parallel_for;
     call.x = x.data;
     call.experts = static_cast<int64_t*>(experts.data);
     call.gates = static_cast<float*>(gates.data);
-    call.w_in = {w_in.data, width * call.d_model, call.d_model, TURNOUT_WIDE};
-    call.w_out = {w_out.data, call.d_model * call.d_hidden, call.d_hidden, TURNOUT_WIDE};
+    call.w_in = w_in.of(call.num_experts, w_up.values.data ? call.d_hidden : width, call.dtype);
+    call.w_up = w_up.of(call.num_experts, call.d_hidden, call.dtype);
+    call.w_out = w_out.of(call.num_experts, call.d_model, call.dtype);
     call.b_in = b_in.data;
     call.b_out = b_out.data;
     call.preactivations = saved.data;
 
-    const Array out[] = {Array(x.bytes),     Array(x.bytes),    Array(gates.bytes), Array(w_in.bytes),
-                         Array(w_out.bytes), Array(b_in.bytes), Array(b_out.bytes)};
+    const Array out[] = {Array(x.bytes),
+                         Array(x.bytes),
+                         Array(gates.bytes),
+                         Array(w_in.gradient_bytes()),
+                         Array(w_out.gradient_bytes()),
+                         Array(b_in.bytes),
+                         Array(b_out.bytes)};
     const TurnoutGradients gradients{
         out[1].data, static_cast<float*>(out[2].data), out[3].data, out[4].data, out[5].data, out[6].data};
+    allocations = 0;
     int status = turnout_forward(&call, out[0].data);
     if (status == TURNOUT_OK) status = turnout_backward(&call, grad_y.data, &gradients);
     answer(status, out);
@@ -97,27 +128,38 @@ void solve_experts() {
 void solve_linear() {
     TurnoutLinear call{};
     for (int64_t* field : {&call.rows, &call.groups, &call.inputs, &call.outputs, &call.dtype,
-                           &call.transposed, &call.threads, &call.weights.format}) {
+                           &call.transposed, &call.threads}) {
         *field = Array::read_number(stdin);
     }
-    const Array x(stdin), weights(stdin), bias(stdin), ends(stdin), grad_y(stdin);
+    const Array x(stdin);
+    const Weights weights;
+    const Array bias(stdin), ends(stdin), grad_y(stdin);
     call.parallel_for = parallel_for;
     call.x = x.data;
     call.ends = static_cast<int32_t*>(ends.data);
-    const int64_t element = call.dtype == TURNOUT_FLOAT32 ? 4 : 2;
-    call.weights.data = weights.data;
-    call.weights.expert_stride =
-        weights.bytes / call.groups / (call.weights.format == TURNOUT_WIDE ? element : 1);
-    call.weights.row_stride = call.weights.expert_stride / (call.transposed ? call.inputs : call.outputs);
+    call.weights = weights.of(call.groups, call.transposed ? call.inputs : call.outputs, call.dtype);
     call.bias = bias.data;
-    const Array out[] = {Array(grad_y.bytes), Array(call.groups * call.inputs * call.outputs * element)};
+    const Array out[] = {Array(grad_y.bytes),
+                         Array(call.groups * call.inputs * call.outputs * element_bytes(call.dtype))};
+    allocations = 0;
     const int status = turnout_linear(&call, out[0].data);
     answer(status ? status : turnout_linear_gradient(&call, grad_y.data, out[1].data), out);
 }
 
+void tell_if_runnable() { answer(turnout_can_run(static_cast<char*>(Array(stdin).data)), {}); }
+
+void tell_if_allocated() { answer(allocations > 0, {}); }
+
 }  // namespace
 
+extern "C" int __sanitizer_install_malloc_and_free_hooks(void (*)(const void*, size_t),
+                                                         void (*)(const void*));
+
 int main() {
-    void (*const solvers[])() = {solve_experts, solve_routing, solve_linear};
+#ifdef __SANITIZE_ADDRESS__
+    __sanitizer_install_malloc_and_free_hooks([](const void*, size_t) { ++allocations; }, [](const void*) {});
+#endif
+    void (*const solvers[])() = {solve_experts, solve_routing, solve_linear, tell_if_runnable,
+                                 tell_if_allocated};
     while (true) solvers[Array::read_number(stdin)]();
 }

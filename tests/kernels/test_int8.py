@@ -1,31 +1,19 @@
 """int8 activations, against float64 GEMMs with the exact tokens."""
 
-import math
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.formats.stored import INTEGER_FORMATS, block_values, read_by_gguf, stored_like
+from tests.formats.stored import INTEGER_FORMATS, block_values, read_by_gguf, stored_like, with_packed_weights
 from tests.kernels.problems import INT8_TOLERANCE, Problem, exact, relative_error, solve
 from turnout import apply_experts
-from turnout.formats import from_gguf, join_gate_up, quantize
+from turnout.formats import from_gguf, quantize
 from turnout.kernels.dense import linear
 
 COMMONEST = ["int8", "int4", "Q4_K", "Q6_K"]
 SUMMING_IN_16_BITS = ("avx2", "avx512", "amx_model")
 WITH_8_BIT_CODES = ("int8", "Q8_0", "IQ4_NL", "IQ4_XS")
-
-
-def experts_in(problem, gate_format, up_format, down_format):
-    """The inputs with packed weights, and with their values."""
-    inputs = problem.inputs()
-    halves = zip(inputs["w_in"].chunk(2, 1), (gate_format, up_format), strict=True)
-    (gate, gate_values), (up, up_values) = (stored_like(half, format, "int8") for half, format in halves)
-    down, down_values = stored_like(inputs["w_out"], down_format, "int8")
-    packed = {"w_in": join_gate_up(gate, up), "w_out": down}
-    return inputs | packed, inputs | {"w_in": torch.cat([gate_values, up_values], 1), "w_out": down_values}
 
 
 @pytest.mark.parametrize("format", INTEGER_FORMATS)
@@ -68,10 +56,8 @@ def test_the_largest_codes_and_tokens_do_not_overflow_a_sum(variant, format):
     biases=st.booleans(),
 )
 def test_experts_and_their_gradients(variant, formats, tokens, d_model, d_hidden, dtype, biases):
-    unit_in, unit_out = max(map(block_values, formats[:2])), block_values(formats[2])
-    widths = math.ceil(d_model / unit_in) * unit_in, math.ceil(d_hidden / unit_out) * unit_out
-    problem = Problem(tokens, *widths, num_experts=3, dtype=dtype, biases=(biases, biases))
-    packed, values = experts_in(problem, *formats)
+    problem = Problem(tokens, d_model, d_hidden, num_experts=3, dtype=dtype, biases=(biases, biases))
+    problem, packed, values = with_packed_weights(problem, *formats, activations="int8")
     actual, expected = solve(problem, "native", packed, ["x", "b_in"]), exact(problem, values)
     assert torch.equal(apply_experts(**packed), actual["y"])
     for name, result in actual.items():
@@ -80,7 +66,8 @@ def test_experts_and_their_gradients(variant, formats, tokens, d_model, d_hidden
 
 @pytest.mark.parametrize("format", COMMONEST)
 def test_bits_depend_on_neither_the_threads_nor_the_batch(variant, set_threads, format):
-    inputs, _ = experts_in(Problem(tokens=300, d_model=512, d_hidden=256, num_experts=3), *[format] * 3)
+    problem = Problem(tokens=300, d_model=512, d_hidden=256, num_experts=3)
+    _, inputs, _ = with_packed_weights(problem, *[format] * 3, activations="int8")
     together = apply_experts(**inputs)
     for threads in (1, 7):
         set_threads(threads)
@@ -116,11 +103,13 @@ def test_tokens_of_any_size_and_what_is_not_finite(variant, format):
 def test_the_gradient_is_not_rounded():
     weights, values = stored_like(torch.randn(64, 256), "Q4_K", "int8")
     x, grad_y = torch.randn(5, 256, requires_grad=True), torch.randn(5, 64)
-    assert relative_error(torch.autograd.grad(linear(x, weights), x, grad_y)[0], grad_y.double() @ values) < 1e-6
+    assert (
+        relative_error(torch.autograd.grad(linear(x, weights), x, grad_y)[0], grad_y.double() @ values) < 1e-6
+    )
 
 
 @pytest.mark.parametrize("backend", ["reference", "torch"])
 def test_the_other_back_ends_keep_the_tokens_exact(backend):
     problem = Problem(d_model=256, d_hidden=32, biases=(True, True))
-    packed, values = experts_in(problem, "Q4_K", "Q6_K", "Q8_0")
+    _, packed, values = with_packed_weights(problem, "Q4_K", "Q8_0", "Q6_K", activations="int8")
     assert relative_error(apply_experts(**packed, backend=backend), exact(problem, values)["y"]) < 5e-6

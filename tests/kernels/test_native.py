@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from tests.kernels.problems import LARGE_PROBLEMS, Problem, solve
 from turnout import apply_experts
 from turnout._library import _path, load_library
-from turnout.kernels import native_calls
+from turnout.kernels import native_calls, shortcut
 from turnout.kernels.buffers import BufferPool
 
 
@@ -66,7 +66,8 @@ def test_one_token_on_two_experts_is_spread_over_many_threads(monkeypatch, set_t
         return 0
 
     spy = replace(load_library(), parallel_for=ctypes.cast(parallel_for, pointer).value)
-    monkeypatch.setattr(native_calls, "load_library", lambda: spy)
+    for module in (native_calls, shortcut):
+        monkeypatch.setattr(module, "load_library", lambda: spy)
     set_threads(32)
     assert torch.equal(apply_experts(**inputs, backend="native"), expected)
     assert threads_asked_for == [32, 32]  # one for each projection

@@ -1,5 +1,6 @@
 """The same problems on builds that Python cannot load: sanitized ones, and NEON under qemu."""
 
+import os
 import struct
 import subprocess
 from dataclasses import replace
@@ -7,53 +8,77 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.formats.stored import FORMATS, INTEGER_FORMATS, block_values, stored_like, with_packed_weights
 from tests.kernels.problems import (
     DIFFERENTIABLE,
+    INT8_TOLERANCE,
     LARGE_PROBLEMS,
     Problem,
     assert_agree,
     exact,
+    relative_error,
 )
 from tests.kernels.strategies import linear_maps, problems
 from tests.routers import exact_tally, routings
-from turnout._library import runnable_variants
-from turnout.formats import quantize
+from turnout._binding import DTYPE_CODES
+from turnout._library import load_library, runnable_variants
+from turnout.formats.foreign import GateAndUp
+from turnout.formats.quantized import PackedWeights, QuantizedTensor
 from turnout.kernels.activations import ACTIVATIONS
-from turnout.kernels.native_calls import DTYPE_CODES, FORMAT_CODES
 
 pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
-SOURCES = HERE.parents[1] / "csrc"
 THREADS = 3
-SANITIZED = "g++ -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-AVX2 = "-mavx2 -mfma -mf16c"
-AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
-BUILDS = {
-    "portable": SANITIZED,
-    "avx2": f"{SANITIZED} {AVX2}",
-    "avx512": f"{SANITIZED} {AVX512}",
-    "avx512_bf16": f"{SANITIZED} {AVX512} -mavx512bf16",
-    "neon": "aarch64-linux-gnu-g++ -O3 -static -DTURNOUT_NEON",
-}
+SANITIZED = ("g++", "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all")
+FOR_ARM = ("aarch64-linux-gnu-g++", "-O2")
+ARM_VARIANTS = ["neon", "neon_dotprod"]
+QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+# The variants in between differ from these only in single instructions, and take minutes to build.
+ON_X86 = {runnable_variants()[0], "portable", "avx2", "amx_model"}
+BUILDS = [*(name for name in runnable_variants() if name in ON_X86), *ARM_VARIANTS]
+
+
+def build_runner(variant, tmp_path_factory):
+    """Build with the project's CMake file, in a folder that all workers share, as variants share objects."""
+    is_arm = variant in ARM_VARIANTS
+    compiler, flags = FOR_ARM if is_arm else SANITIZED
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / compiler
+    settings = [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_CXX_FLAGS={flags}"]
+    settings += ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"] * is_arm
+    program = tmp_path_factory.mktemp("runner") / variant
+    with FileLock(f"{folder}.lock"):
+        subprocess.run(["cmake", "-S", HERE.parents[1], "-B", folder, *settings], check=True)
+        subprocess.run(["cmake", "--build", folder, "--parallel", "2", "--target", variant], check=True)
+    sources = [HERE / "runner.cpp", folder / f"libturnout_{variant}.so", "-I", HERE.parents[1] / "csrc"]
+    subprocess.run([compiler, *flags.split(), "-std=c++20", "-pthread", *sources, "-o", program], check=True)
+    return program
+
+
+def start(*command):
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
 @pytest.fixture(scope="module", params=BUILDS)
 def runner(request, tmp_path_factory):
-    emulator = ["qemu-aarch64"] if request.param == "neon" else []
-    if not emulator and request.param not in runnable_variants():
-        pytest.skip("this processor lacks the instructions")
-    program = tmp_path_factory.mktemp("build") / "runner"
-    flags = ["-std=c++20", "-ffp-contract=off", "-pthread", "-I", SOURCES, "-o", program]
-    subprocess.run(
-        [*BUILDS[request.param].split(), *flags, HERE / "runner.cpp", SOURCES / "turnout.cpp"], check=True
-    )
-    with subprocess.Popen([*emulator, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    emulator = QEMU if request.param in ARM_VARIANTS else []
+    with start(*emulator, build_runner(request.param, tmp_path_factory)) as process:
         yield process
     assert process.returncode == 0  # leaks are reported at exit
+
+
+def as_arrays(weights):
+    """What the runner reads for one weight tensor: four numbers, the values and the scales."""
+    if not isinstance(weights, QuantizedTensor):
+        return torch.zeros(4, dtype=torch.int64), weights, None
+    format = load_library().functions.turnout_format_number(weights.format.encode())
+    numbers = torch.tensor([format, weights.activations == "int8", *weights.block_shape])
+    return numbers, weights.packed, weights.scales
 
 
 def exchange(runner, numbers, tensors):
@@ -75,18 +100,47 @@ def receive(runner, like):
     return result
 
 
-def send(runner, problem, inputs):
+def arrays_of(problem, inputs):
+    w_in = inputs["w_in"]
+    weights = (*((w_in.gate, w_in.up) if isinstance(w_in, GateAndUp) else (w_in, None)), inputs["w_out"])
+    return (
+        *(inputs[name] for name in ("x", "experts", "gates")),
+        *(array for tensor in weights for array in as_arrays(tensor)),
+        *(inputs["b_in"], inputs["b_out"], problem.grad_y()),
+    )
+
+
+def send(runner, problem, inputs, threads=THREADS):
     codes = DTYPE_CODES[problem.dtype], ACTIVATIONS[problem.activation].native_code
-    numbers = (0, *inputs["experts"].shape, *inputs["w_out"].shape, *codes, THREADS)
-    return exchange(runner, numbers, (*inputs.values(), problem.grad_y()))
+    numbers = (0, *inputs["experts"].shape, *inputs["w_out"].shape, *codes, threads)
+    return exchange(runner, numbers, arrays_of(problem, inputs))
+
+
+def solve(runner, problem, inputs, threads=THREADS):
+    """The output as "y", and the gradient of every input that can have one."""
+    assert send(runner, problem, inputs, threads) == 0
+    likes = {"y": inputs["x"]} | {name: inputs[name] for name in DIFFERENTIABLE}
+    return {
+        name: receive(runner, like)
+        for name, like in likes.items()
+        if like is not None and not isinstance(like, PackedWeights)
+    }
 
 
 def check(runner, problem):
-    inputs = problem.inputs()
-    assert send(runner, problem, inputs) == 0
-    likes = {"y": inputs["x"]} | {name: inputs[name] for name in DIFFERENTIABLE}
-    results = {name: receive(runner, like) for name, like in likes.items() if like is not None}
-    assert_agree(results, exact(problem), problem.dtype)
+    assert_agree(solve(runner, problem, problem.inputs()), exact(problem), problem.dtype)
+
+
+def send_linear_map(runner, problem, x, weights, *rest):
+    sizes = (len(x), len(problem.sizes) - 1, problem.width_in, problem.width_out)
+    numbers = (2, *sizes, DTYPE_CODES[x.dtype], problem.transposed, THREADS)
+    return exchange(runner, numbers, (x, *as_arrays(weights), *rest))
+
+
+def with_whole_blocks(problem, format):
+    """The linear map, with the rows of its weights as wide as the format needs."""
+    name, unit = "width_out" if problem.transposed else "width_in", block_values(format)
+    return replace(problem, **{name: -(-getattr(problem, name) // unit) * unit})
 
 
 @settings(max_examples=200)
@@ -108,30 +162,65 @@ def test_a_bad_expert_number_is_refused_before_it_is_used(runner, number):
     assert send(runner, Problem(), inputs) == 1
 
 
+@settings(max_examples=60)
+@given(problem=problems(), formats=st.tuples(*[st.sampled_from(FORMATS)] * 3))
+def test_gate_up_and_down_in_any_three_formats(runner, problem, formats):
+    small = replace(problem, tokens=problem.tokens % 40, num_experts=min(problem.num_experts, 5))
+    small, packed, values = with_packed_weights(replace(small, activation="swiglu", scale=1.0), *formats)
+    assert_agree(solve(runner, small, packed), exact(small, values), small.dtype)
+
+
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
+def test_int8_activations(runner, format):
+    for tokens, dtype in [(1, torch.bfloat16), (4, torch.float16), (23, torch.float32)]:
+        problem = Problem(tokens, d_model=300, d_hidden=45, num_experts=2, dtype=dtype)
+        problem, packed, values = with_packed_weights(problem, format, format, activations="int8")
+        assert (
+            relative_error(solve(runner, problem, packed)["y"], exact(problem, values)["y"]) < INT8_TOLERANCE
+        )
+
+
+@pytest.mark.parametrize("format", [None, "int4", "Q4_K"])
+def test_a_second_call_of_one_size_allocates_nothing(runner, format):
+    if runner.args[0] == QEMU[0]:
+        pytest.skip("AddressSanitizer does the counting")
+    problem = Problem(tokens=20, dtype=torch.bfloat16)
+    inputs = problem.inputs()
+    if format:
+        problem, inputs, _ = with_packed_weights(problem, format, format, activations="int8")
+    with start(*runner.args) as fresh:
+        for expected in (True, False):
+            solve(fresh, problem, inputs, threads=1)  # the runner's own threads would count
+            assert exchange(fresh, [4], []) == expected
+
+
+@pytest.mark.parametrize(("processor", "expected"), [("cortex-a53", False), ("neoverse-n1", True)])
+def test_the_dot_product_of_arm_is_detected(tmp_path_factory, processor, expected):
+    with start(*QEMU, "-cpu", processor, build_runner("neon", tmp_path_factory)) as runner:
+        assert exchange(runner, [3], [torch.tensor([*b"neon_dotprod\0"], dtype=torch.uint8)]) == expected
+
+
 @settings(max_examples=40)
 @given(problem=linear_maps())
 def test_linear_maps(runner, problem):
     x, weights, bias, ends = problem.inputs()
-    sizes = (len(x), len(weights), problem.width_in, problem.width_out)
-    numbers = (2, *sizes, DTYPE_CODES[x.dtype], problem.transposed, THREADS, 0)
     stored = (weights.mT if problem.transposed else weights).flatten()
-    assert exchange(runner, numbers, (x, stored, bias, ends, problem.grad_y())) == 0
+    assert send_linear_map(runner, problem, x, stored, bias, ends, problem.grad_y()) == 0
     results = {"y": receive(runner, problem.grad_y()), "weights": receive(runner, weights)}
     assert_agree(results, problem.exact(), x.dtype)
 
 
 @settings(max_examples=100)
-@given(problem=linear_maps(), format=st.sampled_from(["int8", "int4", "mxfp8"]), few=st.booleans())
+@given(problem=linear_maps(widest=520, most_rows=100), format=st.sampled_from(FORMATS), few=st.booleans())
 def test_quantised_linear_maps(runner, problem, format, few):
     problem = replace(problem, sizes=[size % 3 for size in problem.sizes]) if few else problem
+    problem = with_whole_blocks(problem, format)
     x, weights, bias, ends = problem.inputs()
-    stored = quantize((weights.mT if problem.transposed else weights).double(), format)
-    sizes = (len(x), len(weights), problem.width_in, problem.width_out)
-    numbers = (2, *sizes, DTYPE_CODES[x.dtype], problem.transposed, THREADS, FORMAT_CODES[format])
-    assert exchange(runner, numbers, (x, stored.packed, bias, ends, problem.grad_y())) == 0
+    stored, values = stored_like(weights.mT if problem.transposed else weights, format)
+    assert send_linear_map(runner, problem, x, stored, bias, ends, problem.grad_y()) == 0
     y, _ = receive(runner, problem.grad_y()), receive(runner, weights)
-    wide = stored.dequantize() if problem.transposed else stored.dequantize().mT
-    parts = (rows.double() @ w + b for rows, w, b in zip(x.split(problem.sizes), wide, bias, strict=False))
+    values = values if problem.transposed else values.mT
+    parts = (rows.double() @ w + b for rows, w, b in zip(x.split(problem.sizes), values, bias, strict=False))
     assert_agree(
         {"y": y}, {"y": torch.cat([*parts, x.new_zeros(problem.sizes[-1], problem.width_out)])}, x.dtype
     )
@@ -159,29 +248,31 @@ def noise_like(tensor, seed):
 def test_experts_survive_any_bits(runner, problem):
     inputs = problem.inputs()
     inputs |= {name: noise_like(inputs[name], problem.seed) for name in DIFFERENTIABLE}
-    assert send(runner, problem, inputs) == 0
-    for like in (inputs["x"], *(inputs[name] for name in DIFFERENTIABLE if inputs[name] is not None)):
-        receive(runner, like)
+    solve(runner, problem, inputs)
     check(runner, Problem())  # nothing of it stays in the scratch memory
 
 
 @settings(max_examples=100)
 @given(
     problem=linear_maps(widest=130, most_rows=16),
-    format=st.sampled_from(list(FORMAT_CODES)),
+    format=st.sampled_from([None, *FORMATS]),
+    int8=st.booleans(),
     shift=st.sampled_from([0, 0, -1, 1, 2**31 - 100, -(2**31)]),
     data=st.data(),
 )
-def test_linear_maps_survive_any_bits_and_refuse_bad_groups(runner, problem, format, shift, data):
+def test_linear_maps_survive_any_bits_and_refuse_bad_groups(runner, problem, format, int8, shift, data):
+    problem = with_whole_blocks(problem, format)
     x, weights, bias, ends = problem.inputs()
     stored = weights.mT if problem.transposed else weights
-    stored = quantize(stored.double(), format).packed if format else stored.flatten()
+    if format:
+        stored, _ = stored_like(stored, format, "int8" if int8 and format in INTEGER_FORMATS else "exact")
+        stored = stored.map(lambda part: noise_like(part, len(x)))
+    else:
+        stored = noise_like(stored.flatten(), len(x))
     ends[data.draw(st.integers(0, len(ends) - 1))] += shift
-    sizes = (len(x), len(weights), problem.width_in, problem.width_out)
-    numbers = (2, *sizes, DTYPE_CODES[x.dtype], problem.transposed, THREADS, FORMAT_CODES[format])
-    x, stored, bias, grad_y = (noise_like(one, len(x)) for one in (x, stored, bias, problem.grad_y()))
+    x, bias, grad_y = (noise_like(one, len(x)) for one in (x, bias, problem.grad_y()))
     bounds = [0, *ends.tolist(), len(x)]
-    status = exchange(runner, numbers, (x, stored, bias, ends, grad_y))
+    status = send_linear_map(runner, problem, x, stored, bias, ends, grad_y)
     assert status == (0 if bounds == sorted(bounds) else 2)
     for like in () if status else (grad_y, weights):
         receive(runner, like)
@@ -204,4 +295,4 @@ def test_a_bad_size_or_code_is_refused(runner, field, value):
     inputs = (problem := Problem()).inputs()
     numbers = [0, *inputs["experts"].shape, *inputs["w_out"].shape, 0, 0, THREADS]
     numbers[field] = value
-    assert exchange(runner, numbers, (*inputs.values(), problem.grad_y())) == 2
+    assert exchange(runner, numbers, arrays_of(problem, inputs)) == 2

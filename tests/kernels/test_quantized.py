@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.formats.stored import FORMATS, OWN_FORMATS, block_values, stored_like
+from tests.formats.stored import FORMATS, OWN_FORMATS, stored_like, with_packed_weights
 from tests.kernels.problems import (
     LARGE_PROBLEMS,
     TOLERANCE,
@@ -31,20 +31,8 @@ WITH_GRADIENTS = ["x", "gates", "b_in", "b_out"]
 
 
 def check(problem, backend, format_in, format_out, format_up=None):
-    """With `format_up`, the gate and the up rows are two tensors."""
-    unit_in, unit_out = max(block_values(format_in), block_values(format_up)), block_values(format_out)
-    d_model, d_hidden = -(-problem.d_model // unit_in) * unit_in, -(-problem.d_hidden // unit_out) * unit_out
-    problem = replace(problem, d_model=d_model, d_hidden=d_hidden)
-    inputs, values = problem.inputs(), {}
-    if format_up and problem.activation.endswith("glu"):
-        halves = zip(inputs["w_in"].chunk(2, 1), (format_in, format_up), strict=True)
-        parts, part_values = zip(*(stored_like(*half) for half in halves), strict=True)
-        inputs["w_in"], values["w_in"] = join_gate_up(*parts), torch.cat(part_values, 1)
-    else:
-        inputs["w_in"], values["w_in"] = stored_like(inputs["w_in"], format_in)
-    if format_out:
-        inputs["w_out"], values["w_out"] = stored_like(inputs["w_out"], format_out)
-    expected = exact(problem, inputs | values)
+    problem, inputs, values = with_packed_weights(problem, format_in, format_out, format_up)
+    expected = exact(problem, values)
     names = WITH_GRADIENTS if format_out else [*WITH_GRADIENTS, "w_out"]
     assert_agree(solve(problem, backend, inputs, names), expected, problem.dtype)
     fused = apply_experts(**inputs, activation=problem.activation, backend=backend)
@@ -52,7 +40,11 @@ def check(problem, backend, format_in, format_out, format_up=None):
 
 
 @settings(max_examples=30)
-@given(problem=problems(), format_in=st.sampled_from(OWN_FORMATS), format_out=st.sampled_from([*OWN_FORMATS, None]))
+@given(
+    problem=problems(),
+    format_in=st.sampled_from(OWN_FORMATS),
+    format_out=st.sampled_from([*OWN_FORMATS, None]),
+)
 def test_random_problems(variant, problem, format_in, format_out):
     check(problem, "native", format_in, format_out)
 
@@ -173,5 +165,7 @@ def test_separate_gate_and_up_rows_compile(fresh_compiler):
     inputs["w_in"] = join_gate_up(stored_like(gate, "Q5_0", "int8")[0], stored_like(up, "Q4_0", "int8")[0])
     inputs["w_out"] = stored_like(inputs["w_out"], "fp8")[0]
     compiled = torch.compile(lambda **given: apply_experts(**given), fullgraph=True, backend="aot_eager")
-    actual, expected = (differentiate(run, inputs, problem.grad_y(), ["x"]) for run in (compiled, apply_experts))
+    actual, expected = (
+        differentiate(run, inputs, problem.grad_y(), ["x"]) for run in (compiled, apply_experts)
+    )
     assert_agree(actual, expected, problem.dtype)

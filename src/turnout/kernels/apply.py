@@ -11,7 +11,7 @@ from turnout.kernels.backend import ProductFormat
 from turnout.kernels.backends import NATIVE, backend_for
 from turnout.kernels.checks import check_inputs
 from turnout.kernels.grouped import RowFunction, unfused_experts
-from turnout.kernels.shortcut import try_experts
+from turnout.kernels.shortcut import usable_shortcuts
 
 _MAY_TAKE_SHORTCUT = ("auto", NATIVE.name)
 
@@ -41,8 +41,8 @@ def apply_experts(
         activation: "swiglu", "geglu" or "capped_swiglu" (gated), or "gelu", "relu" or "relu2".
         backend: "reference", "torch", "native", "triton", or "auto" for what `choose_backend` names.
     """
-    if backend in _MAY_TAKE_SHORTCUT:
-        y = try_experts(x, experts, gates, w_in, w_out, b_in, b_out, activation)
+    if backend in _MAY_TAKE_SHORTCUT and (shortcuts := usable_shortcuts()):
+        y = shortcuts.experts(x, experts, gates, w_in, w_out, b_in, b_out, activation)
         if y is not None:
             return y
     if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(x)):

@@ -13,7 +13,7 @@ from turnout.kernels import native_calls
 from turnout.kernels.autocast import autocast_dtype, narrow
 from turnout.kernels.backend import Backend
 from turnout.kernels.backends import NATIVE, TORCH
-from turnout.kernels.shortcut import try_linear
+from turnout.kernels.shortcut import usable_shortcuts
 
 
 def linear(
@@ -22,7 +22,7 @@ def linear(
     bias: Float[Tensor, " outputs"] | None = None,
 ) -> Float[Tensor, "*tokens outputs"]:
     """`F.linear`, which also takes whatever the kernel does not cover, and reports bad input."""
-    if (y := try_linear(x, weight, bias)) is not None:
+    if (shortcuts := usable_shortcuts()) and (y := shortcuts.linear(x, weight, bias)) is not None:
         return y
     if isinstance(weight, QuantizedTensor):
         return _quantized(x, weight, bias)

@@ -161,13 +161,13 @@ def _pack_weights(weights: Tensor) -> tuple[bytes, object]:
     if not isinstance(weights, QuantizedTensor):
         return UNQUANTISED_WEIGHTS.pack(*place), rows
     scales = None if weights.scales is None else weights.scales.contiguous()
-    encoding = (format_number(weights.format), weights.activations == "int8")
+    encoding = (_format_number(weights.format), weights.activations == "int8")
     packed = WEIGHTS.pack(*place, *encoding, 0 if scales is None else scales.data_ptr(), *weights.block_shape)
     return packed, (rows, scales)
 
 
 @cache
-def format_number(format: str) -> int:
+def _format_number(format: str) -> int:
     """The kernel's number for a quantised format."""
     return load_library().functions.turnout_format_number(format.encode())
 

@@ -1,112 +1,54 @@
-"""The shortest way to the CPU kernel, for inference. The kernel itself reads and checks the tensors.
+"""The shortest way to the CPU kernel, for inference. csrc/shortcut.cpp reads and checks the tensors."""
 
-In decoding, the checks of the ordinary way would take several times as long as these functions do. Each
-gives None for anything unusual or wrong, which the ordinary way then converts or reports.
-"""
-
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from importlib import import_module
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from turnout._binding import DTYPE_CODES, TENSOR_CALL, TENSOR_LINEAR, UNQUANTISED_OBJECT, WEIGHTS_OBJECT
-from turnout._library import PLAIN_TYPES, Library, is_observed, load_library, missing_kernel
+from turnout._binding import INTERFACE_VERSION, address_of
+from turnout._library import Library, is_observed, load_library, missing_kernel
 from turnout.formats.foreign import GateAndUp
 from turnout.formats.quantized import QuantizedTensor
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.buffers import LARGEST_RECYCLED
-from turnout.kernels.native_calls import format_number
 
 
-def try_experts(
-    x: Tensor,
-    experts: Tensor,
-    gates: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
-    activation: str,
-) -> Tensor | None:
-    """`apply_experts`, on inputs that have not been checked."""
-    library = _library_for((x, gates, w_in, w_out, b_in, b_out))
-    if library is None or not PLAIN_TYPES.issuperset((type(experts), type(gates), type(b_in), type(b_out))):
+class Shortcuts(NamedTuple):
+    """`apply_experts` and `F.linear`, on positional arguments that have not been checked.
+
+    Each gives None for anything unusual or wrong, which the ordinary way then converts or reports.
+    """
+
+    experts: Callable[..., Tensor | None]
+    linear: Callable[..., Tensor | None]
+
+
+def usable_shortcuts() -> Shortcuts | None:
+    """The shortcuts, unless they were not built or torch has to see the call."""
+    if is_observed() or torch._C._is_any_autocast_enabled() or missing_kernel():
         return None
-    packed_in, packed_out, function = _pack(w_in), _pack(w_out), ACTIVATIONS.get(activation)
-    if not (packed_in and packed_out and function):
-        return None
+    return _bound_to(load_library())
+
+
+@lru_cache(maxsize=1)
+def _bound_to(library: Library) -> Shortcuts | None:
     try:
-        if x.nbytes >= LARGEST_RECYCLED:  # its result comes from the pool
-            return None
-        y = torch.empty_like(x)
-        call = TENSOR_CALL.pack(
-            library.python,
-            torch.get_num_threads(),
-            function.native_code,
-            id(x),
-            id(experts),
-            id(gates),
-            id(b_in),
-            id(b_out),
-            id(y),
-            packed_in,
-            packed_out,
-        )
-        return None if library.functions.turnout_forward_tensors(call) else y
-    except _UNREADABLE:
+        module = import_module("turnout._shortcut")
+    except ImportError:  # the build found no Python headers
         return None
-
-
-def try_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """`F.linear`, on inputs that have not been checked."""
-    library = _library_for((x, weight, bias))
-    if (
-        library is None
-        or type(bias) not in PLAIN_TYPES
-        or type(weight) is GateAndUp
-        or not (packed := _pack(weight))
-    ):
+    if module.INTERFACE_VERSION != INTERFACE_VERSION:
         return None
-    try:
-        y = x.new_empty(*x.shape[:-1], weight.shape[0])
-        call = TENSOR_LINEAR.pack(library.python, torch.get_num_threads(), id(x), id(bias), id(y), packed)
-        return None if library.functions.turnout_linear_tensors(call) else y
-    except _UNREADABLE:
-        return None
-
-
-# What torch raises for sparse, nested and meta tensors, for one with no axes, and for None in a tensor's place.
-_UNREADABLE = (RuntimeError, BufferError, IndexError, TypeError)
-
-
-def _library_for(operands: tuple[Any, ...]) -> Library | None:
-    """The kernel, if the first operand is a plain CPU tensor and nothing in torch needs to see the call."""
-    x = operands[0]
-    if is_observed() or type(x) is not Tensor or not x.is_cpu or torch._C._is_any_autocast_enabled():
-        return None
-    if torch.is_grad_enabled():
-        for operand in operands:  # a generator takes twice as long
-            if operand is not None and operand.requires_grad:
-                return None
-    if missing_kernel():
-        return None
-    library = load_library()
-    return library if library.python else None
-
-
-def _pack(weights: Any) -> bytes | None:
-    """A TurnoutWeightsObject, or two for separate gate and up rows."""
-    kind = type(weights)
-    if kind in PLAIN_TYPES:
-        return UNQUANTISED_OBJECT.pack(id(weights))
-    if kind is GateAndUp:
-        gate, up = _pack(weights.gate), _pack(weights.up)
-        return gate + up if gate and up else None
-    if kind is not QuantizedTensor or weights.is_transposed or weights.scales is not None:
-        return None
-    if type(weights.packed) is not Tensor:
-        return None
-    number, dtype = format_number(weights.format), DTYPE_CODES.get(weights.dtype, -1)
-    return WEIGHTS_OBJECT.pack(
-        id(weights.packed), number, weights.activations == "int8", weights.width, dtype
+    kernel = library.functions
+    entries = (kernel.turnout_forward, kernel.turnout_linear, kernel.turnout_format_number)
+    functions = module.bind(
+        (*map(address_of, entries), library.parallel_for),
+        (Tensor, nn.Parameter, QuantizedTensor, GateAndUp),
+        (torch.is_grad_enabled, torch.get_num_threads, torch.empty_like),
+        ACTIVATIONS,
+        LARGEST_RECYCLED,  # larger results come from the pool
+        getattr(Tensor, "__dlpack_c_exchange_api__", None),
     )
+    return Shortcuts(*functions) if functions else None

@@ -11,7 +11,10 @@ class Forward {
     using Tokens = PackedTokens<T>;
     enum Stage { kGather, kUp, kDown };
 
-    static constexpr Index kHiddenBlock = 128;  // hidden units activated while they are in cache
+    // Hidden units are activated in blocks, while they are in cache. Few tokens leave room for longer runs of
+    // rows.
+    static constexpr Index kHiddenBlock = 128, kFewTokens = 12, kHiddenBlockOfFew = 2048;
+    static_assert(kFewTokens * kHiddenBlockOfFew <= kLargestGroup * kHiddenBlock);
 
   public:
     struct Scratch {
@@ -69,12 +72,13 @@ class Forward {
         const Tokens& x = task.scratch.x;
         const Weights gate = p_.gate_rows(expert), up = p_.up_rows(expert);
         const Range units = task.share.of(p_.d_hidden, kOutputUnit);
+        const Index width = tokens <= kFewTokens ? kHiddenBlockOfFew : kHiddenBlock;
         Carver memory{task.thread_memory + kGemmScratch<T>};
-        const Matrix<float> first = memory.matrix<float>(tokens, kHiddenBlock);
-        const Matrix<float> second = memory.matrix<float>(tokens, kHiddenBlock);
+        const Matrix<float> first = memory.matrix<float>(tokens, width);
+        const Matrix<float> second = memory.matrix<float>(tokens, width);
 
-        for (Index unit = units.begin; unit < units.end; unit += kHiddenBlock) {
-            const Range block = units.block(unit, kHiddenBlock);
+        for (Index unit = units.begin; unit < units.end; unit += width) {
+            const Range block = units.block(unit, width);
             Region next;
             if (block.end < units.end) {
                 next = Tokens::first_read(tokens, gate.slice_rows({block.end, units.end}));

@@ -43,7 +43,7 @@ struct Int8Unit {
     using Tokens = Int8Tokens;
 
     static Region first_read(Index tokens, const Weights& weights) {
-        return weights.region(0, tokens == 1 ? kLanes : kInt8Strips * kLanes);
+        return tokens == 1 ? Region{} : weights.region(0, kInt8Strips * kLanes);
     }
     static void gemm_nt(const Tokens& tokens, const Weights& weights, Matrix<float> out, Region next,
                         std::byte* scratch) {

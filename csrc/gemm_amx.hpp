@@ -139,8 +139,8 @@ class AmxUnit {
                                         .slice_columns({c - first, block.end - first});
                             put(sums, total, k > 0);
                         }
-                        if (depth.end == all_depth.end)
-                            put_rounded(total, out.slice_rows(rows).slice_columns(block), streaming);
+                        for (Index i = 0; depth.end == all_depth.end && i < total.rows; ++i)
+                            round_row(total.row(i), total.columns, out.row(r + i) + c, streaming);
                     }
                 }
             }
@@ -287,15 +287,6 @@ class AmxUnit {
             for (Index c = 0; c < out.columns; c += kLanes) {
                 const Vec values = load(sums.values[r] + c);
                 store(out.row(r) + c, add ? values + load(out.row(r) + c) : values);
-            }
-        }
-    }
-
-    static TURNOUT_INLINE void put_rounded(Matrix<float> sums, Matrix<T> out, bool streaming) {
-        for (Index r = 0; r < out.rows; ++r) {
-            for (Index c = 0; c < out.columns; c += kLanes) {
-                const Vec values = load(sums.row(r) + c);
-                streaming ? stream(out.row(r) + c, values) : store(out.row(r) + c, values, out.columns - c);
             }
         }
     }

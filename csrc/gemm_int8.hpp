@@ -146,19 +146,28 @@ TURNOUT_NOINLINE void multiply_panel(const CodePanel& panel, Range columns, cons
     shared_prefetcher = prefetcher;
 }
 
-// One token times a whole strip. The codes go from the unpacking to the micro-kernel in registers.
+// One token times kLanes runs of rows. The codes go from the unpacking to the micro-kernel in registers.
 template <class F>
-TURNOUT_NOINLINE Vec gemv_strip(const Weights& strip, const TokenBlock* token, float start, Region next) {
-    const Rows rows{strip.data, strip.stride};
-    Prefetcher prefetcher(next, ceil_div(strip.columns, kBlock));
-    Vec sums[1][1] = {{splat(start)}};
-    F::unpack_columns(rows, strip.columns, {0, strip.columns},
-                      [&](const CodeBlock& block) TURNOUT_INLINE_LAMBDA {
-                          prefetcher.advance();
-                          multiply_block<scheme_of<F>()>({block}, token++, sums);
-                      });
-    if constexpr (F::kHasScalePerRow) sums[0][0] *= F::row_scales(rows, strip.columns);
-    return sums[0][0];
+TURNOUT_NOINLINE void gemv_runs(const Weights& runs, const TokenBlock* token_blocks, float start,
+                                float* out) {
+    const Index columns = runs.columns, run = runs.rows / kLanes, stride = run * runs.stride;
+    // Each run is prefetched once in two blocks. Scales at the end of a row are needed at its start.
+    constexpr Index kBlockBytes = F::row_bytes(kSpan) / (kSpan / kBlock);
+    const Index lead = kRunLookahead + (F::kScalesFollowCodes ? runs.row_bytes : 0);
+    for (Index line = 0; line < lead; line += kLineBytes) prefetch_rows<kLanes>(runs.data, line, stride);
+    for (Index r = 0; r < run; ++r) {
+        const Rows rows{runs.row(r), stride};
+        const TokenBlock* token = token_blocks;
+        Vec sums[1][1] = {{splat(start)}};
+        Index ahead = lead, other_half = kLanes / 2 * stride;
+        F::unpack_columns(rows, columns, {0, columns}, [&](const CodeBlock& block) TURNOUT_INLINE_LAMBDA {
+            prefetch_rows<kLanes / 2>(rows.data, ahead, stride);
+            ahead += kBlockBytes + other_half, other_half = -other_half;
+            multiply_block<scheme_of<F>()>({block}, token++, sums);
+        });
+        if constexpr (F::kHasScalePerRow) sums[0][0] *= F::row_scales(rows, columns);
+        for (int lane = 0; lane < kLanes; ++lane) out[lane * run + r] = sums[0][0][lane];
+    }
 }
 
 // Up to kInt8Strips strips times all tokens. Each token's sums begin at its value in `starts`.
@@ -197,16 +206,17 @@ void gemm_int8(const Int8Tokens& tokens, const Weights& weights, Matrix<float> o
     for (Index c = 0; F::kHasScalePerRow && !kReadsCodesAsSigned && c < weights.columns; c += kBlock) {
         for (Index t = 0; t < tokens.tokens; ++t) starts[t] -= 128 * tokens.at(c)[t].sum;
     }
-    const Index height = tokens.tokens == 1 ? kLanes : kInt8Strips * kLanes;
-    for (Index first = 0; first < weights.rows; first += height) {
-        const Range rows = Range{0, weights.rows}.block(first, height);
-        const Weights strips = weights.slice_rows(rows);
-        const Region ahead = rows.end < weights.rows ? weights.region(rows.end, height) : next;
-        if (tokens.tokens == 1 && rows.size() == kLanes) {
-            store(out.data + first, gemv_strip<F>(strips, tokens.blocks, starts[0], ahead));
-        } else {
-            gemm_strips<scheme_of<F>()>(tokens, strips, starts, out.slice_columns(rows), ahead, panel);
-        }
+    Index first = 0;
+    if (tokens.tokens == 1) {
+        first = for_each_set_of_runs(weights, kLanes, [&](Range rows) {
+            gemv_runs<F>(weights.slice_rows(rows), tokens.blocks, starts[0], out.data + rows.begin);
+        });
+    }
+    for (constexpr Index kHeight = kInt8Strips * kLanes; first < weights.rows; first += kHeight) {
+        const Range rows = Range{0, weights.rows}.block(first, kHeight);
+        const Region ahead = rows.end < weights.rows ? weights.region(rows.end, kHeight) : next;
+        gemm_strips<scheme_of<F>()>(tokens, weights.slice_rows(rows), starts, out.slice_columns(rows), ahead,
+                                    panel);
     }
 }
 

@@ -72,8 +72,9 @@ struct TokenQuads {
 
 // One strip of weight rows times all tokens, over `depth`. It sets `out`, or adds to it.
 template <class Op, class T>
-TURNOUT_NOINLINE void multiply_strip(const TokenQuads<Op>& tokens, Matrix<T> strip, Range depth,
-                                     Matrix<float> out, Prefetcher& prefetcher) {
+TURNOUT_NOINLINE void multiply_strip(const TokenQuads<Op>& tokens, const Matrix<T>& strip, Range depth,
+                                     const Matrix<float>& sums_to, Prefetcher& prefetcher) {
+    const Matrix<float> out = sums_to;  // a copy stays in registers across the stores
     constexpr int kRows = kDotTile.rows;
     // A short strip repeats its last row. Those sums land in the padding of `out`.
     using Left = std::conditional_t<kPerWord<Op> == 2, const float, const T>;
@@ -110,6 +111,38 @@ TURNOUT_NOINLINE void multiply_strip(const TokenQuads<Op>& tokens, Matrix<T> str
                     }
                 });
         });
+    }
+}
+
+constexpr Index kGemvDepth = kLineBytes / sizeof(BFloat16);
+
+// One token times kLanes runs of rows. In `multiply_strip` it would fill one quad of each vector, and casting
+// would take longer than reading. Here each quad has another row, and the sums have the same order as there.
+inline void gemv_bfloat16(const TokenQuads<float>& token, Matrix<const BFloat16> runs, float* out) {
+    const Index run = runs.rows / kLanes, stride = run * runs.stride * sizeof(BFloat16);
+    for (Index r = 0; r < run; ++r) {
+        Vec totals;
+        for (Index k = 0; k < runs.columns; k += kNtDepth) {
+            Vec sums[4] = {};
+            for (Index line = k; line < std::min(k + kNtDepth, runs.columns); line += kGemvDepth) {
+                prefetch_rows<kLanes>(runs.row(r) + line, kRunLookahead, stride);
+                TURNOUT_UNROLL
+                for (Index c = 0; c < kGemvDepth; c += 8) {
+                    const auto* from = reinterpret_cast<const std::byte*>(runs.row(r) + line + c);
+                    const Vec low = broadcast<4>(token.at(0, line + c)),
+                              high = broadcast<4>(token.at(0, line + c + 4));
+                    TURNOUT_UNROLL
+                    for (int i = 0; i < 4; ++i) {
+                        const Vec eights = load_quads(from + i * stride, 4 * stride);
+                        sums[i] =
+                            fma(half_of_quads<1>(eights), high, fma(half_of_quads<0>(eights), low, sums[i]));
+                    }
+                }
+            }
+            const Vec part = quad_totals(sums[0], sums[1], sums[2], sums[3]);
+            totals = k == 0 ? part : part + totals;
+        }
+        for (int lane = 0; lane < kLanes; ++lane) out[lane * run + r] = totals[lane];
     }
 }
 
@@ -160,7 +193,7 @@ class VectorUnit {
     using RightPanels = ColumnPanels<Op>;
 
     static Region first_read(Index tokens, const Weights& weights) {
-        return weights.region(0, rows_per_block(tokens, weights));
+        return is_streamed(tokens, weights) ? Region{} : weights.region(0, rows_per_block(tokens, weights));
     }
 
     // out = tokens * transpose(weights), reading the weights where they lie. `next` is prefetched last.
@@ -175,7 +208,8 @@ class VectorUnit {
                                            (weights.columns / (Tokens::kPerQuad * kStepsPerPrefetch));
         const Matrix<Op> copy = Carver{scratch}.matrix<Op>(kRowUnit, kDepth);
 
-        for (Index first = 0; first < weights.rows; first += block_rows) {
+        Index first = is_streamed(tokens.tokens, weights) ? multiply_streamed(tokens, weights, out, copy) : 0;
+        for (; first < weights.rows; first += block_rows) {
             const Range block = all_rows.block(first, block_rows);
             Prefetcher prefetcher(block.end < weights.rows ? weights.region(block.end, block_rows) : next,
                                   ceil_div(block.size(), kDotTile.rows) * prefetches_per_strip);
@@ -218,7 +252,9 @@ class VectorUnit {
     // them.
     static void gemm_tn(const LeftPanels& left, const RightPanels& right, Range rows, Matrix<T> out,
                         bool streaming, Region next, std::byte* scratch) {
-        streaming = streaming && kPanelWidth * sizeof(T) >= kLineBytes;  // part of a line would be slow
+        const bool is_one_sum = left.steps <= kTnDepth;
+        // Streaming part of a cache line is slow, so narrow tiles wait until their rows are complete.
+        const bool streams_tiles = streaming && is_one_sum && kPanelWidth * sizeof(T) >= kLineBytes;
         constexpr int kRows = kOuterTile.rows;
         const Range all_steps{0, left.steps}, all_columns{0, out.columns};
         const Matrix<float> partial = Carver{scratch}.matrix<float>(kBlockRows, kBlockColumns);
@@ -227,6 +263,7 @@ class VectorUnit {
 
         const auto multiply_block = [&](Range block, Range columns, Range steps) {
             for (Index row = block.begin; row < block.end; row += kRows) {
+                const Index first = is_one_sum ? 0 : row - block.begin;  // the same rows stay in L1
                 const float* words = left.at(steps.begin, row);
                 const float* strip[kRows];
                 for (int r = 0; r < kRows; ++r) strip[r] = words + r;
@@ -236,7 +273,7 @@ class VectorUnit {
                         tile<Op, 1, kRowPanelWidth, kPanelWidth, kRows, Vectors>(
                             strip, right.at(steps.begin, column), kLanes, steps.size(), prefetcher,
                             [&](const auto& sums) TURNOUT_INLINE_LAMBDA {
-                                if (streaming && steps.size() == left.steps && row + kRows <= block.end) {
+                                if (streams_tiles && row + kRows <= block.end) {
                                     T* to = out.row(row) + column;
                                     TURNOUT_UNROLL
                                     for (int r = 0; r < kRows; ++r, to += out.stride) {
@@ -247,24 +284,19 @@ class VectorUnit {
                                 }
                                 TURNOUT_UNROLL
                                 for (int r = 0; r < kRows; ++r) {
-                                    float* to = partial.row(row - block.begin + r) + (column - columns.begin);
+                                    float* to = partial.row(first + r) + (column - columns.begin);
                                     TURNOUT_UNROLL
                                     for (int v = 0; v < Vectors; ++v, to += kLanes) {
                                         store(to, steps.begin > 0 ? sums[r][v] + load(to) : sums[r][v]);
                                     }
                                 }
-                                if (steps.end < left.steps) return;
-                                for (Index r = row; r < std::min(row + kRows, block.end); ++r) {
-                                    for (Index c = column; c < column + Vectors * kLanes; c += kLanes) {
-                                        const Vec sum =
-                                            load(partial.row(r - block.begin) + (c - columns.begin));
-                                        streaming ? stream(out.row(r) + c, sum)
-                                                  : store(out.row(r) + c, sum, out.columns - c);
-                                    }
-                                }
                             });
                     });
                 }
+                if (steps.end < left.steps || (streams_tiles && row + kRows <= block.end)) continue;
+                for (Index r = row; r < std::min(row + kRows, block.end); ++r)
+                    round_row(partial.row(first + r - row), columns.size(), out.row(r) + columns.begin,
+                              streaming);
             }
         };
         for (Index c = 0; c < out.columns; c += kBlockColumns) {
@@ -284,6 +316,42 @@ class VectorUnit {
     static Index rows_per_block(Index tokens, const Weights& weights) {
         if (tokens * weights.columns * Index(sizeof(Op)) > kL2Share) return 64;
         return round_up(ceil_div(kLookahead, weights.row_bytes), weights.format ? kRowUnit : kDotTile.rows);
+    }
+
+    // Whether one tile takes all tokens, so that the weights are read in runs and not prefetched in blocks.
+    static bool is_streamed(Index tokens, const Weights& weights) {
+        return !weights.format && tokens <= kGroupUnit;
+    }
+
+    // Returns the first row that it has left over.
+    static Index multiply_streamed(const Tokens& tokens, const Weights& weights, Matrix<float> out,
+                                   Matrix<Op> copy) {
+        if constexpr (std::is_same_v<T, BFloat16> && std::is_same_v<Op, float>) {
+            if (tokens.tokens == 1 && weights.columns % kGemvDepth == 0)
+                return for_each_set_of_runs(weights, kLanes, [&](Range rows) {
+                    gemv_bfloat16(tokens, weights.unquantised<T>().slice_rows(rows), out.data + rows.begin);
+                });
+        }
+        return for_each_set_of_runs(weights, kDotTile.rows, [&](Range rows) {
+            multiply_runs(tokens, weights.slice_rows(rows), out.slice_columns(rows), copy);
+        });
+    }
+
+    static void multiply_runs(const Tokens& tokens, const Weights& runs, Matrix<float> out, Matrix<Op> copy) {
+        constexpr Index kRows = kDotTile.rows, kDepth = kNtDepth * kPerWord<Op>;
+        const Index run = runs.rows / kRows;
+        Prefetcher none({}, 1);
+        Weights strip = runs;
+        strip.stride *= run;
+        float sums[kGroupUnit][kRows];
+        for (Index r = 0; r < run; ++r, strip.data += runs.stride) {
+            for (Index k = 0; k < runs.columns; k += kDepth)
+                multiply_rows(tokens, strip, {0, kRows}, Range{0, runs.columns}.block(k, kDepth),
+                              {sums[0], out.rows, kRows, kRows}, copy, none);
+            for (Index t = 0; t < out.rows; ++t) {
+                for (Index i = 0; i < kRows; ++i) out.row(t)[i * run + r] = sums[t][i];
+            }
+        }
     }
 
     static TURNOUT_INLINE void multiply_rows(const Tokens& tokens, const Weights& weights, Range rows,

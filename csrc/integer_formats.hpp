@@ -77,7 +77,7 @@ template <class Derived, Index Values, Index Bytes, Index Group, int LargestCode
 struct BlockFormat {
     static constexpr Index kValues = Values, kBytes = Bytes, kGroup = Group;
     static constexpr int kLargestCode = LargestCode;
-    static constexpr bool kHasRaggedRows = false, kHasScalePerRow = false;
+    static constexpr bool kHasRaggedRows = false, kScalesFollowCodes = false, kHasScalePerRow = false;
 
     static constexpr Index row_bytes(Index columns) { return columns / kValues * kBytes; }
 
@@ -323,7 +323,7 @@ struct Int8 : BlockFormat<Int8, 32, 32, 32, 255> {
 // Turnout's int4: a row's blocks of four words, then a bfloat16 scale for each block. Nibble n of word w
 // holds weight 4n + w, plus 8.
 struct Int4 : BlockFormat<Int4, 32, 16, 32, 15> {
-    static constexpr bool kHasRaggedRows = true;
+    static constexpr bool kHasRaggedRows = true, kScalesFollowCodes = true;
     static constexpr Index row_bytes(Index columns) { return ceil_div(columns, kValues) * (kBytes + 2); }
 
     template <class Emit>

@@ -56,7 +56,20 @@ struct Carver {
 // Copies a row and pads it with zeros to a whole vector.
 template <class From, class To>
 TURNOUT_INLINE void copy_row(const From* from, Index count, To* to) {
-    for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i));
+    Index i = 0;
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+        TURNOUT_UNROLL
+        for (Index v = 0; v < 4 * kLanes; v += kLanes) store(to + i + v, load(from + i + v));
+    }
+#pragma GCC unroll 1
+    for (; i < count; i += kLanes) store(to + i, load(from + i, count - i));
+}
+
+// Rounds a row of sums to T. With `streaming` it is whole cache lines, and bypasses the caches.
+template <class T>
+TURNOUT_INLINE void round_row(const float* sums, Index count, T* to, bool streaming) {
+    for (Index c = 0; c < count; c += kLanes)
+        streaming ? stream(to + c, load(sums + c)) : store(to + c, load(sums + c), count - c);
 }
 
 // A GEMM operand whose rows are summed over, cut into panels that are Width columns wide. A step is

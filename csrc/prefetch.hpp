@@ -31,6 +31,13 @@ TURNOUT_INLINE void prefetch(const void* array, Index offset) {
             reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(array) + offset + line));
 }
 
+// One cache line of each of Rows rows.
+template <int Rows>
+TURNOUT_INLINE void prefetch_rows(const void* array, Index offset, Index stride) {
+    TURNOUT_UNROLL
+    for (int r = 0; r < Rows; ++r) prefetch<1>(array, offset + r * stride);
+}
+
 // Brings a region into L2 at an even pace, so that memory is busy while a GEMM computes. With
 // few tokens per expert this overlap is the difference between max(memory, compute) and their sum.
 class Prefetcher {

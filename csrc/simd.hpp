@@ -334,6 +334,17 @@ requires(Words == 4 && sizeof(T) == 2) TURNOUT_INLINE Vec broadcast(const T* fro
     return load(reinterpret_cast<const T*>(&copies));
 }
 
+// Of the eight bfloat16 in each quad, the first four or the last four, cast to float32.
+template <int Half>
+TURNOUT_INLINE Vec half_of_quads(Vec eights) {
+    using Values = std::uint16_t __attribute__((vector_size(4 * kLanes)));
+    constexpr auto source = [](int i) { return i / 8 * 8 + 4 * Half + i % 8 / 2 + i % 2 * 2 * kLanes; };
+    return [&]<int... I>(std::integer_sequence<int, I...>) TURNOUT_INLINE_LAMBDA {
+        return (Vec)__builtin_shufflevector(Values{}, (Values)eights, source(I)...);
+    }
+    (std::make_integer_sequence<int, 2 * kLanes>{});
+}
+
 // The bits of kLanes values of type T, rounded to nearest with ties to even.
 template <class T>
 TURNOUT_INLINE auto cast_to(Vec v) {

@@ -95,6 +95,28 @@ struct Weights {
     }
 };
 
+constexpr Index kRunLookahead = 256;  // the bytes that are prefetched in each run
+
+// For few tokens, whose GEMM waits for memory. That delivers several distant streams about a fifth faster
+// than one. So the rows are cut into `count` equal runs, and a strip takes the next row of each:
+//
+//   rows    0 1 2 | 3 4 5 | 6 7 8 | 9 10 11      the strips are (0 3 6 9), (1 4 7 10) and (2 5 8 11)
+//
+// Calls body(rows) for each range that is cut in this way, and returns the first row that is left over.
+template <class Body>
+TURNOUT_INLINE Index for_each_set_of_runs(const Weights& weights, Index count, Body body) {
+    constexpr Index kCacheWayBytes = 4096;
+    Index first = 0;
+    for (Index run; (run = (weights.rows - first) / count) > 0; first += run * count) {
+        // Runs that lie a multiple of half a way apart would crowd into the same sets of L1.
+        if (run > 1 && run * weights.stride % (kCacheWayBytes / 2) == 0 &&
+            weights.stride % (kCacheWayBytes / 2) != 0)
+            --run;
+        body(Range{first, first + run * count});
+    }
+    return first;
+}
+
 // Calls body(rows, columns, next) for each block of the weights' `all_columns`, down the rows first. `next`
 // is the memory of the following block.
 template <class Body>

@@ -113,7 +113,7 @@ def can_bypass_torch(tensors: Iterable[Tensor | None]) -> bool:
     """Whether the library may be called directly: no tracer or subclass has to see an operation."""
     if is_observed():
         return False
-    for tensor in tensors:  # a generator takes twice as long
+    for tensor in tensors:  # noqa: SIM110 - a generator takes twice as long
         if type(tensor) not in _PLAIN_TYPES:
             return False
     return True

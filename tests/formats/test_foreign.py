@@ -93,7 +93,7 @@ BYTES, E4M3 = torch.zeros(4, 144, dtype=torch.uint8), torch.zeros(200, 256).to(t
     ("call", "message"),
     [
         (lambda: from_gguf(BYTES, "IQ2_XS"), "cannot read the GGUF type 'IQ2_XS': choose from Q8_0"),
-        (lambda: from_gguf(BYTES, "Q6_K"), "144 bytes is no whole number of Q6_K blocks"),
+        (lambda: from_gguf(BYTES, "Q6_K"), "210 bytes, which does not divide a row of 144"),
         (lambda: from_gguf(BYTES.float(), "Q4_K"), "must be a tensor of torch.uint8, got torch.float32"),
         (lambda: from_gguf(BYTES.numpy(), "Q4_K"), "got ndarray"),
         (lambda: from_gguf(BYTES[0], "Q4_K"), "two axes or more"),

@@ -20,7 +20,7 @@ WITH_8_BIT_CODES = ("int8", "Q8_0", "IQ4_NL", "IQ4_XS")
 def test_tokens_that_int8_holds_exactly_lose_nothing(variant, format):
     weights, values = stored_like(torch.randn(53, 768), format, "int8")
     for tokens in (1, 2, 7):
-        # One value of each block sets its scale. It has no neighbours, so that no variant takes a coarser one.
+        # One value of each block sets its scale. With no neighbours, no variant takes a coarser one.
         x = torch.randint(-31, 32, (tokens, 24, 32)).float()
         x[..., [0, 1, 16, 17]] = 0
         x[..., 0] = 126 if variant in SUMMING_IN_16_BITS and format in WITH_8_BIT_CODES else 127
@@ -84,7 +84,7 @@ def test_channels_a_hundred_times_larger_coarsen_only_their_own_blocks(variant, 
     x[:, large] = 100
     error = (linear(x, weights) - x.double() @ values.T).norm()
     assert error < INT8_TOLERANCE * (x.double() @ values.T).norm()
-    # Each of two blocks in 32 is rounded in steps of 100/127, which is an error of 0.057 of the small channels.
+    # Two blocks of the 32 are rounded in steps of 100/127: an error of 0.057 of the small channels.
     # One scale for the whole token would give 0.23.
     x[:, large] = 0
     assert error < 0.07 * (x.double() @ values.T).norm()

@@ -2,17 +2,21 @@
 
 import ctypes
 import platform
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from struct import Struct
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from tests.kernels.problems import LARGE_PROBLEMS, Problem, solve
-from turnout import apply_experts
+from turnout import MoE, _binding, apply_experts
 from turnout._library import _path, load_library
 from turnout.kernels import native_calls, shortcut
 from turnout.kernels.buffers import BufferPool
@@ -25,9 +29,21 @@ def assert_same_bits(actual, expected):
 
 def test_every_variant_was_built():
     # A failed build still installs, so that users without a compiler are served.
-    for_this_machine = {"x86_64": ["avx2", "avx512"], "aarch64": ["neon"], "arm64": ["neon"]}
+    arm = ["neon", "neon_dotprod"]
+    for_this_machine = {
+        "x86_64": ["avx2", "avx512", "avx512_vnni", "amx_model"],
+        "aarch64": arm,
+        "arm64": arm,
+    }
     for variant in ["portable", *for_this_machine.get(platform.machine(), [])]:
         assert _path(variant), variant
+    assert find_spec("turnout._shortcut")
+
+
+def test_a_struct_of_another_size_is_refused(monkeypatch):
+    monkeypatch.setattr(_binding, "_STRUCTS", [("TurnoutGradients", Struct("7P"))])
+    with pytest.raises(RuntimeError, match=r"TurnoutGradients has 48 bytes in .* but 56"):
+        _binding.bind(_path("portable"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -44,12 +60,15 @@ def test_bits_do_not_depend_on_the_threads(variant, set_threads, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_token_has_the_same_bits_alone_and_in_a_batch(variant, dtype):
-    inputs = Problem(tokens=300, d_model=600, d_hidden=70, dtype=dtype).inputs()
+@pytest.mark.parametrize(
+    ("d_model", "d_hidden"), [(600, 70), (1120, 192)]
+)  # the second has whole cache lines
+def test_a_token_has_the_same_bits_alone_and_in_a_batch(variant, dtype, d_model, d_hidden):
+    inputs = Problem(tokens=300, d_model=d_model, d_hidden=d_hidden, dtype=dtype).inputs()
     together = apply_experts(**inputs, backend="native")
-    for token in (0, 151, 299):
-        alone = {name: inputs[name][token : token + 1] for name in ("x", "experts", "gates")}
-        assert torch.equal(apply_experts(**inputs | alone, backend="native")[0], together[token])
+    for tokens in (slice(0, 1), slice(151, 152), slice(160, 170), slice(299, 300)):
+        few = {name: inputs[name][tokens] for name in ("x", "experts", "gates")}
+        assert torch.equal(apply_experts(**inputs | few, backend="native"), together[tokens])
 
 
 def test_one_token_on_two_experts_is_spread_over_many_threads(monkeypatch, set_threads):
@@ -116,6 +135,21 @@ def test_a_batch_large_enough_for_recycled_memory_gives_the_bits_of_its_parts(dt
         parts = zip(x.split(1000), experts.split(1000), gates.split(1000), strict=True)
         expected = torch.cat([apply_experts(*part, *weights) for part in parts])
         assert torch.equal(apply_experts(x, experts, gates, *weights), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_memory_stays_flat_over_bfloat16_steps_of_varying_size():
+    moe, x = MoE(512, 256, 4, 2, dtype=torch.bfloat16), torch.randn(700, 512, dtype=torch.bfloat16)
+
+    def resident_mebibytes_after(sizes):
+        for tokens in sizes:
+            moe(x[:tokens]).float().square().mean().backward()
+            moe.zero_grad()
+        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    before = resident_mebibytes_after([700, 1, 350] * 3)
+    assert resident_mebibytes_after(torch.randperm(700)[:500] + 1) - before < 30
 
 
 def test_the_pool_reuses_memory_only_when_its_last_view_is_gone():

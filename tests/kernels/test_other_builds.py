@@ -1,10 +1,13 @@
 """The same problems on builds that Python cannot load: sanitized ones, and NEON under qemu."""
 
 import os
+import shlex
 import struct
 import subprocess
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -34,29 +37,57 @@ pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 THREADS = 3
-SANITIZED = ("g++", "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all")
-FOR_ARM = ("aarch64-linux-gnu-g++", "-O2")
-ARM_VARIANTS = ["neon", "neon_dotprod"]
-QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
-# The variants in between differ from these only in single instructions, and take minutes to build.
-ON_X86 = {runnable_variants()[0], "portable", "avx2", "amx_model"}
-BUILDS = [*(name for name in runnable_variants() if name in ON_X86), *ARM_VARIANTS]
+QEMU = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
 
 
-def build_runner(variant, tmp_path_factory):
+class Toolchain(NamedTuple):
+    name: str
+    compiler: str
+    flags: tuple[str, ...]
+    emulator: tuple[str, ...] = ()
+
+
+SANITIZED = Toolchain(
+    "sanitized", "g++", ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+)
+FOR_ARM = Toolchain("arm", "aarch64-linux-gnu-g++", ("-O2",), QEMU)
+_MODEL_FLAGS = "-std=c++20 -mavx2 -mfma -mf16c -Wno-psabi -include"
+AS_AVX512 = Toolchain(
+    "as_avx512", "g++", (*SANITIZED.flags, *_MODEL_FLAGS.split(), str(HERE / "avx512_model.hpp"))
+)
+
+
+def builds():
+    """Each takes minutes, so only the exhaustive tests have those that differ in single instructions."""
+    runnable = runnable_variants()
+    usual = [(SANITIZED, name) for name in runnable if name in (runnable[0], "portable", "amx_model")]
+    usual += [(FOR_ARM, "neon"), (FOR_ARM, "neon_dotprod")]
+    others = [(SANITIZED, name) for name in runnable]
+    others += [(AS_AVX512, name) for name in runnable if name in ("avx2", "amx_model")]
+    for toolchain, variant in dict.fromkeys(usual + others):
+        marks = () if (toolchain, variant) in usual else pytest.mark.exhaustive
+        yield pytest.param((toolchain, variant), id=f"{toolchain.name}-{variant}", marks=marks)
+
+
+@cache
+def build_runner(toolchain, variant, tmp_path_factory):
     """Build with the project's CMake file, in a folder that all workers share, as variants share objects."""
-    is_arm = variant in ARM_VARIANTS
-    compiler, flags = FOR_ARM if is_arm else SANITIZED
     own = tmp_path_factory.getbasetemp()
-    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / compiler
-    settings = [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_CXX_FLAGS={flags}"]
-    settings += ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"] * is_arm
-    program = tmp_path_factory.mktemp("runner") / variant
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / toolchain.name
+    options = [
+        f"-DCMAKE_CXX_COMPILER={toolchain.compiler}",
+        f"-DCMAKE_CXX_FLAGS={shlex.join(toolchain.flags)}",
+    ]
+    if toolchain == FOR_ARM:
+        options += ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
     with FileLock(f"{folder}.lock"):
-        subprocess.run(["cmake", "-S", HERE.parents[1], "-B", folder, *settings], check=True)
+        subprocess.run(["cmake", "-S", HERE.parents[1], "-B", folder, *options], check=True)
         subprocess.run(["cmake", "--build", folder, "--parallel", "2", "--target", variant], check=True)
+    program = tmp_path_factory.mktemp("runner") / variant
     sources = [HERE / "runner.cpp", folder / f"libturnout_{variant}.so", "-I", HERE.parents[1] / "csrc"]
-    subprocess.run([compiler, *flags.split(), "-std=c++20", "-pthread", *sources, "-o", program], check=True)
+    subprocess.run(
+        [toolchain.compiler, *toolchain.flags, "-std=c++20", "-pthread", *sources, "-o", program], check=True
+    )
     return program
 
 
@@ -64,10 +95,10 @@ def start(*command):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
-@pytest.fixture(scope="module", params=BUILDS)
+@pytest.fixture(scope="module", params=list(builds()))
 def runner(request, tmp_path_factory):
-    emulator = QEMU if request.param in ARM_VARIANTS else []
-    with start(*emulator, build_runner(request.param, tmp_path_factory)) as process:
+    toolchain, variant = request.param
+    with start(*toolchain.emulator, build_runner(toolchain, variant, tmp_path_factory)) as process:
         yield process
     assert process.returncode == 0  # leaks are reported at exit
 
@@ -196,7 +227,7 @@ def test_a_second_call_of_one_size_allocates_nothing(runner, format):
 
 @pytest.mark.parametrize(("processor", "expected"), [("cortex-a53", False), ("neoverse-n1", True)])
 def test_the_dot_product_of_arm_is_detected(tmp_path_factory, processor, expected):
-    with start(*QEMU, "-cpu", processor, build_runner("neon", tmp_path_factory)) as runner:
+    with start(*QEMU, "-cpu", processor, build_runner(FOR_ARM, "neon", tmp_path_factory)) as runner:
         assert exchange(runner, [3], [torch.tensor([*b"neon_dotprod\0"], dtype=torch.uint8)]) == expected
 
 

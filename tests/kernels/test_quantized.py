@@ -23,8 +23,8 @@ from tests.kernels.problems import (
 from tests.kernels.strategies import problems
 from turnout import apply_experts
 from turnout.formats import join_gate_up, quantize
-from turnout.kernels import native_calls
 from turnout.formats.quantized import QuantizedTensor
+from turnout.kernels import native_calls
 from turnout.kernels.dense import linear
 
 WITH_GRADIENTS = ["x", "gates", "b_in", "b_out"]

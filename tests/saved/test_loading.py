@@ -49,6 +49,26 @@ def test_loading_and_running_never_hold_wide_experts(workspace):
     assert relative_error(call(narrow, TOKENS[:1, :2]), logits) < 0.05
 
 
+@pytest.mark.parametrize("offload", [None, "disk"])
+def test_int8_activations_are_chosen_when_loading_or_quantising(workspace, offload):
+    exact = call(quantized_folder(num_local_experts=2, num_experts_per_tok=2), TOKENS)  # no route can change
+    rounded = call(turnout.load("small", activations="int8", offload=offload), TOKENS)
+    assert 1e-4 < relative_error(rounded, exact) < 0.05
+    in_memory = turnout.quantize(turnout.load("parent"), dense="int8", activations="int8")
+    assert relative_error(call(in_memory, TOKENS), rounded) < 1e-5
+    assert relative_error(call(turnout.load("small", activations="exact"), TOKENS), exact) < 1e-5
+
+
+def test_int8_activations_need_integer_weights(workspace):
+    model = saved_model("parent", "mixtral")
+    with pytest.raises(ValueError, match=r"need integer weights.* these are unquantised"):
+        turnout.load("parent", activations="int8")
+    with pytest.raises(ValueError, match=r"need integer weights.* these are mxfp8"):
+        turnout.quantize(model, experts="mxfp8", activations="int8")
+    with pytest.raises(ValueError, match="unknown activations 'int4'"):
+        turnout.quantize(model, activations="int4")
+
+
 def test_an_adapter_over_a_quantised_model_is_saved_and_run(workspace, capsys):
     from peft import LoraConfig, get_peft_model
 

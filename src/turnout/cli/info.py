@@ -45,7 +45,10 @@ def _facts() -> dict[str, Any]:
             "reason": obstacles[0] if all(obstacles) else backend.description,
         }
     if backends[NATIVE.name]["usable"]:
-        variant, variants = load_library().variant, runnable_variants()
+        variant, variants = (
+            load_library().variant,
+            [name for name in runnable_variants() if name != "amx_model"],
+        )
         reason = f"variant {variant}; this CPU runs {', '.join(variants)}"
         backends[NATIVE.name] |= {"reason": reason, "variant": variant, "variants": variants}
     choice = choose_backend(torch.zeros(1, 1), torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, 1, 1))

@@ -34,7 +34,7 @@ def from_gguf(
     values, block_bytes = BLOCK_FORMATS[format].values, sum(BLOCK_FORMATS[format].fields)
     if blocks.shape[-1] % block_bytes:
         raise ValueError(
-            f"a row of {blocks.shape[-1]} bytes is no whole number of {format} blocks, which have {block_bytes}"
+            f"a {format} block has {block_bytes} bytes, which does not divide a row of {blocks.shape[-1]}"
         )
     return QuantizedTensor(
         blocks, format, blocks.shape[-1] // block_bytes * values, dtype, False, activations
@@ -60,7 +60,8 @@ def from_block_fp8(
     width, (rows, columns) = values.shape[-1], block_shape
     if rows < 1 or columns < 1 or (columns % BLOCK and columns < width):
         raise ValueError(
-            f"a block needs at least one row, and a multiple of {BLOCK} columns or all {width}, got {block_shape}"
+            f"a block needs a row or more, and a multiple of {BLOCK} columns or all {width}, "
+            f"got {block_shape}"
         )
     packed, scales = values.detach().view(torch.uint8), scales.detach().float()
     return QuantizedTensor(packed, "fp8", width, dtype, block_shape=(rows, columns), scales=scales)

@@ -1,4 +1,4 @@
-"""Grouped GEMMs as torch operations: a linear map with one matrix for each group of rows, and its gradients."""
+"""Grouped GEMMs as torch operations: one matrix for each group of rows, and the gradients."""
 
 from typing import Any
 

@@ -5,7 +5,6 @@ import shlex
 import struct
 import subprocess
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,7 +68,6 @@ def builds():
         yield pytest.param((toolchain, variant), id=f"{toolchain.name}-{variant}", marks=marks)
 
 
-@cache
 def build_runner(toolchain, variant, tmp_path_factory):
     """Build with the project's CMake file, in a folder that all workers share, as variants share objects."""
     own = tmp_path_factory.getbasetemp()
@@ -80,14 +78,16 @@ def build_runner(toolchain, variant, tmp_path_factory):
     ]
     if toolchain == FOR_ARM:
         options += ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
-    with FileLock(f"{folder}.lock"):
-        subprocess.run(["cmake", "-S", HERE.parents[1], "-B", folder, *options], check=True)
-        subprocess.run(["cmake", "--build", folder, "--parallel", "2", "--target", variant], check=True)
-    program = tmp_path_factory.mktemp("runner") / variant
-    sources = [HERE / "runner.cpp", folder / f"libturnout_{variant}.so", "-I", HERE.parents[1] / "csrc"]
-    subprocess.run(
-        [toolchain.compiler, *toolchain.flags, "-std=c++20", "-pthread", *sources, "-o", program], check=True
+    program, compiler = (
+        folder / f"run_{variant}",
+        [toolchain.compiler, *toolchain.flags, "-std=c++20", "-pthread"],
     )
+    sources = [HERE / "runner.cpp", folder / f"libturnout_{variant}.so", "-I", HERE.parents[1] / "csrc"]
+    with FileLock(f"{folder}.lock"):
+        if not program.exists():
+            subprocess.run(["cmake", "-S", HERE.parents[1], "-B", folder, *options], check=True)
+            subprocess.run(["cmake", "--build", folder, "--parallel", "2", "--target", variant], check=True)
+            subprocess.run([*compiler, *sources, "-o", program], check=True)
     return program
 
 

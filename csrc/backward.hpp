@@ -165,7 +165,8 @@ class Backward {
             store(hidden + c, gate * value);
             grad_gate = fma(incoming, value, grad_gate);
         }
-        if (p_.width % kPerWord<Op> != 0) grad_pre[p_.width] = Op{};
+        // The last word of the row, or of its up half, may have only one value.
+        if (d_hidden % kPerWord<Op> != 0) grad_pre[p_.width] = Op{};
         if (!grads_.gates) return;
         if (const T* bias = p_.bias_out(task.group.expert)) {
             for (Index c = 0; c < p_.d_model; c += kLanes) {

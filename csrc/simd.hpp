@@ -291,7 +291,7 @@ TURNOUT_INLINE Vec load(const std::int8_t* from) {
 #endif
 }
 
-// Through float16, whose conversion is quick for subnormal values too. Weights hold no NaN.
+// Through float16, whose conversion is quick for subnormal values too. The code of NaN is read as 480.
 TURNOUT_INLINE Vec load(const Float8* from) {
     const Halves halves = (Halves)sign_extend(from) << 7 & 0xbf80;
     return load(reinterpret_cast<const Float16*>(&halves)) * 256.f;

@@ -114,7 +114,7 @@ TURNOUT_API int turnout_size_of(const char* struct_name);
 TURNOUT_API int turnout_format_number(const char* name);
 
 /* Whether this processor can run the named variant. Ask the portable variant: the others may
- * not even load. */
+ * not even load. Ask before using "amx", as this also gets Linux's permission for the tiles. */
 TURNOUT_API int turnout_can_run(const char* variant);
 
 #ifdef __cplusplus

@@ -96,7 +96,9 @@ inline __m512 dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
 
 #define __AVX512F__ 1
 #define __AVX512VNNI__ 1
+#ifndef WITHOUT_BF16
 #define __AVX512BF16__ 1
+#endif
 #define asm(...)  // `in_order` would ask for a 512-bit register
 
 #undef _mm512_insertf32x4

@@ -159,6 +159,7 @@ int main() {
 #ifdef __SANITIZE_ADDRESS__
     __sanitizer_install_malloc_and_free_hooks([](const void*, size_t) { ++allocations; }, [](const void*) {});
 #endif
+    turnout_can_run("amx");  // it asks Linux for the tiles
     void (*const solvers[])() = {solve_experts, solve_routing, solve_linear, tell_if_runnable,
                                  tell_if_allocated};
     while (true) solvers[Array::read_number(stdin)]();

@@ -63,7 +63,7 @@ def test_auto_is_native_on_the_cpu_and_falls_back_for_float64():
         solve(wide, "native")
 
 
-def test_large_bfloat16_groups_stay_on_the_native_kernel(variant):
+def test_large_bfloat16_groups_stay_on_the_native_kernel():
     x, w_out = torch.empty(512, 1024, dtype=torch.bfloat16), torch.empty(8, 1024, 512, dtype=torch.bfloat16)
     assert chosen({"x": x, "experts": torch.zeros(512, 2, dtype=torch.int64), "w_out": w_out}) == "native"
 

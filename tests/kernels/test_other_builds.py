@@ -54,6 +54,7 @@ _MODEL_FLAGS = "-std=c++20 -mavx2 -mfma -mf16c -Wno-psabi -include"
 AS_AVX512 = Toolchain(
     "as_avx512", "g++", (*SANITIZED.flags, *_MODEL_FLAGS.split(), str(HERE / "avx512_model.hpp"))
 )
+AS_AVX512_VNNI = AS_AVX512._replace(name="as_avx512_vnni", flags=(*AS_AVX512.flags, "-DWITHOUT_BF16"))
 
 
 def builds():
@@ -62,7 +63,8 @@ def builds():
     usual = [(SANITIZED, name) for name in runnable if name in (runnable[0], "portable", "amx_model")]
     usual += [(FOR_ARM, "neon"), (FOR_ARM, "neon_dotprod")]
     others = [(SANITIZED, name) for name in runnable]
-    others += [(AS_AVX512, name) for name in runnable if name in ("avx2", "amx_model")]
+    if "avx2" in runnable:
+        others += [(AS_AVX512, "avx2"), (AS_AVX512, "amx_model"), (AS_AVX512_VNNI, "avx2")]
     for toolchain, variant in dict.fromkeys(usual + others):
         marks = () if (toolchain, variant) in usual else pytest.mark.exhaustive
         yield pytest.param((toolchain, variant), id=f"{toolchain.name}-{variant}", marks=marks)
@@ -281,6 +283,15 @@ def test_experts_survive_any_bits(runner, problem):
     inputs |= {name: noise_like(inputs[name], problem.seed) for name in DIFFERENTIABLE}
     solve(runner, problem, inputs)
     check(runner, Problem())  # nothing of it stays in the scratch memory
+
+
+def test_nan_from_an_earlier_call_does_not_reach_the_odd_end_of_separate_up_rows(runner):
+    problem = Problem(d_model=32, d_hidden=33, dtype=torch.bfloat16)
+    earlier = replace(problem, d_hidden=48)
+    inputs = earlier.inputs()
+    solve(runner, earlier, inputs | {"x": inputs["x"] * torch.nan}, threads=1)
+    problem, packed, values = with_packed_weights(problem, "int8", "int8", "int4")
+    assert_agree(solve(runner, problem, packed, threads=1), exact(problem, values), problem.dtype)
 
 
 @settings(max_examples=100)

@@ -63,6 +63,21 @@ def test_block_formats_past_every_block_and_on_many_threads(variant, set_threads
         check(Problem(tokens, 1280, 768, num_experts=2, dtype=dtype), "native", "Q4_K", "Q6_K", "Q5_0")
 
 
+def test_joined_tensors_may_stand_for_any_weights():
+    problem = Problem(d_model=64, d_hidden=32, activation="gelu")
+    packed, values = problem.inputs(), problem.inputs()
+    for name in ("w_in", "w_out"):
+        packed[name] = join_gate_up(*(quantize(half, "int8") for half in packed[name].chunk(2, 1)))
+        values[name] = packed[name].dequantize()
+    assert_agree(solve(problem, "auto", packed, ["x"]), exact(problem, values), problem.dtype)
+
+
+def test_gate_and_up_round_their_tokens_only_if_both_may():
+    gate, up = (quantize(torch.randn(2, 8, 32), "int8", activations=kind) for kind in ("int8", "exact"))
+    assert join_gate_up(gate, up).gate.activations == "exact"
+    assert join_gate_up(gate, gate).up.activations == "int8"
+
+
 def test_backward_is_one_call_that_dequantises_nothing(monkeypatch):
     problem = Problem(d_model=256, d_hidden=32)
     inputs = problem.inputs()

@@ -23,10 +23,12 @@ def from_gguf(
     """Use the bytes of a GGUF tensor as weights, without copying them.
 
     Args:
-        format: the tensor's type, such as "Q4_K", "Q8_0" or "MXFP4".
+        format: the name of the tensor's type, such as "Q4_K", "Q8_0" or "MXFP4".
         dtype: that of the tokens that the weights will meet.
         activations: "int8" rounds those tokens, as llama.cpp does. "exact" does not, and is slower.
     """
+    if not isinstance(format, str):
+        raise TypeError(f"format must be a name, such as tensor.tensor_type.name, got {format!r}")
     if format not in BLOCK_FORMATS:
         raise ValueError(f"cannot read the GGUF type {format!r}: choose from {', '.join(BLOCK_FORMATS)}")
     check_activations(activations, [format])
@@ -51,12 +53,17 @@ def from_block_fp8(
     """Use FP8 values with a scale for each block as weights, without copying the values.
 
     Args:
-        values: in `torch.float8_e4m3fn`.
+        values: in `torch.float8_e4m3fn`. They must hold no NaN, which the kernel reads as 480.
         scales: what each block is multiplied by. Checkpoints call them `weight_scale_inv`.
         block_shape: a block's outputs and inputs. The inputs are a multiple of 32, or a whole row.
         dtype: that of the tokens that the weights will meet.
     """
     _check_weights(values, torch.float8_e4m3fn, dtype)
+    if not (isinstance(scales, Tensor) and scales.is_floating_point()):
+        found = scales.dtype if isinstance(scales, Tensor) else type(scales).__name__
+        raise TypeError(f"scales must be a floating-point tensor, got {found}")
+    if not isinstance(block_shape, tuple | list) or [type(size) for size in block_shape] != [int, int]:
+        raise TypeError(f"block_shape must be two integers, got {block_shape!r}")
     width, (rows, columns) = values.shape[-1], block_shape
     if rows < 1 or columns < 1 or (columns % BLOCK and columns < width):
         raise ValueError(
@@ -89,6 +96,8 @@ def join_gate_up(
         raise ValueError("gate and up must be quantised along d_model, and one of these is transposed")
     if (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device):
         raise ValueError(f"gate and up must have the same shape, dtype and device, got {gate} and {up}")
+    if gate.activations != up.activations:  # both read the same packed tokens
+        gate, up = gate.with_activations("exact"), up.with_activations("exact")
     return GateAndUp(gate, up)
 
 

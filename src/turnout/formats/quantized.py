@@ -106,9 +106,10 @@ class QuantizedTensor(PackedWeights):
     format: str
     width: int
     is_transposed: bool
-    activations: Activations
-    block_shape: tuple[int, int]
-    scales: Float[Tensor, "*experts row_blocks column_blocks"] | None
+    # A tensor that an earlier release has pickled has none of these.
+    activations: Activations = "exact"
+    block_shape: tuple[int, int] = (0, 0)
+    scales: Float[Tensor, "*experts row_blocks column_blocks"] | None = None
 
     def __new__(
         cls,

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from turnout._library import can_bypass_torch
+from turnout.formats.foreign import GateAndUp
 from turnout.formats.quantized import PackedWeights, QuantizedTensor
+from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.backend import BACKENDS
 from turnout.kernels.buffers import POOL
 from turnout.kernels.checks import check_inputs
@@ -34,7 +36,7 @@ class FusedBackend(GroupedBackend):
         inputs = (x, experts, gates, w_in, w_out, b_in, b_out)
         save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
         if isinstance(w_in, PackedWeights) or isinstance(w_out, PackedWeights):
-            if not (self.reads_packed_weights and _fused_kernel_can_read(inputs)):
+            if not (self.reads_packed_weights and _fused_kernel_can_read(inputs, activation)):
                 return super().experts(*inputs, activation)
             if save:
                 return _PackedExperts.apply(*inputs, activation, self.name, save)[0]
@@ -44,8 +46,11 @@ class FusedBackend(GroupedBackend):
         return self.kernels(x).forward(*inputs, activation)
 
 
-def _fused_kernel_can_read(inputs: Sequence[Tensor | None]) -> bool:
+def _fused_kernel_can_read(inputs: Sequence[Tensor | None], activation: str) -> bool:
     """Whether packed weights lie in rows and are frozen, and nothing in torch needs to see the call."""
+    w_in, w_out = inputs[3:5]
+    if isinstance(w_out, GateAndUp) or (isinstance(w_in, GateAndUp) and not ACTIVATIONS[activation].gated):
+        return False  # it takes two tensors only as the gate and the up rows
     stored: list[Tensor | None] = []
     for tensor in inputs:
         if not isinstance(tensor, PackedWeights):

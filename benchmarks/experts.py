@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 
 import turnout
-from benchmarks import machine, tables
-from benchmarks.timing import medians
+from benchmarks import machine, tables, timing
 from benchmarks.workload import (
     OTHER_SHAPES,
     STANDARD_SHAPES,
@@ -23,6 +22,7 @@ from benchmarks.workload import (
 
 JOBS = {"train 2048": 2048, "infer 512": 512, "infer 16": 16, "infer 1": 1}
 PEERS = ("grouped_mm", "eager")
+_SLOW_SECONDS = 5  # a peer that takes longer is timed once
 _ROTATED_BYTES = 256 << 20  # small batches rotate over this much, so that weights come from memory
 
 
@@ -69,7 +69,9 @@ def measure(shape: Shape, dtype_name: str, routing: str, rounds: int, alone: boo
         contestants = {"turnout": turnout.apply_experts} | {p: transformers_experts(shape, p) for p in peers}
         workload.check(contestants)
         runs = {name: partial(workload.run, contestant) for name, contestant in contestants.items()}
-        seconds = medians(runs | products.ways | bandwidth.ways, rounds)
+        slow = {name: once for name in peers if training and (once := timing.seconds(runs[name])) > _SLOW_SECONDS}
+        quick = {name: run for name, run in runs.items() if name not in slow}
+        seconds = slow | timing.medians(quick | products.ways | bandwidth.ways, rounds)
         passes = 3 if training else 1
         flops = 2 * tokens * shape.top_k * shape.weights_per_expert
         yield Cell(

@@ -1,6 +1,7 @@
 # Every target sets up .venv first. Use another interpreter with `make PYTHON=python3.12`.
 PYTHON ?= python3
 BIN := .venv/bin
+PACKAGE := .venv/package
 INSTALLED := .venv/installed
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # One thread in each worker, or their pools would fight for the cores.
@@ -11,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-exhaustive lint
 
-demo: $(INSTALLED)
+demo: $(PACKAGE)
 	$(BIN)/turnout train --out runs/demo --overwrite
 
 test: $(INSTALLED)
@@ -30,8 +31,18 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # Python sources are used where they lie. A change to the kernel's builds it again.
-$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
+$(PACKAGE): pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) torch
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable .
 	touch $@
+
+# The extras are named apart, because pip would build the kernel again for '.[dev]'.
+$(INSTALLED): $(PACKAGE)
+	$(BIN)/python -c "$$LIST_EXTRAS" > .venv/extras.txt
+	$(INSTALL) --requirement .venv/extras.txt
+	touch $@
+
+export LIST_EXTRAS := import tomllib; \
+	extras = tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies'].values(); \
+	print(*(name for names in extras for name in names if not name.startswith('turnout')), sep='\n')

@@ -14,9 +14,9 @@ from benchmarks.quantized import PAGE
 from benchmarks.serving import FORMS
 from benchmarks.tables import Table, replace_section
 from benchmarks.timing import medians
-from turnout.compress.figures import qualities
-from turnout.surgery.quantizing import set_activations
-from turnout.surgery.tensors import copied
+from turnout.compress.metrics import qualities
+from turnout.model.tensors import copied
+from turnout.surgery.quantize import set_activations
 
 
 @torch.no_grad()

@@ -11,16 +11,16 @@ from benchmarks.protocol import CONTEXT, Bench, in_float32, protocol_arguments
 from benchmarks.quantized import PAGE
 from benchmarks.tables import Table, replace_section
 from turnout.compress.candidates import Freedom
-from turnout.compress.compressing import Compression, Even, Search, planned
-from turnout.compress.figures import qualities
-from turnout.compress.scoring import sites_for_scoring
+from turnout.compress.metrics import qualities
+from turnout.compress.pipeline import Compression, Even, Search, planned
 from turnout.compress.search import Space
+from turnout.compress.sensitivity import sites_for_scoring
 from turnout.formats.fp8 import BLOCK
 from turnout.formats.layouts import layout_of
+from turnout.model.sizes import weight_bytes
+from turnout.model.tensors import copied
 from turnout.surgery.experts import expert_layers
-from turnout.surgery.quantizing import dense_weights
-from turnout.surgery.sizes import weight_bytes
-from turnout.surgery.tensors import copied
+from turnout.surgery.quantize import dense_weights
 from turnout.train.distillation import Distillation, usual_learning_rate
 
 FORMATS = (None, "int8", "int4")
@@ -33,7 +33,7 @@ Figures = dict[str, float]
 
 def measured(bench: Bench, key: str, make: Callable[[], nn.Module]) -> Figures:
     def measure() -> Figures:
-        model, held_out = make(), bench.workshop.samples.held_out
+        model, held_out = make(), bench.steps.samples.held_out
         before, after = qualities([bench.remembering, in_float32(model)], held_out, lambda tokens: None)
         share = weight_bytes(model) / weight_bytes(bench.parent)
         return {
@@ -47,12 +47,12 @@ def measured(bench: Bench, key: str, make: Callable[[], nn.Module]) -> Figures:
 
 
 def compressed(bench: Bench, request: Even | Search, rule: str = "sum", steps: int = 0) -> nn.Module:
-    rate = usual_learning_rate(bench.source.family, None)
+    rate = usual_learning_rate(bench.source, None)
     healing = (
         Distillation(steps, 1, CONTEXT, rate, divergence="forward", freeze_experts=True) if steps else None
     )
-    workshop = bench.workshop if rule == "sum" else replace(bench.workshop, rule=rule)
-    compression = Compression(bench.parent, workshop, healing)
+    steps = bench.steps if rule == "sum" else replace(bench.steps, rule=rule)
+    compression = Compression(bench.parent, steps, healing)
     planned(bench.parent, request, healing)(compression)
     return compression.model
 
@@ -133,7 +133,7 @@ def main() -> None:
     options = parser.parse_args()
     benches = Bench.on_each_text(options)
     for bench in benches.values():  # the search's pass records all that the others need
-        bench.workshop.calibration(
+        bench.steps.calibration(
             bench.parent, sites_for_scoring(bench.parent, Space.of(bench.parent, FREEDOM).parts)
         )
     if options.only != "search":

@@ -16,7 +16,7 @@ import turnout.hf
 from benchmarks import machine
 from benchmarks.tables import Table, replace_section
 from benchmarks.timing import medians
-from turnout.train.text import find_domains
+from turnout.data.text import find_domains
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT = "transformers' default"

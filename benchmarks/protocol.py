@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from benchmarks.granite import GRANITE
 from benchmarks.quantized import PAGE
 from turnout.cli.progress import logged_stage
-from turnout.compress.compressing import loaded_parent
-from turnout.compress.samples import Samples
-from turnout.compress.workshop import Workshop
+from turnout.compress.pipeline import loaded_parent
+from turnout.compress.step_cache import StepCache
+from turnout.data.calibration import CalibrationText
+from turnout.data.text import find_domains
+from turnout.loading import open_model
+from turnout.model.tensors import copied, put, saved_tensors
 from turnout.saved.models import Loading, SavedModel
-from turnout.surgery.tensors import copied, put, saved_tensors
-from turnout.train.loading import open_model
-from turnout.train.text import find_domains
 
 CONTEXT, CALIBRATION_TOKENS, HELD_OUT_TOKENS, HELD_OUT_CHARACTERS = 512, 4096, 2048, 40_000
 
@@ -52,7 +52,7 @@ class Bench:
 
     source: SavedModel
     parent: nn.Module
-    workshop: Workshop
+    steps: StepCache
 
     @classmethod
     def on_each_text(cls, options: argparse.Namespace) -> dict[str, "Bench"]:
@@ -65,8 +65,8 @@ class Bench:
             (start := folder / "start.txt").write_text(texts[name][:-HELD_OUT_CHARACTERS], encoding="utf-8")
             (end := folder / "end.txt").write_text(texts[name][-HELD_OUT_CHARACTERS:], encoding="utf-8")
             sizes = {"context": CONTEXT, "max_tokens": CALIBRATION_TOKENS, "eval_tokens": HELD_OUT_TOKENS}
-            samples = Samples.read([start], [end], source.family.tokenizer, folder, **sizes)
-            benches[name] = cls(source, parent, Workshop(folder, samples, stage=logged_stage))
+            samples = CalibrationText.read([start], [end], source.tokenizer, folder, **sizes)
+            benches[name] = cls(source, parent, StepCache(folder, samples, stage=logged_stage))
         return benches
 
     @cached_property
@@ -84,7 +84,7 @@ class Bench:
 
     def kept(self, key: str, measure: Callable[[], Any]) -> Any:
         """What the store has is not measured again."""
-        path = self.workshop.folder / "results.json"
+        path = self.steps.folder / "results.json"
         if key not in (known := json.loads(path.read_text()) if path.exists() else {}):
             value = measure()
             known = (json.loads(path.read_text()) if path.exists() else {}) | {key: value}

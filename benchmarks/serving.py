@@ -14,10 +14,11 @@ from benchmarks import machine
 from benchmarks.granite import GRANITE, english
 from benchmarks.quantized import PAGE
 from benchmarks.tables import Table, replace_section
-from turnout.compress.figures import BATCH, speeds
-from turnout.model.running import continued
-from turnout.surgery.sizes import weight_bytes
-from turnout.surgery.tensors import copied
+from turnout.compress.metrics import BATCH, speeds
+from turnout.model.generate import TokenChooser
+from turnout.model.running import generate
+from turnout.model.sizes import weight_bytes
+from turnout.model.tensors import copied
 
 FORMS = {
     "experts in int8": {"experts": "int8"},
@@ -58,9 +59,8 @@ def decode(offload: str | None, prompt: list[int]) -> tuple[list[int], float, in
     def note(tokens: Tensor) -> None:
         times.append(time.perf_counter())
 
-    tokens = continued(
-        model, torch.tensor([prompt]), NEW_TOKENS, torch.Generator(), temperature=0, should_stop=note
-    )
+    chooser = TokenChooser(torch.Generator(), temperature=0, should_stop=note)
+    tokens = generate(model, torch.tensor([prompt]), NEW_TOKENS, chooser)
     return (
         tokens[0].tolist(),
         (len(times) - 1) / (times[-1] - times[0]),

@@ -14,13 +14,13 @@ from statistics import fmean, median, stdev
 import torch
 
 from benchmarks.timing import interleaved
+from turnout.data.corpus import Corpus
+from turnout.data.perplexity import evaluate
+from turnout.data.text import find_domains
+from turnout.data.tokenizers import tokenizer_named
 from turnout.model.decoder import Decoder
 from turnout.record.record import Record
-from turnout.saved.tokenizers import tokenizer_named
 from turnout.train.config import Overrides, RunConfig, merged, new_config
-from turnout.train.corpus import Corpus
-from turnout.train.evaluation import evaluate
-from turnout.train.text import find_domains
 from turnout.train.trainer import Trainer
 
 LAST_STEPS = 100

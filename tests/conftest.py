@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tests.interpreter  # noqa: F401
+from tests import shapes
 from tests.ranks import Pool
 from tests.runs import PROSE, TINY
 from turnout import _library as library
@@ -14,6 +15,7 @@ from turnout import _library as library
 os.environ["HF_HUB_OFFLINE"] = "1"
 USUAL_GC_THRESHOLD = gc.get_threshold()
 gc.set_threshold(50_000)  # walking the libraries' objects would take a tenth of the time
+shapes.install()
 VARIANTS = library.runnable_variants()
 # The quick tests take the variant that users of this processor get, and the one that every processor runs.
 EACH_VARIANT = [

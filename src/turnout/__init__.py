@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from turnout.kernels.apply import apply_experts
     from turnout.kernels.backends import choose_backend
     from turnout.layer.moe import MoE
-    from turnout.observe.replaying import replay
+    from turnout.loading import load, load_tokenizer
+    from turnout.observe.replay import replay
     from turnout.observe.routes import Routes
     from turnout.observe.watching import watch
     from turnout.record.conventions import convert_coefficient
     from turnout.record.record import Record
     from turnout.routing.routing import Routing
-    from turnout.surgery.quantizing import quantize
-    from turnout.train.loading import load, load_tokenizer
+    from turnout.surgery.quantize import quantize
 
 # Names load on first use, so that `turnout --help` does not wait for torch.
 _HOMES = {
@@ -32,10 +32,10 @@ _HOMES = {
     "balance_loss": "balance.losses",
     "choose_backend": "kernels.backends",
     "convert_coefficient": "record.conventions",
-    "load": "train.loading",
-    "load_tokenizer": "train.loading",
-    "quantize": "surgery.quantizing",
-    "replay": "observe.replaying",
+    "load": "loading",
+    "load_tokenizer": "loading",
+    "quantize": "surgery.quantize",
+    "replay": "observe.replay",
     "watch": "observe.watching",
     "z_loss": "balance.losses",
 }

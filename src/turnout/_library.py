@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from turnout import _binding
 from turnout._binding import NativeUnavailableError
+from turnout._torch_internals import is_observed
 
 # Fastest first. "amx_model" runs the AMX code on a software model, for tests, and so only by name.
 VARIANTS = (
@@ -92,21 +92,6 @@ def _missing_kernel() -> str | None:
     except NativeUnavailableError as error:
         return str(error)
     return None
-
-
-def is_transformed() -> bool:
-    """Whether this runs under `torch.func` or forward-mode differentiation."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def is_observed() -> bool:
-    """Whether a compiler, a tracer, a dispatch mode or a transform has to see each torch operation."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or is_transformed()
-    )
 
 
 def can_bypass_torch(tensors: Iterable[Tensor | None]) -> bool:

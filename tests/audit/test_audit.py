@@ -20,8 +20,8 @@ from tests.hf.families import MAIN, TOP_K, byte_tokenizer, saved_model, switch_d
 from tests.runs import PROSE, error_of, json_of, output_of, train, turnout
 from turnout import Record, load, watch
 from turnout._folder import Folder
+from turnout._sizes import shares
 from turnout.audit.audit import Audit
-from turnout.audit.windows import shares
 
 DOCUMENTS = ["Café 東京 🚂", "x", "The 7:15 is late. " * 4]
 
@@ -167,7 +167,7 @@ def test_memory_does_not_grow_with_the_text(model, workspace, capsys):
         return size
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("turnout.audit.measuring._MOST_SAMPLED_TOKENS", 100)
+        patch.setattr("turnout.audit.measure._MOST_SAMPLED_TOKENS", 100)
         _, small, large = peak(1), peak(8), peak(80)
     assert large < 1.5 * small
 

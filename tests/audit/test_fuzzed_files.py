@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save
 
 import turnout
-from turnout.audit.logs.scoring import score_log
+from turnout.audit.logs.score import score_log
 from turnout.report.terminal import load_table
 
 ODD_VALUES = st.sampled_from(

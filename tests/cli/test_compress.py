@@ -13,7 +13,7 @@ from tests.hf.families import call, saved_model
 from tests.kernels.problems import relative_error
 from tests.runs import PROSE, error_of, json_of, output_of, train, turnout
 from tests.surgery.oracles import Masked
-from turnout.compress import calibration, compressing, search
+from turnout.compress import calibration, pipeline, search
 
 QUICK = ("prose.txt", "--max-tokens", 256, "--eval-tokens", 64, "--context", 16, "--device", "cpu")
 TOKENS = torch.randint(4, 250, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -21,7 +21,7 @@ TOKENS = torch.randint(4, 250, (2, 12), generator=torch.Generator().manual_seed(
 
 @pytest.fixture(autouse=True)
 def _few_timings(monkeypatch):
-    monkeypatch.setattr("turnout.compress.figures._TIMED_TOKENS", 1)
+    monkeypatch.setattr("turnout.compress.metrics._TIMED_TOKENS", 1)
     monkeypatch.setattr("turnout.compress.search._FRONTIER_POINTS", 4)
 
 
@@ -170,10 +170,10 @@ def test_an_interrupted_search_leaves_no_model_and_resumes(workspace, capsys, mo
     assert "the same command resumes" in capsys.readouterr().err
     monkeypatch.delattr(calibration, "_recorded")
     with monkeypatch.context() as patch:
-        patch.setattr(compressing, "figures", fail)
+        patch.setattr(pipeline, "figures", fail)
         assert turnout("compress", "parent", *QUICK, "--out", "small", *flags) == 1
     assert not (workspace / "small").exists()
-    monkeypatch.delattr("turnout.compress.workshop.distill")
+    monkeypatch.delattr("turnout.compress.step_cache.distill")
     compress(capsys, "parent", *flags)
     assert len(scored) == len(set(scored)) > 3
     assert (workspace / "small/turnout.safetensors").read_bytes() == (

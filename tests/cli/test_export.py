@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.model.parts import error
 from tests.runs import PROSE, error_of, json_of, turnout
 from turnout import Record, load, load_tokenizer
-from turnout.model import translation
+from turnout.saved import translation
 
 TEXT = "Train 5\r\n\tleaves  at café ☕ <|end_of_document|> </s>\x00 "
 

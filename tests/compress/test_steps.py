@@ -13,19 +13,19 @@ import turnout
 from tests.hf.families import tiny_model
 from turnout.compress.calibration import Sites, calibrate, first_of
 from turnout.compress.candidates import Freedom, size_of
-from turnout.compress.figures import qualities
-from turnout.compress.program import solve
+from turnout.compress.gptq import rounded_matrix
+from turnout.compress.metrics import qualities
+from turnout.compress.milp import solve
 from turnout.compress.recipes import Choice, sites_for
-from turnout.compress.rounding import rounded_matrix
 from turnout.compress.saliency import Saliency, saliency_of
-from turnout.compress.samples import Samples
 from turnout.compress.search import Space
-from turnout.compress.workshop import Workshop
+from turnout.compress.step_cache import StepCache
+from turnout.data.calibration import CalibrationText
+from turnout.data.tokenizers import ByteTokenizer
 from turnout.formats import quantize
-from turnout.saved.tokenizers import ByteTokenizer
+from turnout.model.running import use_kernels
 from turnout.saved.weights import header_bytes
 from turnout.surgery.experts import expert_layers
-from turnout.surgery.quantizing import on_kernels
 
 FORMATS = (None, "int8", "int4")
 
@@ -78,9 +78,9 @@ def test_calibrated_rounding_beats_the_nearest_value_on_new_inputs(inputs):
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_rounded_experts_are_close_to_the_wide_ones_also_when_they_are_read_back(family, tmp_path):
-    model, workshop = on_kernels(tiny_model(family)).requires_grad_(False), workshop_for(tmp_path, 256)
+    model, steps = use_kernels(tiny_model(family)).requires_grad_(False), workshop_for(tmp_path, 256)
     layer, x = expert_layers(model)[0], torch.randn(1, 50, 32)
-    first, again = (followed(workshop, model, {layer.name: Choice(format="int4")}) for _ in range(2))
+    first, again = (followed(steps, model, {layer.name: Choice(format="int4")}) for _ in range(2))
     wide, ours, theirs = (first_of(one.get_submodule(layer.name)(x)) for one in (model, first, again))
     assert torch.equal(ours, theirs)
     assert 0.02 < (ours - wide).norm() / wide.norm() < 0.2
@@ -114,9 +114,7 @@ def test_the_integer_program_equals_brute_force(program):
 
 
 def test_the_solver_cannot_write_into_the_json(monkeypatch, capfd):
-    monkeypatch.setattr(
-        "turnout.compress.program.milp", lambda *a, **k: os.write(1, b"HiGHS") and milp(*a, **k)
-    )
+    monkeypatch.setattr("turnout.compress.milp.milp", lambda *a, **k: os.write(1, b"HiGHS") and milp(*a, **k))
     assert solve([[1.0, 0.0]], [[[1], [2]]], [1]) == [0]
     os.write(1, b"{}")
     assert capfd.readouterr().out == "{}"
@@ -124,26 +122,26 @@ def test_the_solver_cannot_write_into_the_json(monkeypatch, capfd):
 
 def workshop_for(folder, tokens):
     batches = list(torch.randint(4, 250, (4, tokens // 64, 16)))
-    return Workshop(folder, Samples(batches, batches[1::2], []))
+    return StepCache(folder, CalibrationText(batches, batches[1::2], []))
 
 
-def followed(workshop, model, recipe):
-    calibration = workshop.calibration(model, sites_for(model, recipe))
-    child = workshop.with_layers(
-        model, recipe, workshop.saliencies(model, calibration), calibration, quantizes=True
+def followed(steps, model, recipe):
+    calibration = steps.calibration(model, sites_for(model, recipe))
+    child = steps.with_layers(
+        model, recipe, steps.saliencies(model, calibration), calibration, quantizes=True
     )
-    return on_kernels(workshop.with_dense(child, recipe, calibration))
+    return use_kernels(steps.with_dense(child, recipe, calibration))
 
 
 def test_a_score_is_close_to_the_kl_of_swapping_that_candidate_in(tmp_path):
-    model, workshop = on_kernels(tiny_model("mixtral")).requires_grad_(False), workshop_for(tmp_path, 8192)
+    model, steps = use_kernels(tiny_model("mixtral")).requires_grad_(False), workshop_for(tmp_path, 8192)
     space = Space.of(model, freedom := Freedom(FORMATS, FORMATS, top_k=False, cache_tokens=16))
-    scores, last, head = workshop.scores(model, space, freedom), space.parts[1], space.parts[-1]
+    scores, last, head = steps.scores(model, space, freedom), space.parts[1], space.parts[-1]
     shapes = (one for one in last.growth if one.shape and not one.format)
     fewer = next(one for one in shapes if (one.shape.num_experts, one.shape.d_hidden) == (7, 24))
     for part, choice in [(last, Choice(format="int8")), (last, fewer), (head, Choice(format="int8"))]:
-        child = followed(workshop, model, {part.name: choice})
-        _, measured = qualities([model.double(), child.double()], workshop.samples.held_out, lambda _: None)
+        child = followed(steps, model, {part.name: choice})
+        _, measured = qualities([model.double(), child.double()], steps.samples.held_out, lambda _: None)
         model.float()
         assert scores[part.name][list(part.growth).index(choice)] == pytest.approx(measured.kl, rel=0.5)
 
@@ -155,10 +153,10 @@ def test_the_sizes_that_the_search_counts_on_are_those_of_the_result(family, tmp
         if family == "nemotron_h"
         else {}
     )
-    model = on_kernels(
+    model = use_kernels(
         tiny_model(family, tie_word_embeddings=family == "qwen2_moe", **hybrid)
     ).requires_grad_(False)
-    space, workshop = (
+    space, steps = (
         Space.of(model, Freedom(FORMATS, FORMATS, top_k=True, cache_tokens=50)),
         workshop_for(tmp_path, 128),
     )
@@ -167,7 +165,7 @@ def test_the_sizes_that_the_search_counts_on_are_those_of_the_result(family, tmp
             part.name: list(part.growth)[torch.randint(len(part.growth), ()) if draw else -1]
             for part in space.parts
         }
-        size = size_of(followed(workshop, model, recipe), 50)
+        size = size_of(followed(steps, model, recipe), 50)
         assert space.size_with(recipe) == size._replace(bytes=size.bytes + header_bytes(model))
 
 
@@ -175,12 +173,14 @@ def test_calibration_takes_each_text_s_start_and_measures_on_its_end(tmp_path):
     (first := tmp_path / "first.txt").write_text("a" * 90 + "b" * 810 + "c" * 100)
     (second := tmp_path / "second.txt").write_text("d" * 36 + "e" * 4)
     sizes = {"context": 16, "max_tokens": 120, "eval_tokens": 50}
-    samples = Samples.read([first, second], [], ByteTokenizer(), tmp_path, **sizes)
+    samples = CalibrationText.read([first, second], [], ByteTokenizer(), tmp_path, **sizes)
     calibration, held_out = (
         bytes(torch.cat([one.flatten() for one in own]).tolist())
         for own in (samples.calibration, samples.held_out)
     )
     assert (calibration, held_out) == (b"a" * 84 + b"d" * 36, b"c" * 46 + b"e" * 4)
     for count in range(4, 40):
-        few = Samples.read([first], [second], ByteTokenizer(), tmp_path, **sizes | {"max_tokens": count})
+        few = CalibrationText.read(
+            [first], [second], ByteTokenizer(), tmp_path, **sizes | {"max_tokens": count}
+        )
         assert len(few.calibration) > 1

@@ -73,7 +73,7 @@ def stored_like(weights, format, activations="exact"):
 
 
 def with_packed_weights(problem, format_in, format_out, format_up=None, activations="exact"):
-    """The problem widened to whole blocks, its inputs with packed weights, and those with their values.
+    """The problem upcast to whole blocks, its inputs with packed weights, and those with their values.
 
     With `format_up`, the gate and the up rows are two tensors. With no `format_out`, w_out is unquantised.
     """

@@ -113,6 +113,12 @@ def test_a_listed_family_works_as_the_manual_says(family):
     assert row(family) == LISTED[family]
 
 
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3"])
+def test_a_family_that_is_not_in_the_table_has_its_router_tried_out(family, monkeypatch):
+    monkeypatch.setattr("turnout.hf.layers._SCORING_OF", {})
+    assert row(family) == LISTED[family]
+
+
 def test_the_manual_lists_the_main_families():
     assert set(MAIN) <= set(LISTED) & set(INSTALLED)
     assert turnout.hf.experts_forward is transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS["turnout"]

@@ -130,13 +130,13 @@ def test_one_token_of_any_size_keeps_its_precision_and_nan_is_passed_on(variant,
 
 
 def test_torch_widens_only_the_chosen_experts_one_at_a_time(monkeypatch):
-    widened, plain = [], QuantizedTensor.dequantize
-    monkeypatch.setattr(QuantizedTensor, "dequantize", lambda self: widened.append(self.shape) or plain(self))
+    upcast, plain = [], QuantizedTensor.dequantize
+    monkeypatch.setattr(QuantizedTensor, "dequantize", lambda self: upcast.append(self.shape) or plain(self))
     inputs = Problem(tokens=1).inputs()
     apply_experts(
         **inputs | {name: quantize(inputs[name], "int4") for name in ("w_in", "w_out")}, backend="torch"
     )
-    assert widened == [(32, 24)] * 2 + [(24, 16)] * 2
+    assert upcast == [(32, 24)] * 2 + [(24, 16)] * 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -6,7 +6,7 @@ import turnout
 from tests.model.parts import VOCABULARY, assert_agree, error, rms, small_config, small_decoder
 from tests.routers import assert_same_gradients, gradients
 from turnout.model import Decoder, DecoderConfig, mtp_targets
-from turnout.model.mixers import MIXERS
+from turnout.model.config import MIXERS
 from turnout.train.presets import PRESETS
 
 EVERYTHING = {

@@ -3,7 +3,7 @@ import torch
 
 from tests.model.parts import assert_agree, error, rms, stirred
 from turnout.model import HyperConnection
-from turnout.model.manifolds import MIXINGS, doubly_stochastic
+from turnout.model.residual import MIXINGS, doubly_stochastic
 
 
 def sinkhorn(logits):

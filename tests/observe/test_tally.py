@@ -6,7 +6,7 @@ from hypothesis import given, settings
 
 from tests.routers import exact_tally, routings
 from turnout.observe.tally import tally
-from turnout.routing.top_k import TopKRouter
+from turnout.routing.router import TopKRouter
 
 
 def tally_of(routing):

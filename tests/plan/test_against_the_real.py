@@ -14,8 +14,8 @@ import turnout
 from tests.hf.families import MAIN, call, tiny_model
 from tests.hf.test_families import INSTALLED, TOKENS
 from turnout.model import Decoder
+from turnout.model.sizes import weight_bytes
 from turnout.plan import estimate
-from turnout.surgery.sizes import weight_bytes
 from turnout.train.config import new_config
 from turnout.train.presets import PRESETS, with_presets
 

@@ -9,8 +9,8 @@ import pytest
 from scipy.stats import binom, chisquare
 
 from turnout.plan import Hardware, estimate
-from turnout.plan.routings import Unbiased
 from turnout.plan.shape import ExpertLayers
+from turnout.plan.simulation import Unbiased
 
 ROUND = Hardware(flops=300e12, memory_bandwidth=1e12, link_bandwidth=400e9, network_bandwidth=50e9)
 GIB = 2**30

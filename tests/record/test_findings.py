@@ -8,7 +8,7 @@ from scipy import stats
 
 from tests.routers import record_of, two_way
 from turnout import Record, Routing
-from turnout.observe.detail import measure_detail
+from turnout.observe.tally import measure_detail
 from turnout.record import noise
 from turnout.record.layer import Detail, LayerRecord, short_names
 from turnout.record.record import by_domain

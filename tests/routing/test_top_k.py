@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from turnout.routing.selection import best_experts
-from turnout.routing.top_k import TopKRouter
+from turnout.routing.reductions import best_experts
+from turnout.routing.router import TopKRouter
 
 SCORES = st.sampled_from([0.0, -0.0, 1.0, -1.0, 2.0**-149, math.inf, -math.inf]) | st.floats(
     width=32, allow_nan=False

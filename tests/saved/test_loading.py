@@ -14,9 +14,9 @@ from tests.hf.families import call, saved_model
 from tests.kernels.problems import relative_error
 from tests.runs import error_of, json_of, train
 from turnout import load_tokenizer, parallel, quantize
+from turnout.loading import open_model
 from turnout.saved.folders import save_checked
 from turnout.saved.models import Loading
-from turnout.train.loading import open_model
 
 TOKENS = torch.randint(4, 250, (2, 12), generator=torch.Generator().manual_seed(0))
 

@@ -12,14 +12,13 @@ from tests.kernels.problems import relative_error
 from tests.surgery.oracles import Masked
 from turnout.formats.quantized import QuantizedTensor, stored_bytes
 from turnout.model import Decoder
-from turnout.model.running import continued
-from turnout.surgery.caches import cache_bytes
+from turnout.model.generate import TokenChooser
+from turnout.model.running import generate, use_kernels
+from turnout.model.sizes import active_parameters, cache_bytes, parameters
+from turnout.model.tensors import copied, on_meta
 from turnout.surgery.changes import Changes
 from turnout.surgery.experts import expert_layers
 from turnout.surgery.mixers import mixer_layers
-from turnout.surgery.quantizing import on_kernels
-from turnout.surgery.sizes import active_parameters, parameters
-from turnout.surgery.tensors import copied, on_meta
 from turnout.train.config import new_config
 from turnout.train.presets import PRESETS, with_presets
 
@@ -73,7 +72,7 @@ def test_surgery_equals_the_parent_with_parts_switched_off(name):
         layer.install(child)
     with Masked(oracle, kept):
         expected = logits(oracle)
-    assert relative_error(logits(on_kernels(child)), expected) < 1e-5 < relative_error(whole, expected) / 10
+    assert relative_error(logits(use_kernels(child)), expected) < 1e-5 < relative_error(whole, expected) / 10
     assert torch.equal(logits(parent), whole)
 
     wide = deepcopy(child)
@@ -91,7 +90,7 @@ def test_a_smaller_k(name):
     parent = model_of(name)
     first, second = expert_layers(parent)
     first.with_experts(torch.arange(8), top_k=1).install(child := copied(parent))
-    with turnout.watch(on_kernels(child)) as seen:
+    with turnout.watch(use_kernels(child)) as seen:
         logits(child)
     assert [sum(layer.counts) for layer in seen.record().layers] == [24, 48]
     assert active_parameters(parent) - active_parameters(child) == parameters(second.bank.module) // 8
@@ -138,7 +137,7 @@ def test_a_smaller_mamba_state_and_a_removed_mixer(name):
         < relative_error(logits(parent), logits(oracle)) / 10
     )
 
-    added = continued(child, TOKENS[:, :4], 6, torch.Generator(), temperature=0)
+    added = generate(child, TOKENS[:, :4], 6, TokenChooser(torch.Generator(), temperature=0))
     text = torch.cat([TOKENS[:, :4], added], 1)
     assert torch.equal((child(text) if name == "own" else call(child, text))[:, 3:-1].argmax(-1), added)
     before, after = cache_bytes(parent, 64), cache_bytes(child, 64)

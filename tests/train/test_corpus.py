@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from turnout.saved.tokenizers import ByteTokenizer
+from turnout.data.corpus import Corpus
+from turnout.data.text import find_domains
+from turnout.data.tokenizers import ByteTokenizer
+from turnout.data.windows import TrainingWindows
 from turnout.train.config import TrainingConfig
-from turnout.train.corpus import Corpus, TrainingWindows
-from turnout.train.text import find_domains
 
 END = ByteTokenizer.end_of_document
 

@@ -10,8 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from tests.hf.families import byte_tokenizer, saved_model
 from tests.runs import error_of, json_of, train, turnout
 from turnout import load
+from turnout.data.windows import TrainingWindows
 from turnout.model import Decoder, DecoderConfig
-from turnout.train.corpus import TrainingWindows
 from turnout.train.distillation import Distillation, Lesson, Teacher, distill
 
 FIRST, SECOND = torch.tensor([[0.70, 0.20, 0.05, 0.05], [0.02, 0.20, 0.28, 0.50]])

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.routers import assert_same_gradients, gradients, textbook_score
+from turnout.data.corpus import Corpus
+from turnout.data.perplexity import evaluate
 from turnout.model.decoder import Decoder
 from turnout.train.config import new_config
-from turnout.train.corpus import Corpus
-from turnout.train.evaluation import evaluate
 from turnout.train.trainer import Trainer
 
 MODEL = {"depth": 2, "d_model": 16, "d_head": 8, "num_experts": 4, "context": 8}

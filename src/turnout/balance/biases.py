@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from turnout.routing.reductions import sum_dtype
 from turnout.routing.routing import NO_EXPERT, Routing
-from turnout.routing.sums import sum_dtype
 
 BiasUpdate = Literal["auto", "sign", "quantile", "none"]
 # The histogram is of asinh(gap / _FINEST_GAP): about 3% wide at every scale, out to gaps of ±16. Equal bins
@@ -18,7 +18,7 @@ _BINS, _FINEST_GAP, _BINS_PER_UNIT = 1000, 1e-5, 100 / 3
 
 
 def wide_bias(owner: nn.Module, name: str) -> Tensor:
-    """A bias in a narrower dtype is widened for good, because that would round its small steps away."""
+    """A bias in a narrower dtype is upcast for good, because that would round its small steps away."""
     bias = getattr(owner, name)
     if bias.is_meta:
         raise ValueError("a selection bias is offloaded, so it cannot be moved: pass bias_update='none'")

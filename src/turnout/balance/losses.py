@@ -4,9 +4,9 @@ import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
-from turnout.formats.wide import wide_dtype
+from turnout.formats.precision import at_least_float32
+from turnout.routing.reductions import count_choices, score_sum, sum_probs, sum_z
 from turnout.routing.routing import NO_EXPERT, check_expert_range, check_mask
-from turnout.routing.sums import count_choices, score_sum, sum_probs, sum_z
 
 
 def balance_loss(
@@ -40,7 +40,7 @@ def balance_loss(
     real = (experts != NO_EXPERT).any(-1)
     tokens = real.sum()
     total = score_sum(count_choices(experts, num_experts), sum_probs(probs, real))
-    return (total / tokens.clamp(min=1)).to(wide_dtype(probs.dtype))
+    return (total / tokens.clamp(min=1)).to(at_least_float32(probs.dtype))
 
 
 def z_loss(
@@ -51,4 +51,4 @@ def z_loss(
         raise ValueError(f"logits must be [tokens, num_experts], got {list(logits.shape)}")
     check_mask(mask, logits.shape[:-1])
     tokens = max(logits.shape[:-1].numel(), 1) if mask is None else mask.sum().clamp(min=1)
-    return (sum_z(logits, mask) / tokens).to(wide_dtype(logits.dtype))
+    return (sum_z(logits, mask) / tokens).to(at_least_float32(logits.dtype))

@@ -9,13 +9,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from turnout.balance.scores import Passes, add_up, pooled_score_sums, sequence_score_sums
-from turnout.balance.usage import usage_sums, variations
+from turnout.balance.scores import (
+    Passes,
+    add_up,
+    pooled_score_sums,
+    sequence_score_sums,
+    usage_sums,
+    variations,
+)
 from turnout.observe.layers import WatchedLayer
 from turnout.observe.tally import tokens_of
 from turnout.record.conventions import Convention
 from turnout.record.record import Scope
-from turnout.routing.sums import sum_z
+from turnout.routing.reductions import sum_z
 
 COEFFICIENTS = ("coefficient", "z_coefficient", "importance_coefficient", "load_coefficient")
 
@@ -81,39 +87,47 @@ class Objective:
         return _stack([sums[index] for index in range(len(self.layers))], like=pooled.tallies[0])
 
     def loss(
-        self, routings: Passes, score_sums: Tensor, own: Sums, latest: Sums, pooled: Sums, ranks: int
+        self, routings: Passes, score_sums: Tensor, local: Sums, latest: Sums, pooled: Sums, ranks: int
     ) -> Float[Tensor, ""]:
-        """The sums cover this micro-batch on this rank, the same on all `ranks`, and the whole scope."""
+        """Combine all terms into this rank's loss: a mean over the layers of each pool, summed over the pools.
+
+        Args:
+            local: the sums of this micro-batch on this rank.
+            latest: those of this micro-batch on all `ranks`.
+            pooled: those of the whole scope.
+        """
         tokens = _stack(list(map(tokens_of, latest.tallies)), like=score_sums)
         # Dividing by the mean rank's tokens makes averaged gradients those of one process.
         per_token = ranks / tokens.clamp(min=1)
+        losses = self._summed_over_tokens(routings, score_sums) * per_token
+        if self._needs_usages:
+            importance, load = self._usage_losses(local, pooled, per_token).T * (tokens > 0)
+            losses = losses + self.importance_coefficient * importance + self.load_coefficient * load
+        if len(pools := self._pools()) == 1:
+            return _mean_of_busy_layers(losses, tokens)
+        return add_up([_mean_of_busy_layers(_at(losses, pool), _at(tokens, pool)) for pool in pools])
+
+    def _summed_over_tokens(self, routings: Passes, score_sums: Tensor) -> Float[Tensor, " layers"]:
+        """Each layer's load-balancing loss and z-loss, with their coefficients, before dividing by tokens."""
         totals = self.coefficient * score_sums
         if self.convention.times_top_k:
-            totals = _stack(
-                [t * layer.top_k for t, layer in zip(totals, self.layers, strict=True)], like=totals
-            )
+            scaled = [total * layer.top_k for total, layer in zip(totals, self.layers, strict=True)]
+            totals = _stack(scaled, like=totals)
         if self.z_coefficient:
-            z_sums = (
-                [sum_z(one.logits, one.mask) for one in passes] or [0 * tokens[0]] for passes in routings
-            )
-            totals = totals + self.z_coefficient * _stack(list(map(add_up, z_sums)), like=totals)
-        means = totals * per_token
-        if self._needs_usages:
-            pooled_means = (
-                u / tokens_of(t).clamp(min=1).to(u)
-                for u, t in zip(pooled.usages, pooled.tallies, strict=True)
-            )
-            own_means = (usage * share.to(usage) for usage, share in zip(own.usages, per_token, strict=True))
-            by_layer = _stack(list(map(variations, pooled_means, own_means)), like=means)
-            importance, load = by_layer.T * (tokens > 0)
-            means = means + self.importance_coefficient * importance + self.load_coefficient * load
-        pools = self._pools()
-        parts = (
-            [(means, tokens)]
-            if len(pools) == 1
-            else [(_at(means, pool), _at(tokens, pool)) for pool in pools]
-        )
-        return add_up([values.sum() / sizes.count_nonzero().clamp(min=1) for values, sizes in parts])
+            zero = [totals.new_zeros(())]
+            z_sums = [add_up([sum_z(r.logits, r.mask) for r in passes] or zero) for passes in routings]
+            totals = totals + self.z_coefficient * _stack(z_sums, like=totals)
+        return totals
+
+    def _usage_losses(self, local: Sums, pooled: Sums, per_token: Tensor) -> Float[Tensor, "layers 2"]:
+        """Each layer's importance and load losses: their values from `pooled`, their gradients from `local`."""
+        losses = []
+        for usage, total, tally, share in zip(
+            local.usages, pooled.usages, pooled.tallies, per_token, strict=True
+        ):
+            pooled_mean = total / tokens_of(tally).clamp(min=1).to(total)
+            losses.append(variations(pooled_mean, usage * share.to(usage)))
+        return _stack(losses, like=per_token)
 
     def _pools(self) -> list[list[int]]:
         return self.convention.pools([layer.name for layer in self.layers])
@@ -129,3 +143,7 @@ def _at(vector: Tensor, indices: list[int]) -> Tensor:
 
 def _stack(tensors: Sequence[Tensor], *, like: Tensor) -> Tensor:
     return torch.stack([tensor.to(like) for tensor in tensors])
+
+
+def _mean_of_busy_layers(losses: Tensor, tokens: Tensor) -> Tensor:
+    return losses.sum() / tokens.count_nonzero().clamp(min=1)

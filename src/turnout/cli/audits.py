@@ -1,6 +1,7 @@
 """What `audit`, `score` and `compare` have in common."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,14 +28,16 @@ def audit_models(
     names: list[str], texts: list[Path] | None, loading: "Loading", max_tokens: int, context: int | None
 ) -> list["Audit"]:
     """All are opened before the first runs, and one at a time is in memory."""
-    from turnout.audit.measuring import audit_model
-    from turnout.audit.subjects import Subject
+    from turnout.audit.measure import audit_model
     from turnout.cli.progress import progress_bar
-    from turnout.train.text import find_domains
+    from turnout.data.text import find_domains
+    from turnout.loading import open_model
 
     domains = find_domains(texts or [])
-    subjects = [Subject(name, loading) for name in names]
-    context = context or min(subject.family.usual_context for subject in subjects)
+    models = [open_model(name, replace(loading, needs_head=False)) for name in names]
+    for saved in models:
+        saved.check_sparse()
+    context = context or min(saved.usual_context for saved in models)
     with progress_bar() as progress:
         task = progress.add_task("tokens,", total=None)
 
@@ -42,8 +45,8 @@ def audit_models(
             progress.update(task, completed=done, total=total)
 
         return [
-            audit_model(subject, domains, max_tokens=max_tokens, context=context, on_progress=show)
-            for subject in subjects
+            audit_model(saved, domains, max_tokens=max_tokens, context=context, on_progress=show)
+            for saved in models
         ]
 
 

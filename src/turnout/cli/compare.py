@@ -27,7 +27,7 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Say what changed between two records or models, and why the balancing loss moved."""
-    from turnout.audit.comparing import compare_audits, saved_audits
+    from turnout.audit.compare import compare_audits, saved_audits
     from turnout.report.comparisons import show_comparison
 
     audits = None if texts else saved_audits(Path(a), Path(b))

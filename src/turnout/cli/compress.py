@@ -117,34 +117,33 @@ def compress(
     exit_on_sigterm()  # or gigabytes of calibration would stay behind, hidden
 
     from turnout.cli.progress import logged_stage
-    from turnout.compress import compressing
+    from turnout.compress import pipeline
     from turnout.compress.candidates import Freedom
-    from turnout.compress.samples import Samples
+    from turnout.data.calibration import CalibrationText
+    from turnout.loading import open_model
     from turnout.report.compressions import show_compression, write_compression_page
     from turnout.saved.models import Loading
     from turnout.train.distillation import Distillation, usual_learning_rate
-    from turnout.train.loading import open_model
 
     source = open_model(model, Loading(device, dtype, device_map, trust_remote_code))
     source.check_sparse()
     source.check_causal()
-    source.check_wide()
-    family = source.family
-    family.check_context(context := context or family.usual_context, model)
-    cache_tokens = cache_context or min(_USUAL_CACHE_CONTEXT, family.longest_context or _USUAL_CACHE_CONTEXT)
-    request: compressing.Even | compressing.Search
+    source.check_unquantized()
+    source.check_context(context := context or source.usual_context)
+    cache_tokens = cache_context or min(_USUAL_CACHE_CONTEXT, source.longest_context or _USUAL_CACHE_CONTEXT)
+    request: pipeline.Even | pipeline.Search
     if limits:
         experts, dense = ([_format(one)] if one else _SEARCHED for one in (bits, dense_bits))
-        request = compressing.Search(
+        request = pipeline.Search(
             limits, Freedom(experts, dense, active_budget is not None, cache_tokens), rounds
         )
     else:
-        request = compressing.Even(keep_experts or 1, keep_width or 1, _format(bits), _format(dense_bits))
-        compressing.check_even(source.skeleton(), request)
-    samples = Samples.read(
+        request = pipeline.Even(keep_experts or 1, keep_width or 1, _format(bits), _format(dense_bits))
+        pipeline.check_even(source.meta_model(), request)
+    samples = CalibrationText.read(
         texts or [],
         held_out or [],
-        family.tokenizer,
+        source.tokenizer,
         nearest_folder(out),
         context=context,
         max_tokens=max_tokens,
@@ -154,13 +153,13 @@ def compress(
         steps=heal,
         batch_size=max(1, _HEALING_TOKENS // context),
         context=context,
-        learning_rate=usual_learning_rate(family, learning_rate),
+        learning_rate=usual_learning_rate(source, learning_rate),
         divergence="forward",
         freeze_experts=not heal_experts,
         seed=seed,
     )
-    job = compressing.Job(request, saliency, healing if heal else None, cache_tokens, memory_bytes)
-    outcome = compressing.compress(source, samples, job, out, logged_stage, write_compression_page)
+    job = pipeline.Job(request, saliency, healing if heal else None, cache_tokens, memory_bytes)
+    outcome = pipeline.compress(source, samples, job, out, logged_stage, write_compression_page)
     show_compression(outcome, out, as_json)
 
 

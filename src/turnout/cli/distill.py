@@ -73,20 +73,20 @@ def distill(
     check_new_folder(out, model, *teachers)
 
     from turnout.cli.progress import logged_stage
+    from turnout.loading import open_model
     from turnout.report.printing import plain_console, printable, table
     from turnout.saved.models import Loading
+    from turnout.train.distill import teach
     from turnout.train.distillation import Distillation, usual_learning_rate
-    from turnout.train.loading import open_model
-    from turnout.train.teaching import teach
 
     loading = Loading(device, dtype, device_map, trust_remote_code)
     student, *others = (open_model(name, loading) for name in (model, *teachers))
-    context = context or min(_USUAL_CONTEXT, *(one.family.usual_context for one in (student, *others)))
+    context = context or min(_USUAL_CONTEXT, *(one.usual_context for one in (student, *others)))
     settings = Distillation(
         steps=steps,
         batch_size=batch_size,
         context=context,
-        learning_rate=usual_learning_rate(student.family, learning_rate),
+        learning_rate=usual_learning_rate(student, learning_rate),
         prompt_tokens=None if off_policy else prompt_tokens or context // 2,
         divergence=divergence,
         freeze_experts=freeze_experts,

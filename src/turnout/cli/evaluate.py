@@ -28,23 +28,23 @@ def evaluate(
 ) -> None:
     """Measure loss, perplexity and expert load on text."""
     from turnout.cli.progress import progress_bar
+    from turnout.data import perplexity
+    from turnout.data.corpus import Corpus
+    from turnout.data.text import find_domains
+    from turnout.loading import open_model
     from turnout.report.printing import plain_console
     from turnout.report.terminal import load_table, loss_table
     from turnout.saved.models import Loading
-    from turnout.train import evaluation
-    from turnout.train.corpus import Corpus
-    from turnout.train.loading import open_model
-    from turnout.train.text import find_domains
 
     saved = open_model(model, Loading(device, dtype, device_map, trust_remote_code, offload))
     saved.check_causal()
-    saved.family.check_context(context := context or saved.family.usual_context, model)
-    tokenizer, step = saved.family.tokenizer, saved.run.get("step")
+    saved.check_context(context := context or saved.usual_context)
+    tokenizer, step = saved.tokenizer, saved.run.get("step")
     domains = Corpus.build(find_domains(texts), tokenizer).domains
     available = sum(len(tokens) - 1 for tokens in domains.values())
     with progress_bar() as progress:
         task = progress.add_task("tokens,", total=min(available, max_tokens or available))
-        result = evaluation.evaluate(
+        result = perplexity.evaluate(
             saved.load(),
             domains,
             context=context,

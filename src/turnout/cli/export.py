@@ -17,13 +17,13 @@ def export(
 
     check_new_folder(out, model)
 
+    from turnout.loading import open_model
     from turnout.report.printing import printable
-    from turnout.saved import exporting
+    from turnout.saved import folders
     from turnout.saved.models import Loading
-    from turnout.train.loading import open_model
 
     saved = open_model(model, Loading("cpu", dtype, trust_remote_code=trust_remote_code))
-    exported, step = exporting.export(saved, out), saved.run.get("step")
+    exported, step = folders.export(saved, out), saved.run.get("step")
     if as_json:
         print(json.dumps({"out": str(out), "step": step} | exported._asdict()))
         return

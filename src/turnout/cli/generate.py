@@ -43,30 +43,24 @@ def generate(
         raise ValueError(f"--top-p must be above 0 and at most 1, got {top_p}")
 
     from turnout.cli.progress import progress_bar
-    from turnout.model.writing import write
+    from turnout.loading import open_model
+    from turnout.model.interface import Completion
+    from turnout.model.running import language_model
     from turnout.report.printing import printable
     from turnout.saved.models import Loading
-    from turnout.train.loading import open_model
 
     saved = open_model(model, Loading(device, dtype, device_map, trust_remote_code, offload))
     saved.check_causal()
-    tokenizer, loaded = saved.family.tokenizer, saved.load()
+    tokenizer, loaded = saved.tokenizer, saved.load()
     given = tokenizer.encode(prompt).tolist()
     began = time.perf_counter()
     with progress_bar() as progress:
         task = progress.add_task("tokens,", total=max_tokens)
-        added, tally = write(
-            loaded,
-            [*tokenizer.opening, *given] or [tokenizer.end_of_document],
-            max_tokens,
-            end=tokenizer.end_of_document,
-            context=saved.family.longest_context,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            drafts=drafts,
-            on_token=lambda: progress.advance(task),
+        end, advance = tokenizer.end_of_document, lambda: progress.advance(task)
+        settings = Completion(
+            max_tokens, end, saved.longest_context, temperature, top_p, seed, drafts, advance
         )
+        added, tally = language_model(loaded).complete([*tokenizer.opening, *given] or [end], settings)
     speed = len(added) / (time.perf_counter() - began)
     # Decoded together, because many tokenizers drop the space before a text's first word.
     completion = tokenizer.decode(given + added)[len(tokenizer.decode(given)) :]

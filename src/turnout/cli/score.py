@@ -38,6 +38,6 @@ def score(
     """Judge a log of router probabilities or logits, from any framework."""
     check_out(out)
 
-    from turnout.audit.logs.scoring import score_log
+    from turnout.audit.logs.score import score_log
 
     conclude(score_log(file, top_k, values=values, axes=axes), out, fail_on, as_json)

@@ -96,17 +96,17 @@ def train(
         raise ValueError("--resume continues the run's own model: leave --init-from out")
 
     from turnout._files import check_outside
+    from turnout.loading import open_model
     from turnout.record.record import Record
     from turnout.report.page import write_report
     from turnout.saved.models import Loading
-    from turnout.train import board
     from turnout.train.checkpoint import Checkpoint
     from turnout.train.config import merged, read_toml
     from turnout.train.folder import RunFolder
     from turnout.train.job import Spread
-    from turnout.train.loading import open_model
     from turnout.train.presets import with_presets
     from turnout.train.run import new_run, resumed_run
+    from turnout.train.tensorboard import logging_to, writer_class
 
     training = {
         "steps": steps,
@@ -129,7 +129,7 @@ def train(
     saved = Checkpoint.open(out).state.config.model_dump() if resume else None
     overrides = with_presets(given, preset=preset, balancer=balancer, saved=saved)
     if tensorboard:
-        board.writer_class()  # if it is missing, say so before anything is written
+        writer_class()  # if it is missing, say so before anything is written
     folder, texts = RunFolder(out), texts or []
     spread = Spread(expert_parallel, Record.load(placement) if placement else None)
     check_outside(out, *filter(None, [init_from]))
@@ -138,7 +138,7 @@ def train(
     with begin(folder, texts, overrides, spread, trust_remote_code=trust_remote_code) as run:
         description, first_step = run.description(), run.state.step + 1
         logs = tensorboard and run.is_first
-        logging = board.logging_to(folder.tensorboard, first_step=first_step) if logs else nullcontext()
+        logging = logging_to(folder.tensorboard, first_step=first_step) if logs else nullcontext()
         with logging as log, deferred_signals() as received:
             rows = run.train(should_stop=lambda: bool(received))
             if run.is_first:

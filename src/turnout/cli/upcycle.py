@@ -34,11 +34,11 @@ def upcycle(
 
     check_new_folder(out, model)
 
-    from turnout.compress import upcycling
+    from turnout.compress import upcycle as upcycling
+    from turnout.loading import open_model
+    from turnout.model.sizes import active_parameters, parameters
     from turnout.report.printing import printable
     from turnout.saved.models import Loading
-    from turnout.surgery.sizes import active_parameters, parameters
-    from turnout.train.loading import open_model
 
     # In 16 bits two copies' logits can tie, and a token then takes one slice twice.
     if split > 1 and dtype not in ("auto", "float32"):

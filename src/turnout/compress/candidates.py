@@ -14,13 +14,12 @@ from turnout.formats.fp8 import BLOCK
 from turnout.formats.layouts import WeightFormat
 from turnout.formats.quantized import stored_bytes, unfilled
 from turnout.model.running import device_of, logits_of
-from turnout.surgery.caches import cache_bytes
+from turnout.model.sizes import active_parameters, cache_bytes, idle_parameters, parameters, weight_bytes
+from turnout.model.tensors import copied, on_meta
 from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import ExpertLayer, expert_layers
 from turnout.surgery.mixers import MixerLayer, mixer_layers
-from turnout.surgery.quantizing import DenseWeight, dense_weights
-from turnout.surgery.sizes import active_parameters, idle_parameters, parameters, weight_bytes
-from turnout.surgery.tensors import copied, on_meta
+from turnout.surgery.quantize import DenseWeight, dense_weights
 
 _EXPERT_SHARES = (1, 31 / 32, 15 / 16, 7 / 8, 13 / 16, 3 / 4, 5 / 8, 1 / 2, 1 / 4)
 _WIDTH_SHARES = (1, 7 / 8, 3 / 4, 1 / 2)

@@ -8,7 +8,7 @@ from turnout._files import write_text
 from turnout._folder import Folder
 from turnout._validation import FormatNumber, read_json
 from turnout._version import __version__
-from turnout.compress.figures import Figures, Quality
+from turnout.compress.metrics import Figures, Quality
 from turnout.compress.saliency import SaliencyRule
 from turnout.formats.layouts import WeightFormat
 

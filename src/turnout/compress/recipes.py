@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from turnout._validation import Settings
 from turnout.compress.calibration import Calibration, Sites
-from turnout.compress.rounding import rounded_experts, rounded_matrix
+from turnout.compress.gptq import rounded_experts, rounded_matrix
 from turnout.compress.saliency import Saliency, SaliencyRule, best, routed_rows, state_saliency
 from turnout.formats.layouts import WeightFormat
 from turnout.formats.quantized import quantize
 from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import ExpertLayer, expert_layers
 from turnout.surgery.mixers import MixerLayer, mixer_layers
-from turnout.surgery.quantizing import DenseWeight, dense_weights
+from turnout.surgery.quantize import DenseWeight, dense_weights
 
 _WIDTH_UNIT = 8  # transformers' grouped products need rows of a multiple of 16 bytes
 

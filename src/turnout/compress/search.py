@@ -14,10 +14,10 @@ from turnout._progress import Advance
 from turnout._units import in_bytes
 from turnout.compress.calibration import Calibration
 from turnout.compress.candidates import Freedom, Part, Size, parts_of, size_of
-from turnout.compress.program import solve
+from turnout.compress.milp import solve
 from turnout.compress.recipes import Choice, Recipe
 from turnout.compress.saliency import SaliencyRule
-from turnout.compress.scoring import score
+from turnout.compress.sensitivity import score
 from turnout.saved.weights import header_bytes
 
 Budget = Mapping[str, int]  # by a field of Size

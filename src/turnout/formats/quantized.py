@@ -6,8 +6,14 @@ from typing import Any, ClassVar, Self
 import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from turnout._torch_internals import (
+    CONVERTING_COPY,
+    NO_TORCH_FUNCTION,
+    make_wrapper_subclass,
+    mutates,
+    tree_map_only,
+)
 from turnout.formats.fp8 import as_float32
 from turnout.formats.layouts import (
     LAYOUTS,
@@ -66,7 +72,7 @@ class PackedWeights(Tensor):
     @classmethod
     def _shaped_like(cls, form: Tensor, dtype: torch.dtype, device: torch.device) -> Self:
         with torch.inference_mode(False):  # autograd shares a version counter between a view and its base
-            return Tensor._make_wrapper_subclass(cls, form.shape, form.stride(), dtype=dtype, device=device)
+            return make_wrapper_subclass(cls, form.shape, form.stride(), dtype=dtype, device=device)
 
     def stored(self) -> list[Tensor]:
         """The plain tensors that hold the weights."""
@@ -76,7 +82,7 @@ class PackedWeights(Tensor):
         """Apply `change` to each stored tensor. It must leave their last two axes as they are."""
         raise NotImplementedError
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -84,7 +90,7 @@ class PackedWeights(Tensor):
         if operation in cls._on_packed and isinstance(args[0], cls):
             if (result := cls._on_packed[operation](*args, **kwargs)) is not None:
                 return result
-        elif operation._schema.is_mutable and isinstance(kwargs.get("out", args[0]), PackedWeights):
+        elif mutates(operation) and isinstance(kwargs.get("out", args[0]), PackedWeights):
             raise RuntimeError("quantised weights cannot be changed: train adapters beside them, unmerged")
         elif (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
             return result  # in inference mode, operations such as `mT` and `to` arrive whole
@@ -232,7 +238,7 @@ PackedWeights._on_packed = {
     aten.alias.default: lambda self: self.map(lambda part: part),
     aten.detach.default: lambda self: self.map(lambda part: part),
     aten.clone.default: lambda self, **_: self.map(Tensor.clone),
-    aten._to_copy.default: _moved,
+    CONVERTING_COPY: _moved,
     aten.unsqueeze.default: lambda self, axis: self.map(lambda part: part[None]) if axis == 0 else None,
     aten.select.int: _of_experts(aten.select.int),
     aten.slice.Tensor: _of_experts(aten.slice.Tensor),

@@ -7,7 +7,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from turnout.hf.experts import experts_forward
-from turnout.hf.training import balance
+from turnout.hf.trainer import balance
 from turnout.layer.linears import speed_up_linears
 
 ExpertsInterface.register("turnout", experts_forward)

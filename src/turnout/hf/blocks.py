@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from turnout.formats.wide import widened
-from turnout.hf.patching import replaced
+from turnout.formats.precision import upcast
+from turnout.hf.internals import replaced, uses_turnout_experts
 from turnout.layer.tap import Tap
 from turnout.routing.routing import NO_EXPERT, Routing
 
@@ -107,13 +107,13 @@ class Block:
         if ((chosen != experts) & ~is_idle).any():
             raise ValueError(f"{type(self.module).__name__} cannot be replayed: it does not choose by topk")
         # transformers' own implementations do not all skip this number, so they compute and weigh by 0.
-        if self.choices_from is None and _runs_on_turnout(self.experts):
+        if self.choices_from is None and uses_turnout_experts(self.experts):
             choices = choices.masked_fill(is_idle, self.num_experts)
         return x, choices, gates.masked_fill(is_idle, 0)
 
     def read(self, captured: Captured) -> Routing:
         logits = self._logits(captured)
-        logits = widened(logits.reshape(-1, self.num_experts))
+        logits = upcast(logits.reshape(-1, self.num_experts))
         experts, dropped = captured.replayed or self.choices(captured, logits)
         if experts.shape != (len(logits), self.top_k):
             raise self._unreadable(f"its choices are {list(experts.shape)}, not {[len(logits), self.top_k]}")
@@ -161,10 +161,6 @@ class Block:
 
     def _unreadable(self, reason: str) -> ValueError:
         return ValueError(f"Turnout cannot read the routing of {type(self.module).__name__}: {reason}")
-
-
-def _runs_on_turnout(experts: nn.Module) -> bool:
-    return getattr(getattr(experts, "config", None), "_experts_implementation", None) == "turnout"
 
 
 class SwitchBlock(Block):

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int64
 from torch import Tensor, nn
 from transformers import activations
-from transformers.integrations.moe import _default_apply_gate
 
+from turnout._torch_internals import any_autocast_enabled
+from turnout.hf.internals import apply_gate, has_default_gate, post_expert_norm
 from turnout.kernels.apply import apply_experts, apply_unfused
 from turnout.observe.banks import Bank
 from turnout.routing.routing import NO_EXPERT
@@ -35,7 +35,7 @@ def experts_forward(
     w_in, w_out, (b_in, b_out) = bank.w_in, bank.w_out, bank.biases if module.has_bias else (None, None)
     # Expert parallelism marks the choices of other ranks with the number after the last expert.
     experts = top_k_index.masked_fill(top_k_index == len(w_in), NO_EXPERT).long()
-    x = hidden_states if torch._C._is_any_autocast_enabled() else hidden_states.to(w_in.dtype)
+    x = hidden_states if any_autocast_enabled() else hidden_states.to(w_in.dtype)
     operands = (x, experts, top_k_weights, w_in, w_out, b_in, b_out)
 
     if activation := fused_activation(module):
@@ -52,22 +52,18 @@ def bank_of(module: Any) -> Bank:
     return Bank(
         module,
         (up, "down_proj", f"{up}_bias", "down_proj_bias"),
-        lambda rows, _: module._apply_gate(rows) if module.has_gate else module.act_fn(rows),
-        module._apply_post_expert_norm if _has_norm(module) else None,
+        lambda rows, _: apply_gate(module, rows) if module.has_gate else module.act_fn(rows),
+        post_expert_norm(module),
         module.is_transposed,
         not module.is_concatenated,
     )
 
 
-def _has_norm(module: Any) -> bool:
-    return getattr(module, "has_post_expert_norm", False)
-
-
 def fused_activation(module: Any) -> str | None:
     """None where the fused kernel would have to copy the weights, or compute something else."""
-    if module.is_transposed or not module.is_concatenated or _has_norm(module):
+    if module.is_transposed or not module.is_concatenated or post_expert_norm(module):
         return None
-    if module.has_gate and getattr(module._apply_gate, "__func__", None) is not _default_apply_gate:
+    if module.has_gate and not has_default_gate(module):
         return None
     function = module.act_fn
     gated, ungated = _FUSED.get(type(function) if isinstance(function, nn.Module) else function, (None, None))

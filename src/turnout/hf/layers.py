@@ -1,25 +1,45 @@
 """Finding the MoE blocks of transformers models by role, and refusing those that cannot be read right."""
 
-import inspect
 import re
 from collections.abc import Iterable
-from functools import cache, partial
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import GenerationMixin, PreTrainedModel
 
 from turnout.hf.blocks import SPECIAL_BLOCKS, Block, Scoring
-from turnout.hf.calls import FinishedRows, ModelCalls
-from turnout.hf.replaying import follow
+from turnout.hf.internals import is_expert_parallel
+from turnout.hf.masks import FinishedRows, TransformersMaskHook
+from turnout.hf.replay import follow
 from turnout.layer.moe import MoE
+from turnout.model.tensors import on_meta
 from turnout.observe.layers import WatchedLayer
 
 _SCORINGS = {
     "softmax": Scoring("softmax", partial(torch.softmax, dim=-1)),
     "sigmoid": Scoring("sigmoid", torch.sigmoid),
 }
+# The folders of transformers.models, by how their routers score. Any other router is tried out.
+_FAMILIES = {
+    "softmax": """aria deepseek_ocr2 deepseek_v2 diffusion_gemma ernie4_5_moe ernie4_5_vl_moe flex_olmo gemma4
+        gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe jamba
+        lara_mini longcat_flash mellum minimax mistral4 mistral_large4 mixtral olmoe
+        openai_privacy_filter phimoe qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe
+        qwen3_vl_moe qwen4_exp qwen4_moe switch_transformers unlimited_ocr zaya""",
+    "sigmoid": """afmoe axk1 axk2 bailing_hybrid beam deepseek_v3 deepseek_v32 dots1 dots3_note ergo
+        exaone_moe flint glm4_moe glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa hy_v3 hy_v4 hy_v4_vl
+        inkling kimi_linear kolibri1 kolibri1_1 laguna lfm2_moe mimo_v2_flash minicpm5_moe
+        minimax_m2 minimax_m3_vl nemotron_h solar_open step3p7""",
+}
+_SCORING_OF = {family: name for name, families in _FAMILIES.items() for family in families.split()}
+# Models with a vision tower that report a load-balancing loss, though they have no router_aux_loss_coef.
+_REPORTING_WRAPPERS = ("Glm4vMoe", "MiniMaxM3Sparse", "Qwen3_5Moe", "Qwen3VLMoe", "Qwen4Exp", "Qwen4Moe")
+_SWITCH_LOSS_WORKS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)  # 5.17's raises
 _SELECTION_BIASES = ("e_score_correction_bias", "expert_bias", "balancing_biases")
 _NAME_OF_A_MIXTURE = re.compile(r"(Experts|MoE|Moe|MoeBlock)$")
 
@@ -29,7 +49,9 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
     models = {name: module for name, module in modules.items() if isinstance(module, PreTrainedModel)}
     finished = FinishedRows([module for module in models.values() if isinstance(module, GenerationMixin)])
     callers = {model.get_decoder(): model for model in reversed(models.values()) if _is_seq2seq(model)}
-    calls = {name: ModelCalls(module, finished, callers.get(module)) for name, module in models.items()}
+    calls = {
+        name: TransformersMaskHook(module, finished, callers.get(module)) for name, module in models.items()
+    }
     layers = []
     for name, module in modules.items():
         if not _holds_experts(module):
@@ -82,7 +104,7 @@ def check_not_quantized(config: Any) -> None:
 
 
 def _holds_experts(module: nn.Module) -> bool:
-    children = module._modules
+    children = dict(module.named_children())
     if isinstance(module, MoE) or isinstance(children.get("experts"), MoE) or not children:
         return False
     if children.get("experts") is not None:
@@ -96,7 +118,7 @@ def _block(module: nn.Module, family: str) -> Block:
     def refusal(reason: str) -> ValueError:
         return ValueError(f"Turnout cannot read the routing of {family} models: {reason}")
 
-    experts, router = module._modules.get("experts"), _first([module], "router", "gate")
+    experts, router = dict(module.named_children()).get("experts"), _first([module], "router", "gate")
     if experts is None or not isinstance(router, nn.Module):
         raise refusal(f"{type(module).__name__} does not hold a router beside its experts")
     # Wrappers such as PEFT's stand in for the real modules, so look through all the parts.
@@ -106,7 +128,7 @@ def _block(module: nn.Module, family: str) -> Block:
     is_switch = kind is SPECIAL_BLOCKS["SwitchTransformers"]
     if not is_switch and _first(banks, "is_concatenated") is None:
         raise refusal(f"{type(experts).__name__} does not use transformers' experts interface")
-    if _first(banks, "_is_expert_parallel"):
+    if any(map(is_expert_parallel, banks)):
         raise refusal("their experts are spread over ranks")
 
     num_experts = _first(routers, kind.choices_from) if kind.choices_from else _first(banks, "num_experts")
@@ -126,27 +148,42 @@ def _first(holders: Iterable[object], *names: str) -> Any:
 
 
 def _scoring(routers: list[nn.Module], block: nn.Module) -> Scoring | None:
-    """A router either holds its function, or names it, or calls just one of softmax and sigmoid."""
+    """Find how a router turns logits into scores: by its attributes, its family, or else by running it."""
     if function := _first(routers, "score_fn", "scoring_function"):
         name = type(function).__name__.removesuffix("Activation").lower()
         return _SCORINGS.get(name, Scoring(name, function))
     if name := _first(routers, "expert_selection_fn"):
         return _SCORINGS.get(name)
     for part in (*routers, block):
-        if called := _scorings_called(type(part)):  # type: ignore[arg-type]
-            return _SCORINGS[called[0]] if len(called) == 1 else None
-    return None
+        for kind in type(part).__mro__:
+            if name := _SCORING_OF.get(
+                kind.__module__.removeprefix("transformers.models.").partition(".")[0]
+            ):
+                return _SCORINGS[name]
+    called = _functions_called_by(routers[0]) & _SCORINGS.keys()
+    return _SCORINGS[called.pop()] if len(called) == 1 else None
 
 
-@cache
-def _scorings_called(kind: type) -> list[str]:
-    methods = (
-        inspect.unwrap(value)
-        for base in kind.__mro__
-        for name, value in vars(base).items()
-        if inspect.isfunction(value) and (name == "forward" or name.startswith("route"))
-    )
-    names = {name for method in methods for name in method.__code__.co_names}
-    if "sparsemixer" in names:  # Phi-MoE's routing function, which is built on softmax
-        return ["softmax"]
-    return [name for name in _SCORINGS if name in names]
+def _functions_called_by(router: nn.Module) -> set[str]:
+    """Run a copy of a router on the meta device, until it ends or needs real values."""
+    called = set()
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            called.add(function.__name__)
+            return function(*args, **kwargs or {})
+
+    with suppress(Exception):
+        copy = on_meta(router)
+        weight = next(parameter for parameter in copy.parameters() if parameter.dim() == 2)
+        with Recorder():
+            type(copy).forward(copy, weight.new_empty(1, weight.shape[1]))
+    return called
+
+
+def reports_balancing_loss(model: Any) -> bool:
+    """Whether `output_router_logits=True` gives a load-balancing loss. Some other models fail on it."""
+    if model.config.is_encoder_decoder and not _SWITCH_LOSS_WORKS:
+        return False
+    wrappers = [f"{name}ForConditionalGeneration" for name in _REPORTING_WRAPPERS]
+    return hasattr(model, "router_aux_loss_coef") or type(model).__name__ in wrappers

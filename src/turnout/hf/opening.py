@@ -11,6 +11,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from turnout.hf.internals import class_built_by
 from turnout.hf.quiet import quietly
 
 _LOADERS = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText", "AutoModel")
@@ -92,8 +93,8 @@ def loader_for(config: Any, preferred_classes: list[str]) -> Any:
     for loader in (getattr(transformers, name) for name in _LOADERS):
         if loader.__name__ in getattr(config, "auto_map", {}):
             built[loader] = config.auto_map[loader.__name__].rpartition(".")[2]
-        elif type(config) in loader._model_mapping:
-            built[loader] = getattr(loader._model_mapping[type(config)], "__name__", "")
+        elif (name := class_built_by(loader, config)) is not None:
+            built[loader] = name
     if built:
         return max(built, key=lambda loader: built[loader] in preferred_classes)
     raise ValueError(f"transformers cannot run a {config.model_type} model on text alone")

@@ -6,10 +6,10 @@ import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
+from turnout._torch_internals import any_autocast_enabled
 from turnout.kernels.autocast import autocast_dtype, narrow, narrow_bank
-from turnout.kernels.backend import ProductFormat
+from turnout.kernels.backend import ProductFormat, check_inputs
 from turnout.kernels.backends import NATIVE, backend_for
-from turnout.kernels.checks import check_inputs
 from turnout.kernels.grouped import RowFunction, unfused_experts
 from turnout.kernels.shortcut import usable_shortcuts
 
@@ -45,7 +45,7 @@ def apply_experts(
         y = shortcuts.experts(x, experts, gates, w_in, w_out, b_in, b_out, activation)
         if y is not None:
             return y
-    if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(x)):
+    if any_autocast_enabled() and (dtype := autocast_dtype(x)):
         experts, bank = narrow_bank(experts, (w_in, w_out, b_in, b_out), dtype)
         operands = (narrow(x, dtype), experts, gates, *bank)
         with torch.autocast(x.device.type, enabled=False):

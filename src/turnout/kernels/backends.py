@@ -9,7 +9,8 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from turnout._binding import DTYPE_CODES
-from turnout._library import is_transformed, missing_kernel
+from turnout._library import missing_kernel
+from turnout._torch_internals import is_transformed
 from turnout.kernels import native_calls
 from turnout.kernels.backend import BACKENDS, Backend
 from turnout.kernels.fused import FusedBackend

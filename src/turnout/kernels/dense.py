@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from turnout._library import can_bypass_torch
+from turnout._torch_internals import any_autocast_enabled
 from turnout.formats.quantized import QuantizedTensor
 from turnout.kernels import native_calls
 from turnout.kernels.autocast import autocast_dtype, narrow
@@ -27,7 +28,7 @@ def linear(
     if isinstance(weight, QuantizedTensor):
         return _quantized(x, weight, bias)
     operands = (x, weight, bias)
-    if torch._C._is_any_autocast_enabled() or not can_bypass_torch(operands) or not _fits(x, weight, bias):
+    if any_autocast_enabled() or not can_bypass_torch(operands) or not _fits(x, weight, bias):
         return F.linear(x, weight, bias)
     if weight.requires_grad and torch.is_grad_enabled():
         return F.linear(x, weight, bias)  # for one large group, each of the kernel's threads would copy dY
@@ -38,7 +39,7 @@ def linear(
 
 def _quantized(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     """`F.linear` would keep the dequantised weights for backward."""
-    if torch._C._is_any_autocast_enabled() and (dtype := autocast_dtype(x)):
+    if any_autocast_enabled() and (dtype := autocast_dtype(x)):
         x, weight = narrow(x, dtype), narrow(weight, dtype)
         bias = None if bias is None else narrow(bias, dtype)
     is_native = _fits(x, weight, bias)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from turnout._library import can_bypass_torch
+from turnout._torch_internals import is_batched_gradient
 from turnout.formats.foreign import GateAndUp
 from turnout.formats.quantized import PackedWeights, QuantizedTensor
 from turnout.kernels.activations import ACTIVATIONS
-from turnout.kernels.backend import BACKENDS
+from turnout.kernels.backend import BACKENDS, check_inputs
 from turnout.kernels.buffers import POOL
-from turnout.kernels.checks import check_inputs
 from turnout.kernels.grouped import GroupedBackend
 
 
@@ -141,7 +141,7 @@ def _gradients(
     if grad_y is None:
         return (None,) * len(needs)
     preactivations, *inputs = ctx.saved_tensors
-    create_graph, batched = torch.is_grad_enabled(), torch._C._functorch.is_legacy_batchedtensor(grad_y)
+    create_graph, batched = torch.is_grad_enabled(), is_batched_gradient(grad_y)
     if create_graph or batched:
         # The kernels have no second derivative and no rule for `is_grads_batched`, so PyTorch steps in.
         # Aliases keep these derivatives partial where one input, such as the gates, derives from another.

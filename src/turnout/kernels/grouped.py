@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout.formats.precision import at_least_float32
 from turnout.formats.quantized import PackedWeights
-from turnout.formats.wide import wide_dtype
 from turnout.kernels import torch_calls
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.backend import Backend, ProductFormat
@@ -94,5 +94,5 @@ def unfused_experts(
         outputs = finish(outputs, owners)
     outputs = outputs.index_select(0, order.argsort())
 
-    wide_gates = gates.masked_fill(empty, 0).to(wide_dtype(x.dtype))
+    wide_gates = gates.masked_fill(empty, 0).to(at_least_float32(x.dtype))
     return (outputs.view(tokens, top_k, d_model) * wide_gates[..., None]).sum(1).to(x.dtype)

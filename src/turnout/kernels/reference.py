@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from turnout.formats.wide import wide_dtype
+from turnout.formats.precision import at_least_float32
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.backend import Backend, ProductFormat
 from turnout.routing.routing import check_expert_range
@@ -27,7 +27,7 @@ class ReferenceBackend(Backend):
         activation: str,
     ) -> Tensor:
         check_expert_range(experts, len(w_in))
-        wide = wide_dtype(x.dtype)
+        wide = at_least_float32(x.dtype)
         wide_x = x.to(wide)
         y = torch.zeros_like(wide_x)
         # Idle experts run too, on no tokens, so that their gradients are zero and not missing.

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from turnout._binding import INTERFACE_VERSION, address_of
-from turnout._library import Library, is_observed, load_library, missing_kernel
+from turnout._library import Library, load_library, missing_kernel
+from turnout._torch_internals import any_autocast_enabled, is_observed
 from turnout.formats.foreign import GateAndUp
 from turnout.formats.quantized import QuantizedTensor
 from turnout.kernels.activations import ACTIVATIONS
@@ -28,7 +29,7 @@ class Shortcuts(NamedTuple):
 
 def usable_shortcuts() -> Shortcuts | None:
     """The shortcuts, unless they were not built or torch has to see the call."""
-    if is_observed() or torch._C._is_any_autocast_enabled() or missing_kernel():
+    if is_observed() or any_autocast_enabled() or missing_kernel():
         return None
     return _bound_to(load_library())
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol
 
-import torch
 from jaxtyping import Float, Int64
 from torch import Tensor
 
-from turnout.formats.wide import widened
+from turnout._torch_internals import assert_on_device
+from turnout.formats.precision import upcast
 from turnout.layer.experts import ExpertBank
 from turnout.routing.routing import NO_EXPERT
 
@@ -50,10 +50,10 @@ class LocalDispatcher:
 def run_pairs(bank: ExpertBank, rows: Tensor, experts: Tensor, gates: Tensor, most_pairs: int) -> Tensor:
     """Where most slots are empty, only the (token, expert) pairs are passed on: a slot takes memory."""
     is_pair = (experts != NO_EXPERT).flatten()
-    torch._assert_async(is_pair.sum() <= most_pairs, "the tokens took more than top_k experts on average")
+    assert_on_device(is_pair.sum() <= most_pairs, "the tokens took more than top_k experts on average")
     slots = is_pair.nonzero_static(size=most_pairs)
     tokens = slots[:, 0].clamp(min=0) // experts.shape[1]
     experts = experts.flatten()[slots].masked_fill(slots < 0, NO_EXPERT)
     outputs = bank(rows.index_select(0, tokens), experts, gates.flatten()[slots])
-    wide = widened(outputs)
+    wide = upcast(outputs)
     return wide.new_zeros(rows.shape).index_add(0, tokens, wide).to(outputs.dtype)

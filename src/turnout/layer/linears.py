@@ -1,10 +1,10 @@
 """The opt-in that also runs a model's dense projections on the CPU kernel."""
 
-from types import MethodType
 from typing import TypeVar
 
 from torch import Tensor, nn
 
+from turnout._torch_internals import rebind_hooked_forward
 from turnout.kernels.dense import linear
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -24,6 +24,5 @@ def speed_up_linears(model: Model) -> Model:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = KernelLinear
-            if "_old_forward" in vars(module):  # a device_map's hook has kept the method of the old class
-                vars(module)["_old_forward"] = MethodType(KernelLinear.forward, module)
+            rebind_hooked_forward(module)
     return model

@@ -150,7 +150,7 @@ class MoE(nn.Module):
         if self.down is not None or not isinstance(self.router, Router):
             x = zero_padding(x, mask)
         routing = self._route(x, mask)
-        self._tap.publish(routing)
+        self._tap.publish(routing)  # during a `watch` this hands the routing to it (tap.py)
         rows = x.reshape(-1, self.d_model)
         experts, gates = (t.reshape(-1, routing.top_k) for t in (routing.kept_experts, routing.gates))
         sent = rows if self.down is None else self.down(rows)
@@ -161,10 +161,11 @@ class MoE(nn.Module):
             y = self.up(y if self.norm is None else self.norm(y.to(rows.dtype)))
         if shared is not None:
             y = y + shared
-        self._script.guard(y)
+        self._script.guard(y)  # during a `replay` this makes a backward after the block raise (script.py)
         return y.view_as(x)
 
     def _route(self, x: Tensor, mask: Tensor | None) -> Routing:
+        # During a `replay` the script holds recorded experts, and the router computes only their gates.
         if (choices := self._script.choices_for(x)) is not None:
             experts, dropped = choices
             routing = replace(self._checked(self.router(x, mask, experts), x, mask), replayed=True)

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int64
 from torch import Tensor, nn
 
-from turnout.formats.wide import wide_dtype
+from turnout.formats.precision import at_least_float32
 
 _EPSILON = 1e-6
 
@@ -44,7 +44,7 @@ class PolyNorm(nn.Module):
     ) -> Float[Tensor, "pairs d_hidden"]:
         """`parameters` stand in for the weight and the bias."""
         weight, bias = parameters or (self.weight, self.bias)
-        wide = wide_dtype(preactivations.dtype)
+        wide = at_least_float32(preactivations.dtype)
         a, up = preactivations.to(wide).chunk(2, dim=-1)
         coefficients = weight.to(wide).sigmoid().index_select(0, owners)
         bias = bias.to(wide).clamp(-self.bias_limit, self.bias_limit).index_select(0, owners)

@@ -7,7 +7,13 @@ import torch
 from jaxtyping import Bool, Integer
 from torch import Tensor
 
-from turnout.layer.tap import in_backward, in_checkpoint
+from turnout._torch_internals import (
+    forward_grad_enabled,
+    in_backward,
+    in_checkpoint,
+    next_node_number,
+    running_node_number,
+)
 
 
 class Route(NamedTuple):
@@ -30,7 +36,7 @@ class Script:
         if self.route is not None:
             raise RuntimeError("this model is already being replayed: end that block first")
         self.route = route
-        self._first_node = torch.tensor(torch._C._autograd._get_sequence_nr(), device="cpu")
+        self._first_node = torch.tensor(next_node_number(), device="cpu")
 
     def close(self) -> None:
         while self._compiled_passes:
@@ -86,13 +92,12 @@ class Script:
 
 def _repeats_a_pass_before(first_node: Tensor) -> bool:
     """A checkpoint must repeat a pass from before the replay as it first ran."""
-    node = torch._C._current_autograd_node() if in_backward() else None
-    return node is not None and node._sequence_nr() < int(first_node)
+    return (number := running_node_number()) is not None and number < int(first_node)
 
 
 def _will_be_repeated(grad_is_enabled: bool) -> bool:
     # Only inside an autograd.Function, as in a reentrant checkpoint, is forward-mode differentiation off too.
-    if not (grad_is_enabled or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+    if not (grad_is_enabled or forward_grad_enabled() or torch.is_inference_mode_enabled()):
         raise RuntimeError("replay cannot follow a reentrant checkpoint: use use_reentrant=False")
     return in_checkpoint() and not in_backward()
 

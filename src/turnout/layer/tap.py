@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from turnout._torch_internals import in_backward, in_checkpoint, tree_leaves
 
 _FIRST, _WILL_BE_REPEATED, REPEAT = range(3)  # kinds of pass
 
@@ -72,15 +73,6 @@ class Tap:
             entry, head = head
             entries.append(entry)
         return entries[::-1]
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def in_checkpoint() -> bool:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 @torch.library.custom_op("turnout::kind_of_pass", mutates_args=())

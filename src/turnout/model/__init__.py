@@ -6,11 +6,11 @@ from turnout.model.attention import Attention
 from turnout.model.block import Block
 from turnout.model.decoder import Decoder
 from turnout.model.differential import DifferentialAttention
+from turnout.model.generate import Sampler
 from turnout.model.latent import DifferentialLatentAttention, LatentAttention
 from turnout.model.mamba import Mamba2
 from turnout.model.mtp import MTPModule, mtp_targets
 from turnout.model.residual import HyperConnection
-from turnout.model.sampling import Sampler
 
 if TYPE_CHECKING:
     from turnout.model.config import DecoderConfig

@@ -3,15 +3,33 @@
 import math
 
 import torch
+from jaxtyping import Float, Int64
 from torch import Tensor, nn
 
 from turnout._sizes import check_multiples, check_sizes
-from turnout.model.attending import Span, attend
-from turnout.model.caches import AttentionCache, Counts, GlobalCache, WindowCache, positions_from
+from turnout.formats.precision import at_least_float32
+from turnout.model.kv_cache import AttentionCache, Counts, GlobalCache, WindowCache, positions_from
 from turnout.model.mixer import Mixer
-from turnout.model.rotary import Rotation
+from turnout.model.sdpa import Span, attend
 
 ROPE_BASE = 10_000.0
+
+
+class Rotation:
+    """Feature i pairs with feature i + width/2."""
+
+    def __init__(
+        self, positions: Int64[Tensor, "rows length"], width: int, base: float, dtype: torch.dtype
+    ) -> None:
+        wide = at_least_float32(dtype)
+        frequencies = base ** (torch.arange(0, width, 2, device=positions.device, dtype=wide) / -width)
+        angles = positions[..., None, None] * torch.cat([-frequencies, frequencies])
+        self._cos, self._signed_sin = angles.cos(), angles.sin()
+
+    def __call__(
+        self, x: Float[Tensor, "batch length heads width"]
+    ) -> Float[Tensor, "batch length heads width"]:
+        return torch.addcmul(x * self._cos, x.roll(x.shape[-1] // 2, -1), self._signed_sin).to(x.dtype)
 
 
 class RotaryMixer(Mixer[AttentionCache]):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.layer.experts import POLYNORM, preactivation_width
 from turnout.layer.polynorm import PolyNorm
-from turnout.model.caches import Cache
+from turnout.model.kv_cache import Cache
 from turnout.model.mixer import Mixer
+from turnout.model.norm import Norm
 from turnout.model.residual import HyperConnection
-from turnout.model.wide import Norm
 from turnout.routing.router import zero_padding
 from turnout.routing.routing import check_mask
 

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from turnout.layer.moe import MoE
 from turnout.model.block import Block
-from turnout.model.caches import Cache, DecoderCache
+from turnout.model.kv_cache import Cache, DecoderCache
 from turnout.model.mtp import MTPModule, of_previous
-from turnout.model.wide import Norm
+from turnout.model.norm import Norm
 from turnout.routing.routing import check_mask
 
 if TYPE_CHECKING:  # the model itself needs no pydantic

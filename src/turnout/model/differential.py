@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from turnout._sizes import check_multiples, check_sizes
-from turnout.formats.wide import widened
+from turnout.formats.precision import upcast
 from turnout.model.attention import ROPE_BASE, RotaryMixer, check_rotary
-from turnout.model.caches import AttentionCache, Counts
-from turnout.model.wide import EPSILON
+from turnout.model.kv_cache import AttentionCache, Counts
+from turnout.model.norm import EPSILON
 
 
 class DifferentialAttention(RotaryMixer):
@@ -65,13 +65,13 @@ class DifferentialAttention(RotaryMixer):
         # With zeros against the other half of the key, both maps come from one fused call.
         signal, noise = F.pad(signal, (0, half)), F.pad(noise, (half, 0))
         queries = torch.cat([signal.unflatten(2, groups), noise.unflatten(2, groups)], 3).flatten(2, 3)
-        mixed = widened(self._attend(queries, keys, values, counts, cache)).unflatten(2, groups)
+        mixed = upcast(self._attend(queries, keys, values, counts, cache)).unflatten(2, groups)
         signal, noise = mixed.split([self.heads // self.kv_heads, self.noise_heads // self.kv_heads], 3)
         signal, noise = signal.unflatten(3, (noise.shape[3], -1)), noise.unsqueeze(4)
         heads = F.rms_norm(signal - self._lambda() * noise, (self.d_head,), eps=EPSILON)
         return self.out(((1 - self.initial_lambda) * heads).flatten(2).to(x.dtype))
 
     def _lambda(self) -> Tensor:
-        queries, keys = widened(self.lambda_vectors).view(2, 2, -1).unbind(1)
+        queries, keys = upcast(self.lambda_vectors).view(2, 2, -1).unbind(1)
         first, second = (queries * keys).sum(1).exp()
         return first - second + self.initial_lambda

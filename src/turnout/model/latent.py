@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from turnout._sizes import check_multiples, check_sizes
-from turnout.model.attending import Span, attend
 from turnout.model.attention import ROPE_BASE, RotaryMixer, check_rotary
-from turnout.model.caches import AttentionCache, Counts
-from turnout.model.wide import Norm
+from turnout.model.kv_cache import AttentionCache, Counts
+from turnout.model.norm import Norm
+from turnout.model.sdpa import Span, attend
 
 _LATENT_EPSILON = 1e-6  # transformers has no setting for it, so an exported model needs this value
 

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from turnout._sizes import check_multiples, check_sizes
-from turnout.formats.wide import widened
-from turnout.model.caches import Cache, Counts, Tail, held_bytes
+from turnout.formats.precision import upcast
+from turnout.model.kv_cache import Cache, Counts, Tail, held_bytes
 from turnout.model.mixer import Mixer
+from turnout.model.norm import EPSILON, full_precision
 from turnout.model.scan import ScanInputs, chunked_scan, step
-from turnout.model.wide import EPSILON, full_precision
 
 _FIRST_STEPS, _FIRST_RATES = (1e-3, 1e-1), (1.0, 16.0)  # the ranges of Δ and exp(A) at the start
 
@@ -92,19 +92,19 @@ class Mamba2(Mixer[StateCache]):
         with full_precision(x):
             channels = F.silu(self._convolved(channels, counts, cache))
             inner, b, c = channels.split([self.d_inner, *[self.groups * self.d_state] * 2], -1)
-            steps = F.softplus(widened(steps) + self.step_bias)
+            steps = F.softplus(upcast(steps) + self.step_bias)
             if counts is not None:  # a step of 0 leaves the state as it is
                 steps = steps * (torch.arange(x.shape[1], device=x.device) < counts[:, None])[..., None]
             groups = (self.groups, -1)
             inner = inner.unflatten(-1, (*groups, self.d_head))
             inputs = ScanInputs(
                 inner * steps.unflatten(-1, (*groups, 1)),
-                (-widened(self.log_rate).exp() * steps).unflatten(-1, groups),
+                (-upcast(self.log_rate).exp() * steps).unflatten(-1, groups),
                 b.unflatten(-1, groups),
                 c.unflatten(-1, groups),
             )
             y = torch.addcmul(self._scanned(inputs, cache), inner, self.skip.view(*groups, 1)).flatten(3)
-            y = F.rms_norm(y * F.silu(widened(gate)).unflatten(-1, groups), y.shape[-1:], eps=EPSILON)
+            y = F.rms_norm(y * F.silu(upcast(gate)).unflatten(-1, groups), y.shape[-1:], eps=EPSILON)
         return self.out((y.flatten(2) * self.norm_weight).to(x.dtype))
 
     def _convolved(self, channels: Tensor, counts: Counts, cache: StateCache | None) -> Tensor:
@@ -114,7 +114,7 @@ class Mamba2(Mixer[StateCache]):
         else:
             joined = cache.inputs.extend(channels, counts, earlier=earlier)
         assert self.conv.bias is not None
-        joined, y = widened(joined), self.conv.bias
+        joined, y = upcast(joined), self.conv.bias
         for shift, weight in enumerate(self.conv.weight[:, 0].T.contiguous()):
             y = torch.addcmul(y, joined[:, shift : shift + channels.shape[1]], weight)
         return y

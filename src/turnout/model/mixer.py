@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from turnout._sizes import check_sizes
-from turnout.model.caches import Cache, Counts
+from turnout.model.kv_cache import Cache, Counts
 from turnout.routing.router import zero_padding
 from turnout.routing.routing import check_mask
 

@@ -6,8 +6,8 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
 from turnout.model.block import Block
-from turnout.model.caches import Cache
-from turnout.model.wide import Norm
+from turnout.model.kv_cache import Cache
+from turnout.model.norm import Norm
 from turnout.routing.router import zero_padding
 
 NO_TARGET = -100  # the one that cross_entropy ignores

@@ -1,32 +1,46 @@
-"""Running a language model in the same way, whether it is a `Decoder` or one of transformers'."""
+"""Running a language model of any origin, and `LanguageModel` for Turnout's own decoder."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from importlib import import_module
+from itertools import islice, takewhile
+from typing import TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
+from turnout._sizes import CacheGrowth
+from turnout.layer.linears import speed_up_linears
 from turnout.model.decoder import Decoder
-from turnout.model.sampling import next_token_probs
+from turnout.model.generate import Sampler, Speculation, TokenChooser
+from turnout.model.interface import AttentionShape, Completion, LanguageModel
+from turnout.model.mixer import Mixer, NoMixer
 from turnout.observe.layers import unwrapped
 
+Model = TypeVar("Model", bound=nn.Module)
 
-def embedding_of(model: Any) -> nn.Embedding:
-    return model.embedding if isinstance(model, Decoder) else model.get_input_embeddings()
+
+def language_model(model: nn.Module) -> LanguageModel:
+    """Wrap a module in the interface for its origin. Only this function asks which that is."""
+    if isinstance(module := unwrapped(model), Decoder):
+        return DecoderModel(model)
+    if hasattr(getattr(module, "config", None), "model_type"):
+        return import_module("turnout.hf.model").TransformersModel(model)
+    return LanguageModel(model)
+
+
+def use_kernels(model: Model) -> Model:
+    """Run the model's experts and projections on Turnout's kernels, which read any shape and format."""
+    for module in model.modules():
+        if hasattr(module, "is_concatenated"):  # experts of transformers
+            import_module("turnout.hf.internals").use_turnout_experts(module)
+    return speed_up_linears(model)
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where its tokens go. Weights that accelerate keeps on disk take them from the CPU."""
-    weight = embedding_of(model).weight
+    """The device for a model's input. It is the CPU if accelerate keeps the embedding on disk."""
+    weight = language_model(model).embedding.weight
     return torch.device("cpu") if weight.is_meta else weight.device
-
-
-def dropping_nothing(model: nn.Module) -> nn.Module:
-    """As in generation: what a capacity drops depends on the batch, and on the number of experts."""
-    if isinstance(model, Decoder):
-        model.drop_nothing()
-    return model
 
 
 def logits_of(
@@ -36,55 +50,93 @@ def logits_of(
     *,
     with_mtp: bool = False,
 ) -> list[Float[Tensor, "batch length vocabulary"]]:
-    """The model's own, and then with `with_mtp` each MTP module's."""
-    if isinstance(unwrapped(model), Decoder):
-        return model(tokens, mask, with_mtp=True) if with_mtp else [model(tokens, mask)]
-    mask = None if mask is None else mask.long()
-    return [model(input_ids=tokens, attention_mask=mask, use_cache=False).logits.to(tokens.device)]
+    return language_model(model).logits(tokens, mask, with_mtp)
 
 
 @torch.no_grad()
 def logit_error(model: nn.Module, reference: nn.Module, tokens: Int64[Tensor, "batch length"]) -> float:
-    """Relative to the norm of the reference's."""
+    """Measure the error of a model's logits, relative to the norm of the reference's."""
     ours, theirs = (logits_of(one, tokens.to(device_of(one)))[0].float().cpu() for one in (model, reference))
     return float((ours - theirs).norm() / theirs.norm())
 
 
 @torch.no_grad()
-def continued(
-    model: nn.Module,
-    prompts: Int64[Tensor, "batch length"],
-    count: int,
-    generator: torch.Generator,
-    *,
-    temperature: float = 1.0,
-    top_p: float = 1.0,
-    vocabulary: int | None = None,
-    should_stop: Callable[[Tensor], object] = lambda tokens: False,
+def generate(
+    model: nn.Module, prompts: Int64[Tensor, "batch length"], count: int, chooser: TokenChooser
 ) -> Int64[Tensor, "batch added"]:
-    """Up to `count` more tokens in each row. `should_stop` sees each column before it is added.
+    """Generate up to `count` more tokens in each row."""
+    language_model(model).generate(prompts.to(device := device_of(model)), count, chooser)
+    return torch.cat([prompts[:, :0].cpu(), *chooser.columns], 1).to(device)
 
-    Only the first `vocabulary` tokens are drawn.
-    """
-    columns = [prompts[:, :0].cpu()]
 
-    def draw(logits: Tensor) -> Tensor | None:
-        probs = next_token_probs(logits[:, :vocabulary].cpu(), temperature, top_p)
-        tokens = (
-            probs.argmax(-1) if temperature == 0 else torch.multinomial(probs, 1, generator=generator)[:, 0]
+class DecoderModel(LanguageModel):
+    @property
+    def embedding(self) -> nn.Embedding:
+        return self.module.embedding
+
+    @property
+    def mtp_modules(self) -> nn.ModuleList:
+        return self.module.mtp
+
+    @property
+    def trained_context(self) -> int:
+        return self.module.config.context
+
+    def config_json(self) -> str:
+        return self.module.config.model_dump_json()
+
+    def logits(self, tokens: Tensor, mask: Tensor | None, with_mtp: bool) -> list[Tensor]:
+        return self.wrapped(tokens, mask, with_mtp=True) if with_mtp else [self.wrapped(tokens, mask)]
+
+    def generate(self, prompts: Tensor, count: int, chooser: TokenChooser) -> None:
+        cache, unread = self.module.new_cache(prompts.shape[1] + count), prompts
+        while len(chooser.columns) < count and not chooser.has_stopped:
+            unread = chooser(self.module(unread, cache=cache)[:, -1])
+
+    def complete(self, prompt: Sequence[int], settings: Completion) -> tuple[list[int], Speculation]:
+        def goes_on(token: int) -> bool:
+            settings.on_token()
+            return token != settings.end_token
+
+        self.drop_nothing()  # a short prompt would lose many of its choices
+        drafts = len(self.mtp_modules) if settings.drafts is None else settings.drafts
+        sampler = Sampler(
+            self.module,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            seed=settings.seed,
+            drafts=drafts,
         )
-        if should_stop(tokens):
-            return None
-        columns.append(tokens[:, None])
-        return tokens
+        return list(islice(takewhile(goes_on, sampler(prompt)), settings.max_tokens)), sampler.speculation
 
-    prompts = prompts.to(device := device_of(model))
-    if isinstance(model, Decoder):
-        cache, unread = model.new_cache(prompts.shape[1] + count), prompts
-        while len(columns) <= count and draw(model(unread, cache=cache)[:, -1]) is not None:
-            unread = columns[-1].to(device)
-    else:
-        from turnout.hf.running import continue_with
+    def drop_nothing(self) -> None:
+        self.module.drop_nothing()
 
-        continue_with(model, prompts, count, draw)
-    return torch.cat(columns, 1).to(device)
+    def enable_activation_checkpointing(self) -> None:
+        self.module.activation_checkpointing = True
+
+    def cache_growth(self, dtype: torch.dtype) -> list[list[CacheGrowth]]:
+        layers = []
+        for mixer in (block.mixer for block in self.module.blocks):
+            state, with_one_token = mixer.cache_bytes(0, dtype), mixer.cache_bytes(1, dtype)
+            layers.append([CacheGrowth(state, with_one_token - state, getattr(mixer, "window", None))])
+        return layers
+
+    def attention_shape(self) -> AttentionShape:
+        config = self.module.config
+        is_latent = any("latent" in name for name in config.mixers)
+        return AttentionShape(
+            config.heads, config.d_head, config.d_kv_latent + config.d_rotary if is_latent else None
+        )
+
+    def hybrid_mixers(self, mambas: list[str]) -> list[tuple[str, int | None, bool]]:
+        mixers = ((name, module) for name, module in self.module.named_modules() if isinstance(module, Mixer))
+        return [
+            (name, index if index < len(self.module.blocks) else None, True)
+            for index, (name, module) in enumerate(mixers)
+            if not isinstance(module, NoMixer)
+        ]
+
+    def rebuilt(self, num_experts: int, top_k: int) -> Decoder:
+        config = self.module.config.model_copy(update={"num_experts": num_experts, "top_k": top_k})
+        return Decoder(config, self.module.head.out_features)

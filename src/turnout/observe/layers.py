@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from turnout._torch_internals import COMPILED_MODULE, WRAPPER_ATTRIBUTES
 from turnout.layer.moe import MoE
 from turnout.layer.script import Route
 from turnout.layer.tap import Tap
@@ -18,7 +19,7 @@ from turnout.routing.routing import Routing
 
 # By library: the module whose `find_layers(model)` knows its layers. It loads once that library has.
 _ADAPTERS = {"transformers": "turnout.hf.layers"}
-_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.", "base_model.model.")
+_WRAPPERS = (*WRAPPER_ATTRIBUTES, "base_model.model")  # the last is PEFT's
 
 
 class Hooks(Protocol):
@@ -103,7 +104,11 @@ def _follow(moe: MoE, route: Route, stack: ExitStack) -> None:
 def unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    return unwrapped(inner) if (inner := model._modules.get("_orig_mod")) is not None else model
+    return (
+        unwrapped(inner)
+        if (inner := dict(model.named_children()).get(COMPILED_MODULE)) is not None
+        else model
+    )
 
 
 def _comes_from(library: str, kind: type) -> bool:
@@ -113,5 +118,5 @@ def _comes_from(library: str, kind: type) -> bool:
 def without_wrappers(name: str) -> str:
     path = f".{name}."
     for wrapper in _WRAPPERS:
-        path = path.replace(f".{wrapper}", ".")
+        path = path.replace(f".{wrapper}.", ".")
     return path.strip(".")

@@ -1,11 +1,15 @@
 """Laying what the caller knows about a batch over the tokens that a router saw."""
 
+import inspect
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from turnout.layer.tap import Tap
 from turnout.routing.routing import Routing, with_padding
 
 
@@ -26,19 +30,6 @@ def per_token(values: Tensor, routing: Routing, what: str) -> Tensor:
 
 def without_padding(routing: Routing, mask: Tensor, what: str) -> Routing:
     return with_padding(routing, per_token(mask, routing, what).bool())
-
-
-def columns_of_call(mask: object, inputs: Sequence[object]) -> object:
-    """A copy of a 2-D attention mask, without the columns of tokens that earlier calls have cached.
-
-    The call's first other [batch, length, ...] input says how many tokens are new.
-    """
-    if not isinstance(mask, Tensor) or mask.dim() != 2:
-        return mask
-    for value in inputs:
-        if isinstance(value, Tensor) and value is not mask and value.dim() > 1 and len(value) == len(mask):
-            return mask[:, max(mask.shape[1] - value.shape[1], 0) :].clone()
-    return mask.clone()
 
 
 def check_attention_mask(mask: object) -> Tensor:
@@ -65,3 +56,41 @@ def sequence_numbers(routing: Routing, sequence_ids: Tensor | None) -> Tensor:
     starts[..., :1] = True
     numbers = starts.flatten().cumsum(0, dtype=torch.int64).view(starts.shape) - 1
     return per_token(numbers, routing, "sequence_ids")
+
+
+class MaskHook:
+    """Tells the taps of a model's MoE layers the `attention_mask` of each call of that model."""
+
+    def __init__(self, model: nn.Module, taps: list[Tap]) -> None:
+        self._model, self.taps = model, taps
+        self._positional: list[str] = []
+
+    def attach(self, stack: ExitStack) -> None:
+        parameters = inspect.signature(self._model.forward).parameters.values()
+        if any(p.name == "attention_mask" or p.kind is p.VAR_KEYWORD for p in parameters):
+            self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+            stack.callback(self._model.register_forward_pre_hook(self._announce, with_kwargs=True).remove)
+
+    def mask_of(self, arguments: dict[str, Any], values: list[Any]) -> object:
+        """Find the mask of a call's new tokens, from its named `arguments` and all its `values`."""
+        return columns_of_call(arguments.get("attention_mask"), values)
+
+    def _announce(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments = {**dict(zip(self._positional, args, strict=False)), **kwargs}
+        call = ModelCall(self.mask_of(arguments, [*args, *kwargs.values()]))
+        for tap in self.taps:
+            if tap.is_open:  # a copy of a watched model keeps this hook
+                tap.push(call)
+
+
+def columns_of_call(mask: object, inputs: Sequence[object]) -> object:
+    """A copy of a 2-D attention mask, without the columns of tokens that earlier calls have cached.
+
+    The call's first other [batch, length, ...] input says how many tokens are new.
+    """
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        return mask
+    for value in inputs:
+        if isinstance(value, Tensor) and value is not mask and value.dim() > 1 and len(value) == len(mask):
+            return mask[:, max(mask.shape[1] - value.shape[1], 0) :].clone()
+    return mask.clone()

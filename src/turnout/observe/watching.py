@@ -1,27 +1,25 @@
 """`watch`: collect each layer's `Routing` while a block runs."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import torch._dynamo
 from jaxtyping import Bool, Integer
 from torch import Tensor, nn
 
+from turnout._torch_internals import side_effects_in_checkpoints
 from turnout.layer.tap import REPEAT
-from turnout.observe.detail import measure_detail
 from turnout.observe.layers import WatchedLayer, find_layers, unwrapped
 from turnout.observe.masks import (
+    MaskHook,
     ModelCall,
     check_attention_mask,
-    columns_of_call,
     sequence_numbers,
     without_padding,
 )
 from turnout.observe.routes import Routes
-from turnout.observe.tally import layer_record, tally
+from turnout.observe.tally import layer_record, measure_detail, tally
 from turnout.record.layer import Detail
 from turnout.record.record import Record, Stage
 from turnout.routing.routing import NO_EXPERT, Routing, with_padding
@@ -151,30 +149,14 @@ def watch(
     layers = find_layers(model)
     seen = Seen(layers, mask, sequence_ids)
     with ExitStack() as stack:
-        # Otherwise the compiler refuses a layer that publishes from inside a checkpoint.
-        stack.enter_context(torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
+        stack.enter_context(side_effects_in_checkpoints())
         for layer in layers:
             layer.tap.open()
             stack.callback(layer.tap.close)
         stack.callback(seen._finish)
         # Also with a mask, because code that is compiled now would never see a later hook.
-        if unmasked := [layer for layer in layers if not layer.hooks_bring_mask]:
-            _follow_attention_mask(unwrapped(model), unmasked, stack)
+        if unmasked := [layer.tap for layer in layers if not layer.hooks_bring_mask]:
+            MaskHook(unwrapped(model), unmasked).attach(stack)
         for hooks in dict.fromkeys(hooks for layer in layers for hooks in layer.hooks):
             hooks.attach(stack)
         yield seen
-
-
-def _follow_attention_mask(model: nn.Module, layers: list[WatchedLayer], stack: ExitStack) -> None:
-    parameters = inspect.signature(model.forward).parameters
-    if not any(p.name == "attention_mask" or p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        return
-    positional = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-
-    def announce(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        mask = {**dict(zip(positional, args, strict=False)), **kwargs}.get("attention_mask")
-        call = ModelCall(columns_of_call(mask, [*args, *kwargs.values()]))
-        for layer in layers:
-            layer.tap.push(call)
-
-    stack.callback(model.register_forward_pre_hook(announce, with_kwargs=True).remove)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from turnout._torch_internals import is_managed_by_fsdp
 from turnout.layer.experts import ExpertBank
 from turnout.parallel.layout import Layout
 
@@ -48,7 +49,7 @@ class ShardedBank(ExpertBank):
     def _local(self, weight: Tensor) -> Tensor:
         local = cast(DTensor, weight).to_local()
         replicas = self.layout.replicas
-        if replicas is None or getattr(self, "_is_fsdp_managed_module", False):  # then FSDP averages
+        if replicas is None or is_managed_by_fsdp(self):  # then FSDP averages
             return local
         return _AveragedGradient.apply(local, replicas.get_group())
 

@@ -9,9 +9,10 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from turnout.formats.wide import wide_dtype
+from turnout._torch_internals import foreach_multiply_, foreach_norm
+from turnout.formats.precision import at_least_float32
 from turnout.parallel.ranks import Ranks
-from turnout.routing.sums import sum_dtype
+from turnout.routing.reductions import sum_dtype
 
 
 @torch.no_grad()
@@ -36,12 +37,12 @@ def clip_grad_norm_(
     square = torch.zeros((), dtype=wide, device=ranks.device)
     for pieces, gradients in by_pieces.items():
         # Each piece lies on size / pieces ranks, and must count once.
-        norms = torch._foreach_norm(gradients, 2, wide_dtype(gradients[0].dtype))
+        norms = foreach_norm(gradients, 2, at_least_float32(gradients[0].dtype))
         square += torch.stack([norm.to(square) for norm in norms]).square().sum() * (pieces / ranks.size)
     norm = ranks.sum(square).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for gradients in by_pieces.values():
-        torch._foreach_mul_(gradients, factor.to(gradients[0].device))
+        foreach_multiply_(gradients, factor.to(gradients[0].device))
     return norm.float()
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from turnout._torch_internals import collective_device
 from turnout.record.record import Record
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ class Ranks:
         """One whose tensors the collectives take."""
         if not self._is_joined:
             return torch.device("cpu")
-        return torch.device(dist.distributed_c10d._get_object_coll_device(self.group))
+        return collective_device(self.group)
 
     def share(self, batch: Tensor) -> Tensor:
         """This rank's rows of a batch that all ranks hold. It may have none."""

@@ -1,4 +1,4 @@
-"""`shard` and `place`: spreading a model's experts over ranks."""
+"""`shard`, `place` and `initialize`: spreading a model's experts over ranks, and giving them weights."""
 
 import warnings
 from collections import Counter
@@ -8,11 +8,12 @@ from typing import get_args
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from turnout._torch_internals import hide_from_ddp
 from turnout.layer.moe import MoE
 from turnout.observe.layers import find_layers
 from turnout.parallel.bank import ShardedBank
@@ -54,10 +55,7 @@ def shard(model: nn.Module, mesh: DeviceMesh, *, exchange_format: ExchangeFormat
             moe._dispatcher = AllToAllDispatcher(layout, number, exchange_format)
     experts = set(expert_parameters(model))
     names = [name for name, one in model.named_parameters(remove_duplicate=False) if one in experts]
-    names += [f"_orig_mod.{name}" for name in names]  # as DDP sees them in a compiled model
-    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
-        model, [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
-    )
+    hide_from_ddp(model, names)
 
 
 def expert_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -158,3 +156,35 @@ def _layers_to_shard(model: nn.Module, ranks: int) -> list[MoE]:
     if max(uses.values()) > 1:
         raise ValueError("layers that share their experts' weights cannot be sharded")
     return layers
+
+
+def initialize(model: nn.Module, device: torch.device | str) -> None:
+    """Give memory to what is on the meta device, call its `reset_parameters`, and move it all to `device`.
+
+    The values are drawn on the CPU, in the order of the modules. So with the same seed on every rank they
+    do not depend on the ranks or the device, and no rank holds more than one expert beside its own.
+    Drawing into the sharded experts again with that one seed would give every rank the same ones.
+    """
+    modules = {name: one for name, one in model.named_modules() if any(t.is_meta for _, t in _tensors(one))}
+    for name, module in modules.items():
+        if not hasattr(module, "reset_parameters"):
+            raise ValueError(
+                f"{name or 'the model'} ({type(module).__name__}) is on the meta device and has no "
+                "reset_parameters(): add one, or build only the MoE layers there"
+            )
+    made: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+    for module in modules.values():
+        for name, tensor in _tensors(module):
+            if tensor.is_meta and tensor not in made:
+                empty = torch.empty_like(tensor, device=device if isinstance(tensor, DTensor) else "cpu")
+                is_parameter = isinstance(tensor, nn.Parameter)
+                made[tensor] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+            setattr(module, name, made.get(tensor, tensor))
+    for module in modules.values():
+        module.reset_parameters()
+    model.to(device)
+
+
+def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    own = {"recurse": False, "remove_duplicate": False}
+    return [*module.named_parameters("", **own), *module.named_buffers("", **own)]

@@ -1,6 +1,6 @@
 """What an MoE will cost, by formula and by simulation. No weights are loaded."""
 
-from turnout.plan.estimating import estimate
+from turnout.plan.estimator import estimate
 from turnout.plan.hardware import Hardware
 from turnout.plan.plan import Plan
 

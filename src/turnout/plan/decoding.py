@@ -2,9 +2,9 @@
 
 from pydantic import BaseModel
 
-from turnout.plan.routings import Routings
 from turnout.plan.scenario import VALUE_BYTES, Scenario
 from turnout.plan.shape import ExpertLayers, Shape
+from turnout.plan.simulation import Routings
 from turnout.plan.work import dense_work, expert_work
 
 DRAFTS = (1, 2, 3)

@@ -10,9 +10,9 @@ import numpy as np
 from pydantic import BaseModel
 from scipy.special import betainc
 
-from turnout.plan.routings import Batches, Measured, Routings, by_device, straggler_factors
 from turnout.plan.scenario import Scenario
 from turnout.plan.shape import ExpertLayers
+from turnout.plan.simulation import Batches, Measured, Routings, by_device, straggler_factors
 from turnout.record.noise import variation
 from turnout.record.placement import SEARCH_STEPS, layer_placement
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from turnout._torch_internals import onednn_has_bfloat16
 from turnout.saved.devices import memory_of, resolve_device
 
 _ROUNDS = 5
@@ -35,14 +36,14 @@ def bandwidth_probes(device: torch.device = _CPU) -> Probes:
 def product_probes(dtype: torch.dtype, device: torch.device = _CPU) -> Probes:
     """On a CPU torch has two libraries: on AMD processors with AVX-512 oneDNN is about twice as fast as MKL.
 
-    There narrow values can always be widened, so the float32 products count for them too.
+    There narrow values can always be upcast, so the float32 products count for them too.
     """
     size, own = (1536, torch.float32) if device == _CPU else (8192, dtype)
     x, weight = torch.randn(2, size, size, generator=torch.Generator()).to(device, own)
     ways: dict[str, Callable[[], object]] = {"mm": partial(torch.mm, x, weight.T, out=torch.empty_like(x))}
     if device == _CPU and torch.backends.mkldnn.is_available():
         ways["oneDNN"] = partial(F.linear, x.to_mkldnn(), weight.to_mkldnn())
-        if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        if dtype == torch.bfloat16 and onednn_has_bfloat16():
             ways["bfloat16"] = partial(F.linear, x.to(dtype), weight.to(dtype))
     return Probes(2 * size**3, ways)
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pydantic import BaseModel, computed_field
 
 from turnout.plan import memory
-from turnout.plan.routings import Batches, Routings, by_device, straggler_factors
 from turnout.plan.scenario import VALUE_BYTES, Scenario, widest_spread
 from turnout.plan.shape import ExpertLayers, Shape
+from turnout.plan.simulation import Batches, Routings, by_device, straggler_factors
 from turnout.plan.traffic import all_to_all, sharding_seconds
 from turnout.plan.work import dense_work, expert_work
 

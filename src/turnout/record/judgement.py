@@ -1,16 +1,13 @@
 """All the findings of a record, and what it has too few tokens to show."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from turnout.record import noise
 from turnout.record.finding import Finding, listed, worst_first
-from turnout.record.layer import short_names
+from turnout.record.layer import LayerRecord, short_names
 from turnout.record.layer_findings import JudgedLayer, layer_findings
 from turnout.record.pooling_findings import pooled_layers, pooled_tokens
-
-if TYPE_CHECKING:
-    from turnout.record.record import Record
 
 
 @dataclass(frozen=True)
@@ -31,20 +28,21 @@ class Judgement:
         return vars(self) | {"findings": [finding.model_dump() for finding in self.findings]}
 
 
-def judge(record: "Record") -> Judgement:
-    labels = short_names([layer.name for layer in record.layers])
+def judge(records: list[LayerRecord], domains: dict[str, list[LayerRecord]]) -> Judgement:
+    """Find the faults in a record's layers, given the same layers for each domain of its text."""
+    labels = short_names([layer.name for layer in records])
     layers = {
-        index: JudgedLayer(layer, labels[layer.name], len(record.layers))
-        for index, layer in enumerate(record.layers)
+        index: JudgedLayer(layer, labels[layer.name], len(records))
+        for index, layer in enumerate(records)
         if any(layer.counts)
     }
     findings = list(pooled_layers(list(layers.values())))
     for index, layer in layers.items():
         findings += layer_findings(layer)
-        findings += pooled_tokens(layer, {name: part.layers[index] for name, part in record.domains.items()})
+        findings += pooled_tokens(layer, {name: parts[index] for name, parts in domains.items()})
 
     notes = []
-    if idle := [labels[layer.name] for layer in record.layers if not any(layer.counts)]:
+    if idle := [labels[layer.name] for layer in records if not any(layer.counts)]:
         notes.append(f"No token reached {listed('layer', idle)}, so there is nothing to judge there.")
     if noisy := [layer for layer in layers.values() if layer.chance_load > layer.serious_load]:
         where = "" if len(noisy) == len(layers) else f" {listed('layer', [layer.label for layer in noisy])}"

@@ -127,7 +127,7 @@ class Record(BaseModel):
         """What is wrong with the routing, beyond what chance explains with this many tokens."""
         from turnout.record.judgement import judge  # scipy is slow to load, and training does not need it
 
-        return judge(self)
+        return judge(self.layers, {name: part.layers for name, part in self.domains.items()})
 
     @model_validator(mode="after")
     def _check_domains(self) -> Self:

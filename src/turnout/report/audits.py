@@ -7,9 +7,8 @@ from turnout._folder import Folder
 from turnout.audit.audit import Audit
 from turnout.record.finding import listed, percent
 from turnout.record.layer import short_names
-from turnout.report.conventions import convention_rows
 from turnout.report.printing import plain_console, printable
-from turnout.report.terminal import domain_table, expert_table, load_table, show_judgement
+from turnout.report.terminal import convention_rows, domain_table, expert_table, load_table, show_judgement
 
 _MOST_EXPERT_ROWS, _MOST_DOMAIN_ROWS = 16, 16
 _NOTABLE_TIES = 0.001

@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from turnout._files import write_text
 from turnout._folder import Folder
 from turnout._units import in_bytes
-from turnout.compress.figures import BATCH, Figures
+from turnout.compress.metrics import BATCH, Figures
 from turnout.compress.outcome import LayerOutcome, Outcome
 from turnout.record.layer import short_names
 from turnout.report.drawing import BLUE, GREY, ORANGE, new_figure, render

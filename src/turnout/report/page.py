@@ -8,12 +8,11 @@ from turnout.record.finding import by_kind
 from turnout.record.layer import short_names
 from turnout.record.record import Record
 from turnout.report import audits, charts
-from turnout.report.conventions import convention_rows
 from turnout.report.drawing import render
 from turnout.report.explorer import explorer_data
 from turnout.report.printing import printable
 from turnout.report.summary import Summary
-from turnout.report.terminal import NO_FINDINGS
+from turnout.report.terminal import NO_FINDINGS, convention_rows
 
 # A browser takes seconds over more charts than these. record.json has everything.
 _MOST_LAYERS_IN_DETAIL, _MOST_DOMAINS = 12, 24

@@ -9,10 +9,9 @@ from turnout.audit.audit import Audit
 from turnout.record.judgement import Judgement
 from turnout.record.record import Record
 from turnout.report.audits import show_audit
-from turnout.report.conventions import convention_rows
 from turnout.report.history import History
 from turnout.report.printing import plain_console, printable
-from turnout.report.terminal import load_table, rank_table, show_judgement
+from turnout.report.terminal import convention_rows, load_table, rank_table, show_judgement
 from turnout.train.metrics import read_metrics
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from turnout.routing.reductions import sum_dtype
 from turnout.routing.router import SMALLEST_SUM
 from turnout.routing.routing import NO_EXPERT, Routing, with_drops
-from turnout.routing.sums import sum_dtype
 
 
 def _by_position(routing: Routing) -> Tensor:

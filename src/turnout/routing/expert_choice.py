@@ -5,9 +5,9 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
+from turnout.routing.reductions import sum_dtype
 from turnout.routing.router import Router, RouterOptions
 from turnout.routing.routing import NO_EXPERT
-from turnout.routing.sums import sum_dtype
 
 
 class ExpertChoiceRouter(Router):

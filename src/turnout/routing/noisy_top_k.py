@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from turnout.routing.reductions import best_experts
 from turnout.routing.router import Router, RouterOptions, wide_linear, zero_padding
 from turnout.routing.routing import Routing
-from turnout.routing.selection import best_experts
 
 _LEAST_NOISE = 0.01
 

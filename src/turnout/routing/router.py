@@ -1,4 +1,4 @@
-"""`Router`: the steps that every routing rule shares."""
+"""`Router`: the steps that every routing rule shares, and plain softmax top-k routing."""
 
 from typing import Any, Self, TypedDict
 
@@ -8,9 +8,10 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
 from turnout._sizes import check_sizes
-from turnout.formats.wide import wide_dtype, widened
+from turnout._torch_internals import any_autocast_enabled
+from turnout.formats.precision import at_least_float32, upcast
+from turnout.routing.reductions import best_experts
 from turnout.routing.routing import NO_EXPERT, Routing, with_padding
-from turnout.routing.selection import best_experts
 
 SMALLEST_SUM = 1e-20  # of gates. A token with none must not divide by 0.
 
@@ -63,7 +64,7 @@ class Router(nn.Module):
         self.d_model, self.num_experts, self.top_k = d_model, num_experts, top_k
         self.renormalize = top_k > 1 if renormalize is None else renormalize
         self.weight = nn.Parameter(torch.empty(num_experts, d_model, device=device, dtype=dtype))
-        bias = widened(self.weight.new_empty(num_experts)) if selection_bias else None
+        bias = upcast(self.weight.new_empty(num_experts)) if selection_bias else None
         self.register_buffer("selection_bias", bias)
         Router.reset_parameters(self)  # a subclass has not yet made its own
 
@@ -100,7 +101,7 @@ class Router(nn.Module):
         return self._route(self.project(zero_padding(x, mask)), mask, experts)
 
     def _route(self, logits: Tensor, mask: Tensor | None, experts: Tensor | None) -> Routing:
-        logits = widened(logits)  # a subclass's may be narrow
+        logits = upcast(logits)  # a subclass's may be narrow
         scores = self.score(logits)
         ranking = None if self.selection_bias is None else scores.detach() + self.selection_bias
         is_full = experts is None and type(self).choose is Router.choose
@@ -131,7 +132,7 @@ class Router(nn.Module):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         if (bias := self.selection_bias) is not None:  # with `assign` it takes the dtype of the file
-            self.selection_bias = widened(bias)
+            self.selection_bias = upcast(bias)
 
     def extra_repr(self) -> str:
         bias = "" if self.selection_bias is None else ", selection_bias=True"
@@ -149,8 +150,16 @@ def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
 
 def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
     """In at least float32, also under autocast: bfloat16 logits tie often, and ties skew the load."""
-    wide = wide_dtype(x.dtype)
-    if not torch._C._is_any_autocast_enabled():
+    wide = at_least_float32(x.dtype)
+    if not any_autocast_enabled():
         return F.linear(x.to(wide), weight.to(wide))
     with torch.autocast(x.device.type, enabled=False):
         return F.linear(x.to(wide), weight.to(wide))
+
+
+class TopKRouter(Router):
+    """p = softmax(W·x). Each token takes its `top_k` likeliest experts, with their p as gates."""
+
+    @property
+    def rule(self) -> str:  # type: ignore[override]
+        return "softmax_top_k_renormalized" if self.renormalize else "softmax_top_k"

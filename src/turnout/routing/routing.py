@@ -6,6 +6,8 @@ import torch
 from jaxtyping import Bool, Float, Int64
 from torch import Tensor
 
+from turnout._torch_internals import assert_on_device
+
 NO_EXPERT = -1
 
 
@@ -89,7 +91,7 @@ def check_expert_range(experts: Tensor, num_experts: int) -> None:
     """Raise for a number that names no expert. Where reading it would stall, assert on the device."""
     wrong = (experts < NO_EXPERT) | (experts >= num_experts)
     if torch.compiler.is_compiling() or not experts.is_cpu:
-        torch._assert_async(~wrong.any(), "an expert number is out of range")
+        assert_on_device(~wrong.any(), "an expert number is out of range")
     elif wrong.any():
         raise ValueError(
             f"expert number {int(experts[wrong][0])} is out of range: "

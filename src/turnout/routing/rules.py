@@ -3,10 +3,9 @@
 from turnout.routing.expert_choice import ExpertChoiceRouter
 from turnout.routing.gshard import GShardRouter
 from turnout.routing.noisy_top_k import NoisyTopKRouter
-from turnout.routing.router import Router
+from turnout.routing.router import Router, TopKRouter
 from turnout.routing.sigmoid import SigmoidRouter
 from turnout.routing.switch import SwitchRouter
-from turnout.routing.top_k import TopKRouter
 
 ROUTERS: dict[str, type[Router]] = {
     "top_k": TopKRouter,

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from turnout._sizes import check_sizes
+from turnout.routing.reductions import best_experts
 from turnout.routing.router import Router, RouterOptions
-from turnout.routing.selection import best_experts
 
 
 class SigmoidRouter(Router):

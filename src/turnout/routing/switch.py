@@ -5,7 +5,7 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from turnout.formats.wide import widened
+from turnout.formats.precision import upcast
 from turnout.routing.router import Router, RouterOptions
 
 
@@ -36,6 +36,6 @@ class SwitchRouter(Router):
 
     def project(self, x: Tensor) -> Tensor:
         if self.training and self.jitter:
-            x = widened(x)  # bfloat16 has only four values so near 1
+            x = upcast(x)  # bfloat16 has only four values so near 1
             x = x * (1 - self.jitter + 2 * self.jitter * torch.rand_like(x))
         return super().project(x)

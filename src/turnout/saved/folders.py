@@ -6,8 +6,9 @@ have a name that transformers does not look for, so that it cannot load them as 
 
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +16,13 @@ from torch import Tensor, nn
 from turnout._folder import Folder
 from turnout._validation import FormatNumber, Settings, read_json
 from turnout._version import __version__
+from turnout.data.tokenizers import SavedTokenizer, restore_tokenizer
 from turnout.model.config import DecoderConfig
-from turnout.model.running import dropping_nothing, embedding_of, logit_error
-from turnout.saved.families import DecoderFamily, Family, TransformersFamily
-from turnout.saved.models import Loading, SavedModel
-from turnout.saved.tokenizers import SavedTokenizer, restore_tokenizer
+from turnout.model.running import language_model, logit_error, use_kernels
+from turnout.saved.decoder import SavedDecoder
+from turnout.saved.models import Exported, Loading, SavedModel
 from turnout.saved.weights import read_weights, write_weights
 from turnout.surgery.changes import Changes, expert_shapes
-from turnout.surgery.quantizing import on_kernels
-from turnout.surgery.tensors import put, saved_tensors
 
 _PROBE_TOKENS, _LARGEST_ERROR = 64, 1e-3  # the same kernels run both, so it is nearly always 0
 
@@ -40,22 +39,22 @@ class Description(Settings):
 
 
 def open_folder(name: str, loading: Loading) -> SavedModel:
-    """A folder or a Hugging Face name. It may be a PEFT adapter."""
+    """Open a folder or a Hugging Face name. It may be a PEFT adapter."""
     description = _description(name)
     if description and description.decoder:
         tokenizer, dtype = restore_tokenizer(description.tokenizer), getattr(torch, description.dtype)
-        return _described(
-            name, name, DecoderFamily(description.decoder, tokenizer, dtype), loading, description
+        config, weights = description.decoder, _weights(name, description)
+        return SavedDecoder(
+            name=name, loading=loading, config=config, tokenizer=tokenizer, dtype=dtype, **weights
         )
-    from turnout.hf.loading import Pretrained
+    saved = open_transformers(name, replace(loading, activations=None))
+    description = _description(saved.base)
+    return saved.changed(loading=loading, **_weights(saved.base, description) if description else {})
 
-    pretrained = Pretrained.open(
-        name, trust_remote_code=loading.trust_remote_code, needs_head=loading.needs_head
-    )
-    family = TransformersFamily(pretrained)
-    if description := _description(base := pretrained.base):
-        return _described(name, base, family, loading, description)
-    return SavedModel(name, family, loading)
+
+def open_transformers(name: str, loading: Loading) -> Any:
+    """transformers is optional, and takes seconds to import."""
+    return import_module("turnout.saved.transformers").SavedTransformersModel.open(name, loading)
 
 
 def _description(name: str) -> Description | None:
@@ -68,26 +67,35 @@ def _description(name: str) -> Description | None:
     return read_json(Description, description) if description.is_file() else None
 
 
-def _described(
-    name: str, base: str, family: Family, loading: Loading, description: Description
-) -> SavedModel:
-    folder = Folder(Path(base))
+def _weights(name: str, description: Description) -> dict[str, Any]:
+    """The fields of a `SavedModel` that lead to the weights in Turnout's own file."""
+    folder = Folder(Path(name))
     if not (weights := folder.weights).is_file():
         raise FileNotFoundError(
-            f"{base} holds {folder.description.name}, but not the weights in {weights.name}"
+            f"{name} holds {folder.description.name}, but not the weights in {weights.name}"
         )
-    return SavedModel(name, family, loading, description.changes, partial(read_weights, weights))
+    return {"changes": description.changes, "read": partial(read_weights, weights)}
 
 
-def simplest(family: Family, model: nn.Module) -> tuple[Family, Changes]:
-    """The family takes the layers' shape into its config, if they all have one and it can."""
+def simplest(source: SavedModel, model: nn.Module) -> tuple[SavedModel, Changes]:
+    """Find the config that describes most of a changed model, and the changes that are left."""
     if len(shapes := set(expert_shapes(model).values())) == 1:
-        (shape,), (own, *_) = shapes, expert_shapes(family.skeleton()).values()
-        candidate = family.resized(shape)
-        is_comparable = shape != own and shape.top_k == own.top_k  # k may decide how a router is built
-        if is_comparable and _shapes(skeleton := candidate.skeleton()) == _shapes(model):
-            return candidate, Changes.between(skeleton, model)
-    return family, Changes.between(family.skeleton(), model)
+        (shape,), (before, *_) = shapes, expert_shapes(source.structure).values()
+        candidate = source.resized(shape)
+        is_comparable = shape != before and shape.top_k == before.top_k  # k may decide how a router is built
+        if is_comparable and _shapes(candidate.structure) == _shapes(model):
+            source = candidate
+    return source, Changes.between(source.structure, model)
+
+
+def export(saved: SavedModel, out: Path) -> Exported:
+    """Write a folder that stock transformers loads, or say why that cannot be done."""
+    if simplest(saved, saved.meta_model())[1]:
+        reason = (
+            "it is quantised" if saved.changes.quantized else "no config describes the sizes of its layers"
+        )
+        raise ValueError(f"transformers cannot load {saved.name}, because {reason}: use turnout.load")
+    return saved.export(out)
 
 
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:
@@ -101,20 +109,15 @@ def save_checked(
 
     Without `for_transformers` the weights always go into Turnout's own file.
     """
-    _save(folder, source.family, model, for_transformers)
+    _save(folder, source, model, for_transformers)
     in_one_file = Folder(folder).weights.exists()
     loading = replace(
         source.loading, dtype="auto", device_map=None if in_one_file else source.loading.device_map
     )
     saved = open_folder(str(folder), loading)
-    if in_one_file:
-        reloaded = saved.load()
-    else:
-        reloaded = cast(TransformersFamily, saved.family).stock(
-            loading.chosen_device, loading.device_map, probe
-        )
+    reloaded = saved.load() if in_one_file else saved.load_stock(probe)
     for one in (model, reloaded):
-        dropping_nothing(on_kernels(one))
+        language_model(use_kernels(one)).drop_nothing()
     if not (error := logit_error(reloaded, model, probe[:, :_PROBE_TOKENS])) <= _LARGEST_ERROR:
         raise ValueError(
             f"the saved model's logits differ by {error:.1%} when it is loaded, so nothing was written"
@@ -122,20 +125,11 @@ def save_checked(
     return reloaded
 
 
-def _save(folder: Path, family: Family, model: nn.Module, for_transformers: bool) -> None:
-    (family, changes), dtype = simplest(family, model), embedding_of(model).weight.dtype
-    own: dict[str, object] = {}
-    if isinstance(family, DecoderFamily):
-        own = {"decoder": family.config, "tokenizer": family.tokenizer.saved}
-    elif isinstance(family, TransformersFamily):
-        if for_transformers and not changes:
-            stock, state = family.skeleton(dtype), model.state_dict()
-            for names, _ in saved_tensors(stock):
-                put(stock, names, state[names[0]])
-            family.pretrained.save_weights(folder, stock)
-            family.save(folder, dtype)
-            return
-        family.save(folder, dtype)
+def _save(folder: Path, source: SavedModel, model: nn.Module, for_transformers: bool) -> None:
+    (source, changes), dtype = simplest(source, model), language_model(model).embedding.weight.dtype
+    if for_transformers and not changes and source.save_stock(folder, model):
+        return
+    own = source.save_config(folder, dtype)
     write_weights(Folder(folder).weights, model)
     description = Description.model_validate(
         {"dtype": str(dtype).removeprefix("torch."), "changes": changes, **own}

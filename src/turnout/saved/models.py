@@ -1,33 +1,39 @@
-"""`SavedModel`: a model that has been opened, and whose weights have not yet been read."""
+"""`SavedModel`: one interface to a model on disk, whatever its origin. Opening one reads no weights."""
 
-import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, ClassVar, NamedTuple, Self, get_args
 
 import torch
-from torch import nn
+from jaxtyping import Bool, Int64
+from torch import Tensor, nn
 
+from turnout.data.tokenizers import Tokenizer
 from turnout.formats.layouts import Activations, check_activations
+from turnout.model.running import use_kernels
 from turnout.observe.layers import has_moe_layers
 from turnout.saved.devices import resolve_device
-from turnout.saved.families import Family, TransformersFamily
-from turnout.saved.offloading import MappedFile, Offload, run_experts_on_cpu, stacked_names
-from turnout.surgery.changes import Changes
-from turnout.surgery.experts import expert_layers
-from turnout.surgery.quantizing import on_kernels, set_activations, unsavable_by_transformers
-from turnout.surgery.tensors import put
+from turnout.saved.offloading import Offload
+from turnout.surgery.changes import Changes, ExpertShape
+from turnout.surgery.quantize import set_activations, unsavable_by_transformers
+
+# Fills a model on the meta device with the weights of one of Turnout's own files.
+Reader = Callable[[nn.Module, torch.device, Offload | None], None]
 
 
 @dataclass(frozen=True)
 class Loading:
+    """Where and in which dtype to load a model."""
+
     device: str | torch.device = "auto"
     dtype: str | torch.dtype = "auto"
     device_map: str | None = None
     trust_remote_code: bool = False
     offload: Offload | None = None
-    needs_head: bool = True
+    needs_head: bool = True  # an audit does without the output head, which comes after all routing
     activations: Activations | None = None  # None for the default of the weights' format
 
     def __post_init__(self) -> None:
@@ -47,117 +53,157 @@ class Loading:
         return None if self.dtype == "auto" else getattr(torch, self.dtype)
 
 
-Reader = Callable[[nn.Module, torch.device, Offload | None], None]  # it fills a skeleton
+class Exported(NamedTuple):
+    model_type: str
+    relative_error: float  # of the logits, once transformers has loaded it
+    left_out: list[str]
 
 
-@dataclass(frozen=True)
-class SavedModel:
-    """
+@dataclass(frozen=True, kw_only=True)
+class SavedModel(ABC):
+    """A model's config and tokenizer, and the way to its weights. `turnout.loading.open_model` makes one.
+
     Attributes:
-        read: None for transformers' own files, which transformers reads.
-        run: of a run, its step and the coefficients that it was trained with.
-        batch_size: of a run. Under a capacity, the loss depends on it.
+        dtype: that of the saved weights.
+        changes: how pruning and quantising have made it differ from its config.
+        read: None if the weights are in the files of the model's own library.
+        run: if it is a training run, its step and the coefficients that it was trained with.
+        batch_size: that of such a run. Under a capacity limit, the loss depends on it.
     """
 
     name: str
-    family: Family
     loading: Loading
+    config: Any
+    tokenizer: Tokenizer
+    dtype: torch.dtype = torch.float32
     changes: Changes = field(default_factory=Changes)
     read: Reader | None = None
     run: dict[str, Any] = field(default_factory=dict)
     batch_size: int | None = None
+
+    distillation_rate: ClassVar[float]  # the default learning rate of such a student
 
     def __post_init__(self) -> None:
         if self.read and self.loading.device_map:
             raise ValueError(f"--device-map is for transformers' own files, and Turnout wrote {self.name}")
         self.loading.chosen_device  # noqa: B018
         if self.loading.activations is not None:
-            check_activations(
-                self.loading.activations, [form.format for form in self.changes.quantized.values()]
-            )
+            formats = [weight.format for weight in self.changes.quantized.values()]
+            check_activations(self.loading.activations, formats)
 
-    def skeleton(self) -> nn.Module:
-        skeleton = self.family.skeleton(self.loading.chosen_dtype)
-        self.changes.apply(skeleton)
+    @property
+    @abstractmethod
+    def longest_context(self) -> int | None: ...
+
+    @property
+    @abstractmethod
+    def usual_context(self) -> int:
+        """The default of --context."""
+
+    @abstractmethod
+    def build(self, dtype: torch.dtype | None = None) -> nn.Module:
+        """Build what the config describes, without any `changes`. Its parameters are on the meta device."""
+
+    @abstractmethod
+    def resized(self, shape: ExpertShape) -> Self:
+        """Copy it with the config that comes closest to giving every MoE layer this shape."""
+
+    @abstractmethod
+    def upcycled(self, num_experts: int, top_k: int, split: int) -> Self:
+        """Copy it with the config of an MoE whose experts each have 1 / `split` of the dense FFN."""
+
+    @abstractmethod
+    def route(
+        self, model: nn.Module, tokens: Int64[Tensor, "batch length"], mask: Bool[Tensor, "batch length"]
+    ) -> float | None:
+        """Run every MoE layer of the loaded model. Return any load-balancing loss that it reports."""
+
+    @abstractmethod
+    def save_config(self, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
+        """Write any files of the config and tokenizer. Return what turnout.json must hold in their place."""
+
+    @abstractmethod
+    def export(self, out: Path) -> Exported:
+        """Write a folder that stock transformers loads. The config must describe the whole model."""
+
+    @abstractmethod
+    def run_settings(self) -> dict[str, dict[str, Any]]:
+        """The sections of a run's config with which `train --init-from` starts."""
+
+    def save_stock(self, folder: Path, model: nn.Module) -> bool:
+        """Save a model that the config describes in its library's own files, and say whether it has such."""
+        return False
+
+    def load_stock(self, probe: Int64[Tensor, "batch length"]) -> nn.Module:
+        """Load what `save_stock` wrote as its library alone would, and check that this can run it."""
+        raise NotImplementedError
+
+    @property
+    def loss_settings(self) -> dict[str, Any]:
+        """What a record should say about the load-balancing loss with which the model was trained."""
+        return self.run
+
+    @property
+    def masks_padding(self) -> bool:
+        """Whether all that `route` reports leaves padding out."""
+        return True
+
+    @cached_property
+    def structure(self) -> nn.Module:
+        """One shared result of `build`, to look at and never to change."""
+        return self.build()
+
+    def changed(self, **fields: Any) -> Self:
+        """Copy it with other fields than the config, so that `structure` need not be built again."""
+        copy = replace(self, **fields)
+        vars(copy)["structure"] = self.structure
+        return copy
+
+    def meta_model(self) -> nn.Module:
+        """Build the model as it will load, on the meta device."""
+        self.changes.apply(model := self.build(self.loading.chosen_dtype))
         if self.loading.activations is not None:
-            set_activations(skeleton, self.loading.activations)
-        return skeleton
-
-    def check_sparse(self) -> None:
-        if not has_moe_layers(self.family.skeleton()):
-            kind = f"{self.family.config.model_type} " if isinstance(self.family, TransformersFamily) else ""
-            raise ValueError(f"{self.name} is a dense {kind}model: it has no MoE layers")
-
-    def check_wide(self) -> None:
-        if self.changes.quantized:
-            raise ValueError(
-                f"{self.name} is quantised, so its weights cannot change: start from the wide model"
-            )
-
-    def check_causal(self) -> None:
-        if isinstance(self.family, TransformersFamily) and not self.family.pretrained.is_causal:
-            kind = self.family.config.model_type
-            raise ValueError(f"{self.name} does not continue text: this {kind} is no causal language model")
+            set_activations(model, self.loading.activations)
+        return model
 
     def load(self) -> nn.Module:
-        """In evaluation mode."""
-        model = self._load()
-        if hasattr(model, "peft_config") and not (self.changes.quantized or self.loading.offload):
-            _merge_into_experts(model)
-        return model
-
-    def _load(self) -> nn.Module:
-        device, offload, family = self.loading.chosen_device, self.loading.offload, self.family
-        if offload:
+        """Load the model, in evaluation mode."""
+        assert self.read
+        if self.loading.offload:
             self.check_sparse()
-        if self.read:
-            self.read(model := self.skeleton(), device, offload)
-        else:
-            assert isinstance(family, TransformersFamily)
-            if offload:
-                model = self._load_offloaded(family)
-            else:
-                model = family.pretrained.load(device, self.loading.chosen_dtype, self.loading.device_map)
-        if self.changes or offload or (isinstance(family, TransformersFamily) and _is_on_cpu(model)):
-            on_kernels(unsavable_by_transformers(model) if self.changes else model)
-        return (family.pretrained.adapted(model) if isinstance(family, TransformersFamily) else model).eval()
+        self.read(model := self.meta_model(), self.loading.chosen_device, self.loading.offload)
+        if self.changes or self.loading.offload:
+            use_kernels(unsavable_by_transformers(model) if self.changes else model)
+        return model.eval()
 
     def load_for_changing(self) -> nn.Module:
-        """With any adapter merged in."""
-        model: Any = self._load()
-        if any(parameter.is_meta for parameter in model.parameters()):
-            raise ValueError(f"--device-map left part of {self.name} on disk, where it cannot be changed")
-        if hasattr(model, "peft_config"):
-            self.check_wide()
-        return model.merge_and_unload().requires_grad_() if hasattr(model, "peft_config") else model
+        """Load the model with any adapter merged in, and all its weights in memory."""
+        return self.load()
 
-    def _load_offloaded(self, family: TransformersFamily) -> nn.Module:
-        """Experts that transformers must convert get a file of their own. It lasts while it is mapped."""
-        from huggingface_hub import cached_assets_path  # the system's temporary folder may be memory
-
-        skeleton, loading = family.skeleton(), self.loading
-        banks = [f"{layer.name}.experts" for layer in expert_layers(skeleton)]
-        with tempfile.TemporaryDirectory(dir=cached_assets_path("turnout")) as scratch:
-            model, places = family.pretrained.load_without(
-                banks, Path(scratch), loading.chosen_device, loading.chosen_dtype
+    def check_context(self, context: int) -> None:
+        if self.longest_context and context > self.longest_context:
+            raise ValueError(
+                f"--context is {context:,}, but {self.name} takes at most {self.longest_context:,}"
             )
-            files = {path: MappedFile(path) for path, _ in set(places.values())}
-        on_disk = stacked_names(skeleton) if loading.offload == "disk" else []
-        for name, (path, key) in places.items():
-            tensor = files[path].tensor(key)
-            put(model, [name], tensor if name in on_disk else tensor.clone())
-        run_experts_on_cpu(model, {name: files[places[name][0]] for name in on_disk})
-        return model
+        if context <= (opening := len(self.tokenizer.opening)):
+            raise ValueError(f"--context must be more than {opening}, the tokens that open a sequence")
+
+    def check_sparse(self) -> None:
+        if not has_moe_layers(self.structure):
+            kind = f"{getattr(self.config, 'model_type', '')} model".lstrip()
+            raise ValueError(f"{self.name} is a dense {kind}: it has no MoE layers")
+
+    def check_unquantized(self) -> None:
+        if self.changes.quantized:
+            raise ValueError(
+                f"{self.name} is quantised, so its weights cannot change: start from the unquantised model"
+            )
+
+    def check_causal(self) -> None:  # noqa: B027
+        """Raise unless it is a causal language model."""
 
 
-def _merge_into_experts(adapted: nn.Module) -> None:
-    """PEFT would build the same sums of all experts in every pass, which takes seconds for each token."""
-    from peft.tuners.lora import ParamWrapper
-
-    for wrapper in adapted.modules():
-        if isinstance(wrapper, ParamWrapper) and not wrapper.get_param().is_meta:
-            wrapper.merge()
-
-
-def _is_on_cpu(model: nn.Module) -> bool:
-    return all(parameter.is_cpu for parameter in model.parameters())
+def slice_width(width: int, split: int) -> int:
+    if width % split:
+        raise ValueError(f"--split {split} does not divide the FFN's {width} hidden units")
+    return width // split

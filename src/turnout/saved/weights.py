@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from turnout._files import open_tensors
 from turnout.formats.quantized import QuantizedTensor
+from turnout.model.tensors import put, saved_tensors
 from turnout.saved.offloading import MappedFile, Offload, run_experts_on_cpu, stacked_names
-from turnout.surgery.tensors import put, saved_tensors
 
 
 def write_weights(path: Path, model: nn.Module) -> None:

@@ -7,10 +7,10 @@ from torch import nn
 from turnout._validation import Settings
 from turnout.formats.layouts import WeightFormat
 from turnout.formats.quantized import QuantizedTensor, unfilled
+from turnout.model.tensors import put, saved_tensors
 from turnout.observe.layers import has_moe_layers
 from turnout.surgery.experts import ExpertLayer, expert_layers
 from turnout.surgery.mixers import is_removed, mixer_layers
-from turnout.surgery.tensors import put, saved_tensors
 
 
 class ExpertShape(Settings):

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import chain
-from typing import Any
 
 import torch
 from jaxtyping import Int64
 from torch import Tensor, nn
 
 from turnout.layer.experts import ExpertBank
-from turnout.model.decoder import Decoder
+from turnout.model.running import language_model
+from turnout.model.tensors import copied, put
 from turnout.observe.banks import Bank
 from turnout.observe.layers import find_layers
-from turnout.surgery.tensors import copied, put
 
 Templates = Callable[[int, int], nn.Module]  # the model's skeleton, for a number of experts and a k
 
@@ -130,7 +129,7 @@ def _is_setting(name: str, value: object) -> bool:
 
 
 def expert_layers(model: nn.Module) -> list[ExpertLayer]:
-    templates = cache(lambda count, top_k: _skeleton(model, count, top_k))
+    templates = cache(partial(_meta_model, model))
     layers = []
     for found in find_layers(model):
         name = next(name for name, module in model.named_modules() if module is found.module)
@@ -147,12 +146,6 @@ def bank_of(module: nn.Module) -> Bank:
     return bank_of(module)
 
 
-def _skeleton(model: Any, num_experts: int, top_k: int) -> nn.Module:
+def _meta_model(model: nn.Module, num_experts: int, top_k: int) -> nn.Module:
     with torch.device("meta"):
-        if isinstance(model, Decoder):
-            config = model.config.model_copy(update={"num_experts": num_experts, "top_k": top_k})
-            return Decoder(config, model.head.out_features)
-        from turnout.hf.configs import resized
-
-        config = resized(model.config, num_experts=num_experts, top_k=top_k)
-        return type(model)._from_config(config, experts_implementation="turnout")
+        return language_model(model).rebuilt(num_experts, top_k)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int64
 from torch import Tensor, nn
 
-from turnout.model.decoder import Decoder
 from turnout.model.mixer import Mixer, NoMixer
-from turnout.surgery.tensors import copied, put
+from turnout.model.running import language_model
+from turnout.model.tensors import copied, put
 
 
 class _MambaNames(NamedTuple):
@@ -117,22 +117,5 @@ def mixer_layers(model: nn.Module) -> list[MixerLayer]:
     mambas = [name for name, module in modules.items() if _mamba_names(module)]
     if not mambas and not any(map(is_removed, modules.values())):
         return []
-    if isinstance(model, Decoder):
-        own = ((name, module) for name, module in modules.items() if isinstance(module, Mixer))
-        return [
-            MixerLayer(name, module, index if index < len(model.blocks) else None, is_removable=True)
-            for index, (name, module) in enumerate(own)
-            if not is_removed(module)
-        ]
-    attentions = [
-        name
-        for name, module in modules.items()
-        if type(module).__name__.endswith("Attention") and hasattr(module, "layer_idx")
-    ]
-    # transformers' cache asks the first or the last layer of each kind how much text it has seen.
-    inner = {*mambas[1:-1], *attentions[1:-1]}
-    return [
-        MixerLayer(name, module, vars(module)["layer_idx"], name in inner)
-        for name, module in modules.items()
-        if name in mambas or name in attentions
-    ]
+    mixers = language_model(model).hybrid_mixers(mambas)
+    return [MixerLayer(name, modules[name], index, is_removable) for name, index, is_removable in mixers]

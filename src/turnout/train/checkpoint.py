@@ -1,7 +1,8 @@
 """A run's state: its tensors as `turnout.parallel.save` writes them, and the rest as JSON in that file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import NonNegativeInt
@@ -11,16 +12,19 @@ from turnout._files import shard_folders
 from turnout._folder import Folder
 from turnout._validation import FormatNumber, Settings, reading
 from turnout._version import __version__
+from turnout.data.tokenizers import SavedTokenizer, restore_tokenizer
+from turnout.model.config import DecoderConfig
+from turnout.model.running import language_model
+from turnout.model.tensors import materialized
 from turnout.parallel.checkpoint import load, save
 from turnout.parallel.storage import Stored
-from turnout.saved.families import DecoderFamily, Family, TransformersFamily
+from turnout.saved.decoder import SavedDecoder
+from turnout.saved.folders import open_transformers
 from turnout.saved.models import Loading, SavedModel
 from turnout.saved.offloading import Offload
-from turnout.saved.tokenizers import SavedTokenizer, restore_tokenizer
 from turnout.saved.weights import read_weights
 from turnout.surgery.changes import Changes
-from turnout.surgery.tensors import materialized
-from turnout.train.config import PretrainedSettings, RunConfig
+from turnout.train.config import RunConfig
 from turnout.train.folder import STATE_KEY
 
 
@@ -58,21 +62,22 @@ class Checkpoint:
             return cls(path, RunState.model_validate_json(metadata[STATE_KEY]))
 
     def saved_model(self, name: str, loading: Loading) -> SavedModel:
-        state, family = self.state, self.family(loading.trust_remote_code)
-        weights = state.config.balance.model_dump(include={"coefficient", "z_coefficient"})
-        run, batch_size = {"step": state.step} | weights, state.config.training.batch_size
-        return SavedModel(name, family, loading, state.changes, self._read, run, batch_size)
-
-    def family(self, trust_remote_code: bool = False) -> Family:
-        if not isinstance(config := self.state.config.model, PretrainedSettings):
-            return DecoderFamily(config, restore_tokenizer(self.state.tokenizer))
-        from turnout.hf.loading import Pretrained
-
+        state, config = self.state, self.state.config
+        fields: dict[str, Any] = {
+            "name": name,
+            "loading": loading,
+            "changes": state.changes,
+            "read": self._read,
+            "run": {"step": state.step} | config.balance.model_dump(include={"coefficient", "z_coefficient"}),
+            "batch_size": config.training.batch_size,
+        }
+        if isinstance(config.model, DecoderConfig):
+            return SavedDecoder(config=config.model, tokenizer=restore_tokenizer(state.tokenizer), **fields)
         if not (folder := Folder(self.path.parent).transformers).is_dir():
             raise FileNotFoundError(
                 f"{self.path} needs the folder {folder.name} beside it, which holds its config"
             )
-        return TransformersFamily(Pretrained.open(str(folder), trust_remote_code=trust_remote_code))
+        return open_transformers(str(folder), replace(loading, activations=None)).changed(**fields)
 
     def _read(self, skeleton: nn.Module, device: torch.device, offload: Offload | None) -> None:
         if not offload:
@@ -88,8 +93,6 @@ class Checkpoint:
         load(self.path, model, optimizer)
         for name, parameter in model.named_parameters() if self.state.step else ():
             # Text does not reach every part of every transformers model, and such parts have no state.
-            is_idle = parameter not in optimizer.state and isinstance(
-                self.state.config.model, PretrainedSettings
-            )
+            is_idle = parameter not in optimizer.state and not language_model(model).has_turnout_layers
             if not is_idle and optimizer.state.get(parameter, {}).keys() != {"step", "exp_avg", "exp_avg_sq"}:
                 raise ValueError(f"{self.path} is damaged: it lacks optimiser state for {name}")

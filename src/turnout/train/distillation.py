@@ -12,17 +12,17 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from turnout.balance.balancer import Balancer
+from turnout.data.windows import TrainingWindows
 from turnout.formats.quantized import QuantizedTensor
-from turnout.model.decoder import Decoder
-from turnout.model.running import continued, device_of, embedding_of, logits_of
+from turnout.model.generate import TokenChooser
+from turnout.model.running import device_of, generate, language_model, logits_of
+from turnout.model.tensors import put, saved_tensors
 from turnout.observe.layers import has_moe_layers
 from turnout.observe.watching import watch
 from turnout.saved.devices import check_fits
-from turnout.saved.families import DecoderFamily, Family
+from turnout.saved.models import SavedModel
 from turnout.surgery.experts import expert_layers
-from turnout.surgery.tensors import put, saved_tensors
 from turnout.train.config import TrainingConfig
-from turnout.train.corpus import TrainingWindows
 
 Divergence = Literal["reverse", "forward"]
 _BETAS, _CLIP_NORM = (0.8, 0.95), 1.0
@@ -102,13 +102,8 @@ def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillatio
             for lesson in lessons:
                 tokens = lesson.windows.batch((step - 1) * rows, rows)[:, :-1].to(device_of(student))
                 if prompt := settings.prompt_tokens:
-                    sampled = continued(
-                        student,
-                        tokens[:, :prompt],
-                        settings.context - prompt,
-                        generator,
-                        vocabulary=settings.vocabulary,
-                    )
+                    chooser = TokenChooser(generator, vocabulary=settings.vocabulary)
+                    sampled = generate(student, tokens[:, :prompt], settings.context - prompt, chooser)
                     tokens = torch.cat([tokens[:, :prompt], sampled], 1)
                 loss += _backward(student, tokens, lesson.teachers, balancer, settings, 1 / len(lessons))
             if not math.isfinite(loss + float(nn.utils.clip_grad_norm_(parameters, _CLIP_NORM))):
@@ -124,7 +119,7 @@ def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillatio
 
 def _groups(student: nn.Module, parameters: list[Tensor], rate: float) -> Iterator[dict[str, Any]]:
     """A step moves a matrix's output by its rate times its inputs. A gain or an embedding has only one."""
-    embedding = embedding_of(student).weight
+    embedding = language_model(student).embedding.weight
     share = min(rate * embedding.shape[1], _LARGEST_SHARE)
     for one in parameters:
         has_one_input = one.dim() == 1 or one is embedding
@@ -153,10 +148,10 @@ def _backward(
     return float(loss.detach())
 
 
-def usual_learning_rate(student: Family, given: float | None) -> float:
+def usual_learning_rate(student: SavedModel, given: float | None) -> float:
     if given is not None and not 0 < given < math.inf:
         raise ValueError(f"--learning-rate must be a finite number above 0, got {given}")
-    return given or (1e-3 if isinstance(student, DecoderFamily) else 5e-6)
+    return given or student.distillation_rate
 
 
 def check_memory(student: nn.Module, device: torch.device, settings: Distillation) -> None:
@@ -181,7 +176,11 @@ def _trainable(student: nn.Module, settings: Distillation) -> Iterator[list[Tens
     """Copies in float32, which are rounded back at the end."""
     frozen, parameters = _frozen(student, settings.freeze_experts), list[Tensor]()
     # transformers' experts cast their input, so frozen ones need no wide copy.
-    left = _of_experts(student) if settings.freeze_experts and not isinstance(student, Decoder) else set()
+    left = (
+        _of_experts(student)
+        if settings.freeze_experts and not language_model(student).has_turnout_layers
+        else set()
+    )
     originals = [(names, one) for names, one in saved_tensors(student) if isinstance(one, nn.Parameter)]
     for names, one in originals:
         put(student, names, one.detach() if one in left else one.detach().to(torch.float32, copy=True))

@@ -12,23 +12,21 @@ import torch
 from torch import nn
 
 from turnout._files import nearest_folder, write_text
+from turnout.data.corpus import Corpus
+from turnout.data.text import absolute, find_domains
+from turnout.data.tokenizers import Tokenizer
+from turnout.model.running import language_model, use_kernels
+from turnout.model.sizes import active_parameters, parameters
+from turnout.model.tensors import materialized
 from turnout.parallel import initialize
 from turnout.saved.devices import check_fits
-from turnout.saved.families import Family, TransformersFamily
-from turnout.saved.models import SavedModel
-from turnout.saved.tokenizers import Tokenizer
-from turnout.surgery.changes import Changes
-from turnout.surgery.quantizing import on_kernels
-from turnout.surgery.sizes import active_parameters, parameters
-from turnout.surgery.tensors import materialized
+from turnout.saved.models import Loading, SavedModel
 from turnout.train.checkpoint import Checkpoint, RunState, save_checkpoint
 from turnout.train.config import Overrides, PretrainedSettings, RunConfig, new_config, resumed_config
-from turnout.train.corpus import Corpus
 from turnout.train.folder import RunFolder
+from turnout.train.init_from import fill, model_to_train, settings_from
 from turnout.train.job import Job, Spread, joined
 from turnout.train.metrics import StepMetrics
-from turnout.train.origins import family_of, fill, settings_from
-from turnout.train.text import absolute, find_domains
 from turnout.train.trainer import Trainer
 
 
@@ -131,13 +129,12 @@ def new_run(
     with joined(config, spread) as job, ExitStack() as stack:
         with job.ranks.together():
             folder.check_free(overwrite=overwrite)
-            family = family_of(config, origin, trust_remote_code)
-            changes = origin.changes if origin else Changes()
-            _check_memory(config, family, job)
-            corpus = _read_corpus(texts, family.tokenizer, folder)
+            source = model_to_train(config, origin, trust_remote_code)
+            _check_memory(config, source, job)
+            corpus = _read_corpus(texts, source.tokenizer, folder)
         if len(set(job.ranks.gather(corpus.fingerprint))) > 1:
             raise ValueError("the ranks read different texts: every machine needs the same files")
-        model = _skeleton(family, changes, job)
+        model = _meta_model(source, job)
         if origin:
             fill(model, origin, job.device)
         job.spread_experts(model, config)
@@ -150,8 +147,8 @@ def new_run(
             config=config,
             text_uris=_uris(texts),
             text_fingerprint=corpus.fingerprint,
-            tokenizer=family.tokenizer.saved,
-            changes=changes,
+            tokenizer=source.tokenizer.saved,
+            changes=source.changes,
         )
         run = Run(folder, state, stack.enter_context(closing(Trainer(model, config, corpus))), job)
         with job.ranks.together():
@@ -159,9 +156,8 @@ def new_run(
                 stack.enter_context(folder.locked())
                 folder.check_free(overwrite=overwrite)  # another run may have come in the meantime
                 folder.clear()
-                if isinstance(family, TransformersFamily):
-                    stack.callback(folder.clear_if_unsaved)
-                    family.save(folder.transformers, torch.float32)
+                stack.callback(folder.clear_if_unsaved)
+                source.save_config(folder.transformers, torch.float32)
         run.save()
         yield run
 
@@ -190,11 +186,14 @@ def resumed_run(
                 raise ValueError(
                     f"the run has taken {state.step} steps already: --steps must be more than that"
                 )
-            family, texts = checkpoint.family(trust_remote_code), texts or _saved_texts(state)
-            corpus = _read_corpus(texts, family.tokenizer, folder)
+            source = checkpoint.saved_model(
+                str(folder.path), Loading("cpu", trust_remote_code=trust_remote_code)
+            )
+            texts = texts or _saved_texts(state)
+            corpus = _read_corpus(texts, source.tokenizer, folder)
             if corpus.fingerprint != state.text_fingerprint:
                 raise ValueError("cannot resume: the text differs from the one that this run began with")
-        model = materialized(job.spread_experts(_skeleton(family, state.changes, job), config), job.device)
+        model = materialized(job.spread_experts(_meta_model(source, job), config), job.device)
         job.place_experts(model)
         trainer = stack.enter_context(closing(Trainer(model, config, corpus)))
         checkpoint.restore(model, trainer.optimizer)
@@ -205,10 +204,10 @@ def resumed_run(
         yield run
 
 
-def _skeleton(family: Family, changes: Changes, job: Job) -> nn.Module:
-    changes.apply(model := family.skeleton(torch.float32))
-    is_pretrained = isinstance(family, TransformersFamily)
-    return on_kernels(model) if is_pretrained and (changes or job.device.type == "cpu") else model
+def _meta_model(source: SavedModel, job: Job) -> nn.Module:
+    source.changes.apply(model := source.build(torch.float32))
+    is_foreign = not language_model(model).has_turnout_layers
+    return use_kernels(model) if is_foreign and (source.changes or job.device.type == "cpu") else model
 
 
 def _uris(texts: Sequence[Path]) -> list[str]:
@@ -226,11 +225,11 @@ def _read_corpus(texts: Sequence[Path], tokenizer: Tokenizer, folder: RunFolder)
     return Corpus.build(find_domains(texts), tokenizer, nearest_folder(folder.path))
 
 
-def _check_memory(config: RunConfig, family: Family, job: Job) -> None:
+def _check_memory(config: RunConfig, source: SavedModel, job: Job) -> None:
     """A lower bound in float32: weights, gradients and two moments, or one micro-batch's activations."""
-    model, device, vocabulary = config.model, job.device, family.tokenizer.vocabulary
+    model, device, vocabulary = config.model, job.device, source.tokenizer.vocabulary
     if isinstance(model, PretrainedSettings):
-        check_fits(16 * (count := parameters(family.skeleton())), device, f"training {count:,} parameters")
+        check_fits(16 * (count := parameters(source.structure)), device, f"training {count:,} parameters")
         return
     count = model.parameters(vocabulary, ranks=job.spread.ranks)
     check_fits(16 * count, device, f"training {count:,} parameters")

@@ -18,19 +18,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from turnout.balance.balancer import Balancer
+from turnout.data.corpus import Corpus
+from turnout.data.perplexity import Evaluation, evaluate
+from turnout.data.windows import TrainingWindows
 from turnout.kernels.backends import choose_backend
 from turnout.layer.experts import ExpertBank
-from turnout.model.decoder import Decoder
 from turnout.model.mtp import NO_TARGET, mtp_targets
-from turnout.model.running import device_of, logits_of
+from turnout.model.running import device_of, language_model, logits_of
 from turnout.observe.watching import watch
 from turnout.parallel import clip_grad_norm_, expert_parameters
 from turnout.parallel.ranks import Ranks
 from turnout.record.record import Record
 from turnout.surgery.experts import expert_layers
 from turnout.train.config import RunConfig
-from turnout.train.corpus import Corpus, TrainingWindows
-from turnout.train.evaluation import Evaluation, evaluate
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,8 @@ class Trainer:
         parts, self._validation = corpus.split()
         self.windows = TrainingWindows(parts, config.model.context, training.seed, corpus.opening)
         self._end_of_document, self._opening = corpus.end_of_document, corpus.opening
-        if isinstance(model, Decoder):
-            model.activation_checkpointing = training.activation_checkpointing
-        elif training.activation_checkpointing:
-            # transformers has renamed it since 5.17.
-            enable = getattr(model, "activation_checkpointing_enable", None)
-            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+        if training.activation_checkpointing:
+            language_model(model).enable_activation_checkpointing()
         for bank in model.modules():
             if isinstance(bank, ExpertBank):
                 bank.product_format = None if training.product_format == "none" else training.product_format
@@ -78,7 +74,9 @@ class Trainer:
     def backend(self) -> str | None:
         """Which of Turnout's runs the experts, if one does."""
         model, training = self.config.model, self.config.training
-        if not model.moe_layers or not (isinstance(self.model, Decoder) or self.device.type == "cpu"):
+        if not model.moe_layers or not (
+            language_model(self.model).has_turnout_layers or self.device.type == "cpu"
+        ):
             return None
         one = torch.empty((), device=self.device, dtype=getattr(torch, training.dtype))
         tokens = training.batch_size * model.context

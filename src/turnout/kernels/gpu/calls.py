@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from turnout.kernels.gpu import linear as products
-from turnout.kernels.gpu.combine import combine
 from turnout.kernels.gpu.hidden import hidden_gradients, hidden_units
+from turnout.kernels.gpu.linear import combine
 from turnout.kernels.gpu.pairs import cut_into_tiles, sort_pairs
 from turnout.routing.routing import NO_EXPERT, check_expert_range
 

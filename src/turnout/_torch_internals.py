@@ -1,0 +1,89 @@
+"""The private names of torch that Turnout uses, and one of accelerate. See tests/test_internals.py."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+assert_on_device = torch._assert_async  # it does not wait for the device
+forward_grad_enabled = torch._C._is_fwd_grad_enabled
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # as under `is_grads_batched`
+next_node_number = torch._C._autograd._get_sequence_nr
+foreach_norm, foreach_multiply_ = torch._foreach_norm, torch._foreach_mul_
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+CONVERTING_COPY = torch.ops.aten._to_copy.default  # what `Tensor.to` dispatches to
+
+COMPILED_MODULE = "_orig_mod"  # the attribute in which torch.compile keeps the module that it wraps
+WRAPPER_ATTRIBUTES = (COMPILED_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether a compiler, a tracer, a dispatch mode or a transform has to see each torch operation."""
+    is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+    return bool(is_traced or torch._C._len_torch_dispatch_stack() or is_transformed())
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_checkpoint() -> bool:
+    """Whether this runs inside a non-reentrant activation checkpoint."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def running_node_number() -> int | None:
+    """In backward, the `next_node_number` at which the running autograd node was made."""
+    node = torch._C._current_autograd_node() if in_backward() else None
+    return None if node is None else node._sequence_nr()
+
+
+def side_effects_in_checkpoints() -> AbstractContextManager[None]:
+    """Let torch.compile accept a layer that publishes its routing from inside an activation checkpoint."""
+    from torch._dynamo import config  # it takes a second to import
+
+    return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def mutates(operation: Any) -> bool:
+    return operation._schema.is_mutable
+
+
+def onednn_has_bfloat16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def hide_from_ddp(model: nn.Module, names: Iterable[str]) -> None:
+    """Make DistributedDataParallel ignore these parameters, also if the model is compiled."""
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ())]
+    ignored += [f"{prefix}{name}" for name in names for prefix in ("", f"{COMPILED_MODULE}.")]
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def collective_device(group: dist.ProcessGroup | None) -> torch.device:
+    """The device on which a process group exchanges Python objects."""
+    return torch.device(dist.distributed_c10d._get_object_coll_device(group))
+
+
+def rebind_hooked_forward(module: nn.Module) -> None:
+    """After a change of class, make accelerate's hook call the new class's `forward`."""
+    if "_old_forward" in vars(module):
+        vars(module)["_old_forward"] = type(module).forward.__get__(module)

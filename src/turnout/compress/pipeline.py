@@ -1,0 +1,244 @@
+"""A compression from start to end: plan, refuse what cannot be, apply, save, reload, compare."""
+
+import shutil
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from turnout._files import exclusively, new_folder, work_folder_of
+from turnout._folder import Folder
+from turnout._progress import Stage
+from turnout.compress.candidates import Freedom
+from turnout.compress.metrics import figures, qualities
+from turnout.compress.outcome import LayerOutcome, Outcome
+from turnout.compress.recipes import Choice, Recipe, even_recipe, sites_for
+from turnout.compress.saliency import Saliency, SaliencyRule
+from turnout.compress.search import Budget, Space
+from turnout.compress.step_cache import StepCache
+from turnout.data.calibration import CalibrationText
+from turnout.formats.layouts import WeightFormat
+from turnout.model.running import device_of, language_model, use_kernels
+from turnout.model.tensors import on_meta
+from turnout.saved.devices import memory_of
+from turnout.saved.folders import save_checked
+from turnout.saved.models import SavedModel
+from turnout.surgery.changes import Changes
+from turnout.surgery.experts import expert_layers
+from turnout.train.distillation import Distillation, check_memory
+
+
+@dataclass(frozen=True)
+class Even:
+    """The same for every layer. The first two are the shares that stay."""
+
+    experts: float = 1
+    width: float = 1
+    format: WeightFormat | None = None
+    dense: WeightFormat | None = None
+
+
+@dataclass(frozen=True)
+class Search:
+    """A limit is a function of what the model has, so that it can be a share of that."""
+
+    limits: Mapping[str, Callable[[int], int]]
+    freedom: Freedom
+    rounds: int = 1
+
+    def budget(self, space: Space) -> Budget:
+        return {kind: limit(getattr(space.size, kind)) for kind, limit in self.limits.items()}
+
+
+@dataclass
+class Compression:
+    """`model` is the child so far. It shares with the parent whatever has not changed."""
+
+    parent: nn.Module
+    steps: StepCache
+    healing: Distillation | None = None
+    unhealed: nn.Module | None = None
+    frontier: list[tuple[int, float]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.model = self.parent
+        self._kept = {layer.name: torch.arange(layer.num_experts) for layer in expert_layers(self.parent)}
+        self._saliencies: dict[str, Saliency] = {}
+
+    def evenly(self, request: Even) -> None:
+        self._follow(even_recipe(self.model, **vars(request)), is_last=True)
+
+    def search(self, request: Search, space: Space) -> None:
+        """`space` is the parent's."""
+        budget = request.budget(space)
+        for rounds_left in range(request.rounds, 0, -1):
+            if self.model is not self.parent:
+                space = Space.of(self.model, request.freedom)
+            scores = self.steps.scores(self.model, space, request.freedom)
+            self.frontier = self.frontier or space.frontier(scores, budget)
+            self._follow(space.on_the_way(scores, budget, rounds_left), is_last=rounds_left == 1)
+
+    def _follow(self, recipe: Recipe, *, is_last: bool) -> None:
+        steps, model, healing = self.steps, self.model, self.healing
+        if not is_last:
+            recipe = {name: choice.model_copy(update={"format": None}) for name, choice in recipe.items()}
+        if not is_last and not any(choice.reshapes for choice in recipe.values()):
+            return
+        calibration = steps.calibration(model, sites_for(model, recipe))
+        self._note(recipe, saliencies := steps.saliencies(model, calibration))
+        shaped = steps.with_layers(model, recipe, saliencies, calibration, quantizes=True)
+        self.model = steps.with_dense(shaped, recipe, calibration)
+        if not healing or not _can_heal(model, recipe, healing):
+            return
+        self.unhealed = self.model
+        if healing.freeze_experts:  # so healing makes up for their rounding too
+            model = steps.healed(shaped, self.parent, healing)
+        else:
+            model = steps.with_layers(model, recipe, saliencies, calibration, quantizes=False)
+            model = steps.healed(model, self.parent, healing)
+            if formats := {name: Choice(format=one.format) for name, one in recipe.items() if one.format}:
+                calibration = steps.calibration(model, sites_for(model, formats))
+                model = steps.with_layers(model, formats, None, calibration, quantizes=True)
+        self.model = steps.with_dense(model, recipe, calibration)
+
+    def _note(self, recipe: Recipe, saliencies: dict[str, Saliency]) -> None:
+        self._saliencies = self._saliencies or saliencies  # the first are in the parent's numbers
+        for layer in expert_layers(self.model):
+            if shape := recipe.get(layer.name, Choice()).shape:
+                kept = saliencies[layer.name].best_experts(self.steps.rule, shape.num_experts, layer.groups)
+                self._kept[layer.name] = self._kept[layer.name][kept]
+
+    def layers(self) -> Iterator[LayerOutcome]:
+        for layer in expert_layers(self.model):
+            saliency = self._saliencies[layer.name]
+            scores = saliency.scores(self.steps.rule).tolist()
+            yield LayerOutcome(
+                name=layer.name,
+                kept=self._kept[layer.name].tolist(),
+                d_hidden=layer.d_hidden,
+                top_k=layer.top_k,
+                format=getattr(layer.bank.w_in, "format", None),
+                parent_experts=len(scores),
+                unseen=saliency.unseen,
+                saliency=[
+                    score if count else None for score, count in zip(scores, saliency.counts, strict=True)
+                ],
+            )
+
+
+def _can_heal(model: nn.Module, recipe: Recipe, healing: Distillation) -> bool:
+    """What is rounded only after healing is nothing that healing could see."""
+    rounded = (recipe.get(layer.name, Choice()).format for layer in expert_layers(model))
+    return any(choice.reshapes for choice in recipe.values()) or (healing.freeze_experts and any(rounded))
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Even | Search
+    rule: SaliencyRule
+    healing: Distillation | None
+    cache_tokens: int
+    memory: int | None
+
+
+def loaded_parent(source: SavedModel) -> nn.Module:
+    language_model(parent := use_kernels(source.load_for_changing())).drop_nothing()
+    return parent.requires_grad_(False)
+
+
+def check_even(model: nn.Module, request: Even, healing: Distillation | None = None) -> None:
+    """A skeleton will do."""
+    recipe = even_recipe(model, **vars(request))
+    if not any(choice != Choice() for choice in recipe.values()):
+        raise ValueError("that would change nothing: every layer keeps all its experts and all their width")
+    if healing and not _can_heal(model, recipe, healing):
+        raise ValueError(
+            "--heal would change nothing: it makes up for pruning, and for rounding frozen experts"
+        )
+    for layer in expert_layers(on_meta(model)):
+        if shape := recipe[layer.name].shape:
+            shape.applied_to(layer)
+
+
+def planned(
+    parent: nn.Module, request: Even | Search, healing: Distillation | None
+) -> Callable[[Compression], None]:
+    """The work to do. What cannot be done is refused before any of it begins."""
+    if isinstance(request, Even):
+        check_even(parent, request, healing)
+        return lambda compression: compression.evenly(request)
+    space = Space.of(parent, request.freedom)
+    space.check(request.budget(space))
+    return lambda compression: compression.search(request, space)
+
+
+def compress(
+    source: SavedModel,
+    samples: CalibrationText,
+    job: Job,
+    out: Path,
+    stage: Stage,
+    report: Callable[[Outcome, Path], None],
+) -> Outcome:
+    """`out` appears only when all has gone well. `report` may add files to it."""
+    parent, is_search = loaded_parent(source), isinstance(job.request, Search)
+    carry_out = planned(parent, job.request, job.healing)
+    if job.healing:
+        check_memory(parent, device_of(parent), job.healing)
+    with _work_folder(out, survives=is_search or bool(job.healing)) as folder:
+        done = Compression(parent, StepCache(folder, samples, job.rule, stage), job.healing)
+        carry_out(done)
+        with new_folder(out) as draft:
+            # transformers' files of a search could pass its budget, by their longer header.
+            child = save_checked(
+                draft, source, done.model, samples.held_out[0], for_transformers=not is_search
+            )
+            models = [parent, child, *filter(None, [done.unhealed])]
+            with stage("Measuring", sum(batch.numel() for batch in samples.held_out)) as advance:
+                before, after, *unhealed = qualities(models, samples.held_out, advance)
+                text = torch.cat([batch.flatten() for batch in samples.held_out])
+                memory = job.memory or memory_of(device_of(parent))
+                before, after = figures(models[:2], [before, after], text, job.cache_tokens, memory)
+            changes, stacked = Changes.between(parent, child), ".experts."
+            outcome = Outcome(
+                parent=source.name,
+                loads_in_transformers=not Folder(draft).weights.exists(),
+                saliency=job.rule,
+                calibration_tokens=sum(batch.numel() for batch in samples.calibration),
+                held_out_tokens=len(text),
+                cache_context=job.cache_tokens,
+                memory=memory,
+                before=before,
+                after=after,
+                unhealed=next(iter(unhealed), None),
+                layers=list(done.layers()),
+                states=changes.states,
+                dense=Counter(one.format for name, one in changes.quantized.items() if stacked not in name),
+                frontier=done.frontier,
+            )
+            outcome.save(draft)
+            report(outcome, draft)
+    return outcome
+
+
+@contextmanager
+def _work_folder(out: Path, *, survives: bool) -> Iterator[Path]:
+    """One that `survives` stays after a failure, for the same command to take up."""
+    with exclusively(folder := work_folder_of(out), f"another compression is writing to {out}"):
+        try:
+            yield folder
+        except BaseException:
+            if survives:
+                warnings.warn(
+                    f"the work so far is in {folder}: the same command resumes, or you can delete it",
+                    stacklevel=1,
+                )
+            else:
+                shutil.rmtree(folder)
+            raise
+        shutil.rmtree(folder)

@@ -1,0 +1,174 @@
+"""`StepCache`: the steps of a compression, whose results are kept on disk so that it can resume."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+from torch import nn
+
+from turnout._files import replacing, write_text
+from turnout._progress import Stage, silently
+from turnout._version import __version__
+from turnout.compress.calibration import Calibration, Sites, calibrate
+from turnout.compress.candidates import Freedom
+from turnout.compress.recipes import (
+    Choice,
+    Recipe,
+    dense_formats,
+    pruned,
+    quantized_layer,
+    quantized_weight,
+    reshaped,
+)
+from turnout.compress.saliency import Saliency, SaliencyRule, saliency_of
+from turnout.compress.search import Space
+from turnout.compress.sensitivity import sites_for_scoring
+from turnout.data.calibration import CalibrationText
+from turnout.data.windows import TrainingWindows
+from turnout.formats.layouts import WeightFormat
+from turnout.formats.quantized import QuantizedTensor, unfilled
+from turnout.model.running import device_of, language_model
+from turnout.model.tensors import copied, put, saved_tensors
+from turnout.saved.weights import read_weights, write_weights
+from turnout.surgery.experts import ExpertLayer, expert_layers
+from turnout.surgery.mixers import mixer_layers
+from turnout.train.distillation import Distillation, Lesson, Teacher, distill
+
+_SAMPLED_VALUES = 1024
+_SALIENCY = TypeAdapter(tuple[list[int], list[float], list[list[float]]])
+
+
+@dataclass
+class StepCache:
+    """A result's name follows from all that it depends on, so nothing stale is ever taken up."""
+
+    folder: Path
+    samples: CalibrationText
+    rule: SaliencyRule = "sum"
+    stage: Stage = silently
+    _calibrations: list[tuple[nn.Module, Sites, Calibration]] = field(default_factory=list)
+
+    def calibration(self, model: nn.Module, sites: Sites) -> Calibration:
+        for known, own, calibration in self._calibrations:
+            if known is model and all(set(some) <= set(all_) for some, all_ in zip(sites, own, strict=True)):
+                return calibration
+        batches = self.samples.calibration
+        with self.stage("Calibrating", sum(batch.numel() for batch in batches)) as advance:
+            calibration = calibrate(model, batches, sites, self._place(model, sites), advance)
+        self._calibrations = [
+            *(one for one in self._calibrations if one[0] is model),
+            (model, sites, calibration),
+        ]
+        return calibration
+
+    def saliencies(self, model: nn.Module, calibration: Calibration) -> dict[str, Saliency]:
+        layers, found = expert_layers(model), {}
+        with self.stage("Ranking the experts", len(layers)) as advance:
+            for number, layer in enumerate(layers):
+                if not (path := calibration.folder / f"saliency-{number}.json").exists():
+                    own = vars(saliency_of(layer, calibration)).values()
+                    write_text(path, _SALIENCY.dump_json(tuple(one.tolist() for one in own)).decode())
+                counts, totals, units = _SALIENCY.validate_json(path.read_bytes())
+                found[layer.name] = Saliency(
+                    torch.tensor(counts), torch.tensor(totals, dtype=torch.float64), torch.tensor(units)
+                )
+                advance(1)
+        return found
+
+    def scores(self, model: nn.Module, space: Space, freedom: Freedom) -> dict[str, list[float]]:
+        """In nats for a token."""
+        calibration = self.calibration(model, sites_for_scoring(model, space.parts))
+        (folder := self._place(model, self.rule, freedom)).mkdir(exist_ok=True)
+        with self.stage("Scoring the candidates", sum(len(part.growth) for part in space.parts)) as advance:
+            scores = space.scores(model, calibration, self.rule, folder, advance)
+        tokens = sum(self.samples.calibration[batch].numel() for batch in calibration.halves[1].batches)
+        return {name: [one / tokens for one in own] for name, own in scores.items()}
+
+    def with_layers(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        saliencies: Mapping[str, Saliency] | None,
+        calibration: Calibration,
+        *,
+        quantizes: bool,
+    ) -> nn.Module:
+        """Its MoE layers and mixers as the recipe says. With no `saliencies` their shapes stay."""
+        child, layers = copied(model), [one for one in expert_layers(model) if one.name in recipe]
+        with self.stage("Changing the layers", len(layers)) as advance:
+            for layer in layers:
+                choice = recipe[layer.name]
+                rounded = partial(
+                    self._rounded, format=choice.format if quantizes else None, calibration=calibration
+                )
+                if saliencies and choice.shape:
+                    pruned(layer, choice.shape, saliencies[layer.name], self.rule, rounded).install(child)
+                else:
+                    rounded(layer).install(child)
+                advance(1)
+        for mixer in mixer_layers(child) if saliencies else ():
+            reshaped(mixer, recipe.get(mixer.name, Choice()), calibration).install(child)
+        return child
+
+    def with_dense(self, model: nn.Module, recipe: Recipe, calibration: Calibration) -> nn.Module:
+        if not (formats := dense_formats(child := copied(model), recipe)):
+            return model
+        with self.stage("Quantising the dense weights", len(formats)) as advance:
+            for weight, format in formats:
+                put(child, weight.names, quantized_weight(child, weight, format, calibration))
+                advance(1)
+        return child
+
+    def _rounded(
+        self, layer: ExpertLayer, format: WeightFormat | None, calibration: Calibration
+    ) -> ExpertLayer:
+        if format != "int4":  # the others are quick
+            return quantized_layer(layer, format, calibration) if format else layer
+        if not (path := calibration.folder / f"{layer.name}-{layer.d_hidden}.safetensors").exists():
+            with replacing(path) as draft:
+                write_weights(draft, (layer := quantized_layer(layer, format, calibration)).bank.module)
+            return layer
+        bank = layer.bank
+        layer = layer.with_matrices(*(unfilled(one, format) for one in (bank.w_in, bank.w_out)))
+        read_weights(path, layer.bank.module, bank.w_in.device, None)
+        return layer
+
+    def healed(self, model: nn.Module, parent: nn.Module, settings: Distillation) -> nn.Module:
+        student = copied(model)
+        path = self._place(model, settings, self._place(parent).name).with_suffix(".safetensors")
+        if path.exists():
+            read_weights(path, student, device_of(model), None)
+            return student
+        longest = sum(map(len, self.samples.training)) - 1 + len(opening := self.samples.opening)
+        windows = TrainingWindows(
+            self.samples.training, min(settings.context, longest), settings.seed, opening
+        )
+        with self.stage("Healing", settings.steps) as advance:
+            for _ in distill(student, [Lesson(windows, [Teacher(parent)])], settings):
+                advance(1)
+        with replacing(path) as draft:
+            write_weights(draft, student)
+        return student
+
+    @torch.no_grad()
+    def _place(self, model: nn.Module, *settings: object) -> Path:
+        own = language_model(model).config_json()
+        top_ks = [layer.top_k for layer in expert_layers(model)]
+        digest = hashlib.sha256(repr((__version__, own, top_ks, settings)).encode())
+        for batch in self.samples.calibration:
+            digest.update(repr(batch.tolist()).encode())
+        for tokens in self.samples.training:
+            digest.update(repr((len(tokens), _sampled(tokens))).encode())
+        for names, tensor in saved_tensors(model):
+            values = (tensor.packed if isinstance(tensor, QuantizedTensor) else tensor).flatten()
+            digest.update(repr((names, tensor.shape, tensor.dtype, _sampled(values))).encode())
+        return self.folder / digest.hexdigest()[:16]
+
+
+def _sampled(values: Any) -> list[float]:
+    return values[:: 1 + len(values) // _SAMPLED_VALUES].tolist()

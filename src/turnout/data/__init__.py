@@ -1,0 +1,1 @@
+"""Text for every command: files, tokenizers, token windows and perplexity."""

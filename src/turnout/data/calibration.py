@@ -1,0 +1,84 @@
+"""The text of a compression: windows to calibrate on, tokens to heal on, and windows that neither sees."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from torch import Tensor
+
+from turnout._sizes import shares
+from turnout.data.corpus import Corpus, Tokens
+from turnout.data.text import find_domains
+from turnout.data.tokenizers import Tokenizer
+from turnout.data.windows import consecutive_windows, padded_batch
+
+_BATCH_TOKENS, _SHORTEST_SHARE = 512, 128
+_FEWEST_TOKENS = 4  # two windows, with something to predict in each
+
+
+@dataclass(frozen=True)
+class CalibrationText:
+    """`calibration`, of which there are at least two, and `held_out` are batches without padding."""
+
+    calibration: list[Tensor]
+    held_out: list[Tensor]
+    training: list[Tokens]
+    opening: Sequence[int] = ()
+
+    @classmethod
+    def read(
+        cls,
+        texts: Sequence[Path],
+        held_out: Sequence[Path],
+        tokenizer: Tokenizer,
+        scratch: Path,
+        *,
+        context: int,
+        max_tokens: int,
+        eval_tokens: int,
+    ) -> "CalibrationText":
+        """Each domain gives an equal share from its start. Without `held_out`, that is its last tenth."""
+        corpus = Corpus.build(find_domains(texts), tokenizer, scratch)
+        if held_out:
+            training = list(corpus.domains.values())
+            others = Corpus.build(find_domains(held_out), tokenizer, scratch).domains
+        else:
+            training, others = corpus.split()
+        # The first token of each is the end of a document, or the last of the training text.
+        calibration, measured = (
+            _starts(own, count) for own, count in ((training, max_tokens), (others.values(), eval_tokens))
+        )
+        for name, parts in (("calibrate", calibration), ("measure", measured)):
+            if (longest := max(map(len, parts))) < _FEWEST_TOKENS:
+                raise ValueError(
+                    f"the text is too short: it leaves {longest} tokens to {name} on, "
+                    f"and that needs {_FEWEST_TOKENS}"
+                )
+        opening = list(tokenizer.opening)
+        half = sum(map(len, calibration)) // 2
+        size = min(context, len(opening) + max(map(len, calibration)) // 2) if half < context else context
+        return cls(
+            _batches(calibration, opening, size, min(_BATCH_TOKENS, half)),
+            _batches(measured, opening, context, _BATCH_TOKENS),
+            training,
+            opening,
+        )
+
+
+def _starts(domains: Iterable[Tokens], count: int) -> list[Tokens]:
+    """Where there are too many for each to get a passage, some are taken, spread evenly."""
+    parts = [tokens[1:] for tokens in domains]
+    while len(parts) > 2 and count < _SHORTEST_SHARE * len(parts) and sum(map(len, parts[::2])) >= count:
+        parts = parts[::2]
+    return [part[:share] for part, share in zip(parts, shares(list(map(len, parts)), count), strict=True)]
+
+
+def _batches(parts: list[Tokens], opening: list[int], context: int, batch_tokens: int) -> list[Tensor]:
+    windows = (window for part in parts for window in consecutive_windows(part, context, opening))
+    return [
+        batch
+        for length, alike in groupby(windows, len)
+        if length > 1
+        for batch in padded_batch(alike).split(max(1, batch_tokens // length))
+    ]

@@ -1,0 +1,84 @@
+"""Cutting tokens into windows of one context: shuffled for training, or in order for measuring."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Int64
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from turnout.data.corpus import Tokens
+
+
+def consecutive_windows(tokens: Tokens, context: int, opening: Sequence[int]) -> Iterator[Tokens]:
+    """Cut tokens into windows that each start with `opening`. The last may be shorter."""
+    size, prefix = context - len(opening), np.array(opening, int)
+    return (np.concatenate([prefix, tokens[start : start + size]]) for start in range(0, len(tokens), size))
+
+
+def padded_batch(windows: Iterable[Tokens], padding: int = -1) -> Int64[Tensor, "batch length"]:
+    rows = [torch.from_numpy(window.astype(np.int64)) for window in windows]
+    return pad_sequence(rows, batch_first=True, padding_value=padding)
+
+
+def spread_window_starts(
+    domains: Iterable[Tokens], context: int, max_tokens: int | None
+) -> list[NDArray[np.int64]]:
+    """Pick windows with about `max_tokens` in all, evenly spread. Return their starts in each domain."""
+    sizes = np.array([len(tokens) - 1 for tokens in domains])
+    bounds = np.cumsum([0, *-(-sizes // context)])  # each domain's first window, among those of all
+    total = bounds[-1]
+    taken = total if max_tokens is None else min(total, max(1, int(total) * max_tokens // int(sizes.sum())))
+    chosen = ((np.arange(taken) + 0.5) * (total / taken)).astype(np.int64)
+    parts = np.split(chosen, np.searchsorted(chosen, bounds[1:-1]))
+    return [(part - first) * context for part, first in zip(parts, bounds[:-1], strict=True)]
+
+
+class TrainingWindows:
+    """An endless shuffle in which window n depends on n and the seed alone, so resuming needs no state.
+
+    Each epoch cuts the text at a new offset and visits every window once. `opening` starts each.
+    """
+
+    def __init__(self, parts: Sequence[Tokens], context: int, seed: int, opening: Sequence[int] = ()) -> None:
+        context -= len(opening)
+        self._parts, self._context, self._seed, self._opening = parts, context, seed, np.array(opening, int)
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self.tokens = int(self._starts[-1])
+        if self.tokens <= context:
+            raise ValueError(
+                f"the text is too short: it leaves {self.tokens} tokens for training, and one window of "
+                f"context {context} needs {context + 1}"
+            )
+        self._per_epoch = (self.tokens - 1) // context
+
+    def batch(self, first: int, count: int) -> Int64[Tensor, "count context_and_one"]:
+        return padded_batch(map(self._window, range(first, first + count)))
+
+    def _window(self, number: int) -> Tokens:
+        epoch, index = divmod(number, self._per_epoch)
+        slack = self.tokens - self._per_epoch * self._context
+        begin = self._hash(epoch) % slack + self._shuffled(index, epoch) * self._context
+        end = begin + self._context + 1
+        first, last = np.searchsorted(self._starts, [begin, end - 1], side="right") - 1
+        pieces = zip(self._parts[first : last + 1], self._starts[first:], strict=False)
+        return np.concatenate(
+            [self._opening, *(part[max(begin - start, 0) : end - start] for part, start in pieces)]
+        )
+
+    def _shuffled(self, index: int, epoch: int) -> int:
+        """A permutation with no table, which would grow with the text: a Feistel network on a square."""
+        side = math.isqrt(self._per_epoch - 1) + 1
+        while True:
+            row, column = divmod(index, side)
+            for round_number in range(4):
+                row, column = column, (row + self._hash(epoch, round_number, column)) % side
+            if (index := row * side + column) < self._per_epoch:
+                return index
+
+    def _hash(self, *numbers: int) -> int:
+        return int.from_bytes(hashlib.blake2b(repr((self._seed, *numbers)).encode(), digest_size=8).digest())

@@ -1,0 +1,77 @@
+"""The private names of transformers and accelerate that Turnout uses. See tests/test_internals.py."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.integrations.moe import _default_apply_gate
+
+
+@contextmanager
+def replaced(holder: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of one object for the length of a block."""
+    own = vars(holder)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+def report_stopping(model: Any, wrap: Callable[..., Any], stack: ExitStack) -> None:
+    """Have `generate` get its stopping criteria from wrap(their maker, ...), until the stack unwinds."""
+    stack.enter_context(
+        replaced(model, "_get_stopping_criteria", partial(wrap, model._get_stopping_criteria))
+    )
+    # On a GPU it would replay a CUDA graph, and each step would overwrite what the last published.
+    stack.enter_context(replaced(model, "_valid_auto_compile_criteria", lambda *_, **__: False))
+
+
+def use_turnout_experts(experts: Any) -> None:
+    """Switch one experts module to Turnout's kernels. After pruning each has a config of its own."""
+    experts.config._experts_implementation = "turnout"
+
+
+def uses_turnout_experts(experts: nn.Module) -> bool:
+    return getattr(getattr(experts, "config", None), "_experts_implementation", None) == "turnout"
+
+
+def is_expert_parallel(experts: nn.Module) -> bool:
+    return bool(getattr(experts, "_is_expert_parallel", False))
+
+
+def apply_gate(experts: Any, rows: Tensor) -> Tensor:
+    return experts._apply_gate(rows)
+
+
+def has_default_gate(experts: Any) -> bool:
+    """Whether `apply_gate` is act_fn(gate half) * up half."""
+    return getattr(experts._apply_gate, "__func__", None) is _default_apply_gate
+
+
+def post_expert_norm(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
+
+
+def build_like(model: Any, config: Any) -> nn.Module:
+    """Build a model of the same class from another config."""
+    return type(model)._from_config(config, experts_implementation="turnout")
+
+
+def class_built_by(loader: Any, config: Any) -> str | None:
+    """The name of the class that an Auto class builds for this config, if it takes the config."""
+    mapping = loader._model_mapping
+    return getattr(mapping[type(config)], "__name__", "") if type(config) in mapping else None
+
+
+def stays_in_float32(model: nn.Module, tensor_name: str) -> bool:
+    return any(part in tensor_name for part in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def offload_index(module: Any) -> dict[str, dict[str, str]]:
+    """The file and key of each tensor that accelerate has left on disk, from a module that has some."""
+    return module._hf_hook.weights_map.dataset.index

@@ -1,0 +1,105 @@
+"""Which tokens of a transformers call are real: its attention mask, less the rows that have finished."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import StoppingCriteriaList
+
+from turnout.hf.internals import report_stopping
+from turnout.observe.masks import MaskHook, columns_of_call
+
+_IGNORED_LABEL = -100
+
+
+class FinishedRows:
+    """`generate` feeds padding to a row that has finished, and marks it as real in the attention mask.
+
+    Only its stopping criteria know which rows those are, and it offers no hook on them.
+    """
+
+    def __init__(self, generators: Sequence[Any]) -> None:
+        self._generators = generators
+        self.rows: Tensor | None = None  # for the next call alone
+
+    def attach(self, stack: ExitStack) -> None:
+        for model in self._generators:
+            report_stopping(model, self._criteria, stack)
+
+    def _criteria(self, make: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        criteria = make(generation_config, *args, **kwargs)
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        # Beam search asks about candidates, and not about rows.
+        return _Reporting(criteria, self) if pads and (generation_config.num_beams or 1) == 1 else criteria
+
+
+class _Reporting(StoppingCriteriaList):
+    def __init__(self, criteria: Any, finished: FinishedRows) -> None:
+        super().__init__(criteria)
+        self._criteria, self._finished = criteria, finished
+        self._so_far: Tensor | bool = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        done = self._criteria(*args, **kwargs)
+        rows = self._so_far = done | self._so_far
+        self._finished.rows = rows & ~rows.all()  # once all have finished, the next call is not ours
+        return done
+
+
+class TransformersMaskHook(MaskHook):
+    """Also reads transformers' other forms of mask, its labels, and which rows `generate` has finished.
+
+    `caller` is the encoder-decoder model whose decoder this is. Its labels may be all that marks the padding.
+    """
+
+    def __init__(self, model: nn.Module, finished: FinishedRows, caller: nn.Module | None = None) -> None:
+        super().__init__(model, [])
+        self._finished, self._caller = finished, caller
+        self._labelled: Tensor | None = None  # for the next call alone
+
+    def attach(self, stack: ExitStack) -> None:
+        super().attach(stack)
+        if self._caller is not None:
+            stack.callback(self._caller.register_forward_pre_hook(self._note_labels, with_kwargs=True).remove)
+
+    def _note_labels(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        labels = kwargs.get("labels")
+        # Labels that are ignored before the last one belong to real tokens, such as a prompt's.
+        self._labelled = (
+            None if labels is None else (labels != _IGNORED_LABEL).flip(-1).cumsum(-1).flip(-1) > 0
+        )
+
+    def mask_of(self, arguments: dict[str, Any], values: list[Any]) -> object:
+        inputs = [
+            arguments[name] for name in ("input_ids", "inputs_embeds") if arguments.get(name) is not None
+        ]
+        mask, labelled, self._labelled = arguments.get("attention_mask"), self._labelled, None
+        cache = arguments.get("cache", arguments.get("past_key_values"))  # its older name
+        mask = _flat_mask(labelled if mask is None else mask, inputs, cache)
+        mask = columns_of_call(mask, inputs)
+        finished, self._finished.rows = self._finished.rows, None
+        if finished is not None and inputs and len(finished) == len(inputs[0]):
+            going = ~finished[:, None].expand(inputs[0].shape[:2])
+            mask = mask.bool() & going.to(mask.device) if isinstance(mask, Tensor) else mask or going
+        return mask
+
+
+def _flat_mask(mask: object, inputs: Sequence[Tensor], cache: Any) -> object:
+    """[batch, length] from the forms that transformers prepares, as `generate` does for a static cache."""
+    if isinstance(mask, Mapping):
+        mask = mask.get("full_attention", next(iter(mask.values()), None))
+    if not isinstance(mask, Tensor):
+        return mask
+    if mask.dim() != 4:
+        return mask != 0  # in transformers, 0 is padding in any dtype
+    # An additive mask forbids with the lowest number of its dtype, or with one that softmax takes for it.
+    allowed = mask[:, 0] > -1e3 if mask.is_floating_point() else mask[:, 0].bool()
+    if inputs:
+        allowed = allowed.expand(*inputs[0].shape[:2], -1)
+    # A real token attends to itself. Its key follows the cached ones, or is among the last of a full window.
+    queries, keys = allowed.shape[1:]
+    cached = torch.as_tensor(keys if cache is None else cache.get_seq_length(), device=mask.device)
+    tokens = torch.arange(queries, device=mask.device)
+    return allowed[:, tokens, tokens + cached.clamp(max=keys - queries)]

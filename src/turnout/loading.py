@@ -1,0 +1,59 @@
+"""Opening a model by its name: a run, a folder that Turnout or transformers wrote, or one on the Hub."""
+
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from turnout._folder import Folder
+from turnout.formats.layouts import Activations
+from turnout.saved.folders import open_folder
+from turnout.saved.models import Loading, SavedModel
+from turnout.saved.offloading import Offload
+from turnout.saved.tokenizers import ListTokenizer
+from turnout.train.checkpoint import Checkpoint
+
+
+def open_model(name: str, loading: Loading) -> SavedModel:
+    if Folder(Path(name)).checkpoint.exists():
+        return Checkpoint.open(Path(name)).saved_model(name, loading)
+    return open_folder(name, loading)
+
+
+def load(
+    model: str | PathLike[str],
+    *,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | None = None,
+    offload: Offload | None = None,
+    trust_remote_code: bool = False,
+    activations: Activations | None = None,
+) -> Any:
+    """A saved model in evaluation mode: a `turnout.model.Decoder`, or the transformers model that it is.
+
+    Args:
+        model: a folder that Turnout or transformers wrote, or a Hugging Face name.
+        device: or "auto" for the accelerator, if there is one.
+        dtype: by default that of the saved weights. Quantised weights stay packed in any.
+        offload: with "cpu" the routed experts stay there, and run there, whatever the `device`. With
+            "disk" they also stay in their file, and are read only when they are chosen.
+        trust_remote_code: run Python code that comes with a transformers model.
+        activations: with "int8" the CPU kernel rounds the tokens that meet int8 and int4 weights, and
+            multiplies integers (W8A8, W4A8). By default Turnout's own formats run on "exact" ones.
+    """
+    if not (dtype is None or isinstance(dtype, torch.dtype)):
+        raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, or None, got {dtype!r}")
+    place = "auto" if device == "auto" else torch.device(device)
+    loading = Loading(place, dtype or "auto", None, trust_remote_code, offload, activations=activations)
+    return open_model(fspath(model), loading).load()
+
+
+def load_tokenizer(model: str | PathLike[str], *, trust_remote_code: bool = False) -> ListTokenizer:
+    """That model's tokenizer.
+
+    `encode(text)` gives a list of tokens, and `decode(tokens)` takes any integers. A sequence should begin
+    with the tokens `opening`, and the token `end_of_document` ends a text.
+    """
+    saved = open_model(fspath(model), Loading("cpu", trust_remote_code=trust_remote_code))
+    return ListTokenizer(saved.tokenizer)

@@ -1,0 +1,206 @@
+"""Generating tokens, plainly or speculatively (Leviathan et al. 2023, arXiv:2211.17192)."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from jaxtyping import Float, Int64
+from torch import Tensor
+
+from turnout._sizes import check_sizes
+from turnout.layer.moe import MoE
+from turnout.model.decoder import Decoder
+from turnout.model.mtp import MTPModule
+
+Draw = Callable[[Tensor], tuple[int, Tensor]]  # from logits: a token, and the probabilities that it had
+
+
+@dataclass
+class Speculation:
+    """The decoder's passes so far, and the drafts that they judged: none behind a rejected one."""
+
+    drafts: int
+    passes: int = 0
+    judged: int = 0
+    accepted: int = 0
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / max(self.judged, 1)
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return 1 + self.accepted / max(self.passes, 1)
+
+    @property
+    def expected_tokens_per_pass(self) -> float:
+        """(1 − a^(γ+1)) / (1 − a), if every pass had γ drafts and accepted each with probability a."""
+        return sum(self.acceptance_rate**power for power in range(self.drafts + 1))
+
+
+class Sampler:
+    """`sampler(prompt)` continues the tokens without end.
+
+    When the context is full, it starts again from the latter half.
+
+    Args:
+        temperature: 0 always takes the likeliest token.
+        top_p: only the fewest likeliest tokens that hold this share can be drawn.
+        drafts: so many of the model's MTP modules each propose a token, and one pass checks them all.
+            The text has the same distribution. `speculation` counts what is accepted.
+    """
+
+    def __init__(
+        self, model: Decoder, *, temperature: float = 1.0, top_p: float = 1.0, seed: int = 0, drafts: int = 0
+    ) -> None:
+        if not 0 <= temperature < math.inf:
+            raise ValueError(f"temperature must be a finite number of at least 0, got {temperature}")
+        if not 0 < top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
+        check_sizes(drafts=drafts, least=0)
+        if drafts > len(model.mtp):
+            raise ValueError(
+                f"each draft needs a multi-token prediction module, and the model has {len(model.mtp)}: "
+                f"for {drafts}, train with mtp_modules = {drafts}"
+            )
+        if drafts and any(isinstance(one, MoE) and one.capacity_factor for one in model.modules()):
+            raise ValueError(
+                "drafts would compete for capacity and change the text: call model.drop_nothing()"
+            )
+        self._model, self._temperature, self._top_p = model, temperature, top_p
+        self._generator = torch.Generator().manual_seed(seed)
+        self.speculation = Speculation(drafts)
+
+    def __call__(self, prompt: Sequence[int]) -> Iterator[int]:
+        if len(prompt) == 0:
+            raise ValueError("the prompt needs at least one token")
+        return self._continued(list(map(int, prompt[-self._model.config.context :])))
+
+    @torch.no_grad()
+    def _continued(self, text: list[int]) -> Iterator[int]:
+        while True:
+            yield from self._until_full(text)
+            text = text[-max(1, self._model.config.context // 2) :]
+
+    def _until_full(self, text: list[int]) -> Iterator[int]:
+        """It appends to `text`."""
+        model, context, most = self._model, self._model.config.context, self.speculation.drafts
+        cache, drafter = model.new_cache(undo=most), Drafter(model, most)
+        while len(text) <= context:
+            # Never past the context, so that it starts again where it would with no drafts.
+            count = min(most, context - len(text)) if cache.length else 0
+            drafts, proposals = drafter.propose(text, count, self._draw_from_logits)
+            start, unread = cache.length, text[cache.length :] + drafts
+            hidden = model.hidden_states(torch.tensor([unread], device=model.head.weight.device), None, cache)
+            added = self._verified(drafts, proposals, model.head(model.norm(hidden[0, -count - 1 :])))
+            cache.rewind(count + 1 - len(added))
+            drafter.remember(hidden, start)
+            text += added
+            yield from added
+
+    def _verified(
+        self, drafts: list[int], proposals: list[Tensor], logits: Float[Tensor, "drafts+1 vocabulary"]
+    ) -> list[int]:
+        """The drafts up to the first that is rejected, and one token more."""
+        tally, all_probs = self.speculation, self._probs(logits)
+        tally.passes += 1
+        for index, (draft, proposal) in enumerate(zip(drafts, proposals, strict=True)):
+            tally.judged += 1
+            probs = all_probs[index]
+            chance = float(torch.rand((), generator=self._generator))
+            if chance * float(proposal[draft]) >= float(probs[draft]):
+                excess = (probs - proposal).clamp(min=0)
+                return [*drafts[:index], self._draw(excess if excess.any() else probs)]
+            tally.accepted += 1
+        return [*drafts, self._draw(all_probs[-1])]
+
+    def _draw_from_logits(self, logits: Tensor) -> tuple[int, Tensor]:
+        probs = self._probs(logits)
+        return self._draw(probs), probs
+
+    def _probs(self, logits: Tensor) -> Tensor:
+        return next_token_probs(logits.cpu().double(), self._temperature, self._top_p)
+
+    def _draw(self, weights: Tensor) -> int:
+        return int(torch.multinomial(weights, 1, generator=self._generator))
+
+
+def next_token_probs(
+    logits: Float[Tensor, "*tokens vocabulary"], temperature: float, top_p: float
+) -> Float[Tensor, "*tokens vocabulary"]:
+    if not logits.isfinite().all():
+        raise FloatingPointError("the model's logits are not finite: try a wider dtype")
+    if temperature == 0:
+        return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1)
+    probs = ((logits - logits.amax(-1, keepdim=True)).double() / temperature).softmax(-1)
+    if top_p == 1:
+        return probs
+    ranked, order = probs.sort(descending=True, stable=True)
+    ranked[..., 1:].masked_fill_(ranked.cumsum(-1)[..., :-1] >= top_p, 0)
+    return probs.scatter_(-1, order, ranked / ranked.sum(-1, keepdim=True))
+
+
+class Drafter:
+    """For one sequence. At position i, module j reads the state that j − 1 left there, and token i + j."""
+
+    def __init__(self, model: Decoder, modules: int) -> None:
+        context = model.config.context
+        self._model, self._mtp = model, [cast(MTPModule, one) for one in model.mtp][:modules]
+        self._caches = [one.block.mixer.new_cache(context, undo=n) for n, one in enumerate(self._mtp)]
+        # What each module reads, by position. The first reads the decoder's own.
+        self._states = model.head.weight.new_empty(modules, 1, context, model.config.d_model)
+
+    def remember(self, hidden: Float[Tensor, "1 length d_model"], start: int) -> None:
+        """Those of rejected drafts are overwritten before they are read."""
+        if self._mtp:
+            self._states[0, :, start : start + hidden.shape[1]] = hidden
+
+    def propose(self, text: list[int], count: int, draw: Draw) -> tuple[list[int], list[Tensor]]:
+        """`count` drafts and their distributions. The decoder has read all of `text` but its last token."""
+        drafts: list[int] = []
+        proposals, end = [], len(text) - 1
+        for index, (module, cache) in enumerate(zip(self._mtp[:count], self._caches, strict=False)):
+            start = cache.length
+            ahead = torch.tensor([(text[start:] + drafts)[index + 1 :]], device=self._states.device)
+            hidden = module(self._states[index, :, start:end], self._model.embedding(ahead), None, cache)
+            if index + 1 < len(self._mtp):
+                self._states[index + 1, :, start:end] = hidden
+            cache.rewind(min(index, end - start))  # it read drafts there, which may yet be rejected
+            draft, proposal = draw(self._model.head(module.norm(hidden[0, -1])))
+            drafts.append(draft)
+            proposals.append(proposal)
+        return drafts, proposals
+
+
+class TokenChooser:
+    """Draws the next token of each row from its logits, and keeps the tokens so far.
+
+    Args:
+        vocabulary: only the first so many tokens can be drawn.
+        should_stop: it sees each column of tokens before that is kept.
+    """
+
+    def __init__(
+        self,
+        generator: torch.Generator,
+        *,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        vocabulary: int | None = None,
+        should_stop: Callable[[Tensor], object] = lambda tokens: False,
+    ) -> None:
+        self._generator, self._temperature, self._top_p = generator, temperature, top_p
+        self._vocabulary, self._should_stop = vocabulary, should_stop
+        self.columns: list[Tensor] = []
+        self.has_stopped = False
+
+    def __call__(self, logits: Float[Tensor, "batch vocabulary"]) -> Int64[Tensor, "batch 1"]:
+        probs = next_token_probs(logits[:, : self._vocabulary].cpu(), self._temperature, self._top_p)
+        is_greedy = self._temperature == 0
+        tokens = probs.argmax(-1, True) if is_greedy else probs.multinomial(1, generator=self._generator)
+        self.has_stopped = bool(self._should_stop(tokens[:, 0]))
+        if not self.has_stopped:
+            self.columns.append(tokens)
+        return tokens.to(logits.device)

@@ -1,0 +1,97 @@
+"""`LanguageModel`: one interface to a language model in memory, whatever its origin."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int64
+from torch import Tensor, nn
+
+from turnout._sizes import CacheGrowth
+from turnout.model.generate import Speculation, TokenChooser
+from turnout.observe.layers import unwrapped
+
+
+@dataclass(frozen=True)
+class Completion:
+    """How to continue one prompt. `drafts` of None takes one for each multi-token prediction module."""
+
+    max_tokens: int
+    end_token: int
+    longest_context: int | None
+    temperature: float
+    top_p: float
+    seed: int
+    drafts: int | None
+    on_token: Callable[[], object]
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    d_head: int
+    d_cached: int | None  # under latent attention, the width of the latent and its rotated key
+
+
+class LanguageModel:
+    """A view of a module, which users keep as it is. `language_model` picks the subclass for its origin.
+
+    This class itself stands for a user's own module, which can be sized and quantised but not run.
+    """
+
+    has_turnout_layers: ClassVar[bool] = True  # whether its MoE layers are `turnout.MoE`
+
+    def __init__(self, module: nn.Module) -> None:
+        self.wrapped = module  # with any DDP or torch.compile around it
+        self.module: Any = unwrapped(module)
+
+    @property
+    def embedding(self) -> nn.Embedding:
+        raise NotImplementedError
+
+    @property
+    def mtp_modules(self) -> nn.ModuleList:
+        """The multi-token prediction modules, which an ordinary pass leaves out."""
+        return nn.ModuleList()
+
+    @property
+    def trained_context(self) -> int | None:
+        return None
+
+    def config_json(self) -> str:
+        raise NotImplementedError
+
+    def logits(
+        self, tokens: Int64[Tensor, "batch length"], mask: Bool[Tensor, "batch length"] | None, with_mtp: bool
+    ) -> list[Float[Tensor, "batch length vocabulary"]]:
+        """Compute the next token's logits, and with `with_mtp` those of each MTP module after them."""
+        raise NotImplementedError
+
+    def generate(self, prompts: Int64[Tensor, "batch length"], count: int, chooser: TokenChooser) -> None:
+        """Decode with a KV cache until the chooser has `count` tokens for each row, or stops."""
+        raise NotImplementedError
+
+    def complete(self, prompt: Sequence[int], settings: Completion) -> tuple[list[int], Speculation]:
+        """Continue one prompt to the end of its document."""
+        raise NotImplementedError
+
+    def drop_nothing(self) -> None:
+        """Lift any limit on the experts' capacity, under which a result depends on its batch."""
+
+    def enable_activation_checkpointing(self) -> None:
+        raise NotImplementedError
+
+    def cache_growth(self, dtype: torch.dtype) -> list[list[CacheGrowth]]:
+        """Find how each layer's KV cache or state grows with one sequence. It is empty if that is unknown."""
+        return []
+
+    def attention_shape(self) -> AttentionShape | None:
+        return None
+
+    def hybrid_mixers(self, mambas: list[str]) -> list[tuple[str, int | None, bool]]:
+        """List each mixer of a hybrid model: its name, its place in the cache, and whether it may go."""
+        return []
+
+    def rebuilt(self, num_experts: int, top_k: int) -> nn.Module:
+        """Build the same architecture, with other sizes, on the present default device."""
+        raise NotImplementedError

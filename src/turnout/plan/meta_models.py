@@ -1,0 +1,128 @@
+"""A model's shape from the model itself, built without its weights."""
+
+from collections import Counter
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from turnout._folder import Folder
+from turnout._sizes import CacheGrowth
+from turnout.data.tokenizers import tokenizer_named
+from turnout.formats.quantized import QuantizedTensor
+from turnout.loading import open_model
+from turnout.model.config import DecoderConfig
+from turnout.model.decoder import Decoder
+from turnout.model.running import language_model
+from turnout.model.sizes import active_parameters, layers_in_use, parameters, weight_bytes
+from turnout.observe.layers import WatchedLayer, unwrapped
+from turnout.plan.shape import MOST_EXPERTS, MOST_LAYERS, Attention, ExpertLayers, Shape
+from turnout.saved.models import Loading
+from turnout.surgery.experts import bank_of
+from turnout.train.config import merged, new_config, read_toml
+from turnout.train.presets import with_presets
+
+
+def model_shape(model: str | PathLike[str] | nn.Module, wide_format: str, trust_remote_code: bool) -> Shape:
+    if isinstance(model, nn.Module):
+        return _shape(unwrapped(model), type(unwrapped(model)).__name__, wide_format)
+    if not isinstance(model, str | PathLike):
+        raise TypeError(f"a model is a name, a path or a torch.nn.Module, got {type(model).__name__}")
+    folder = Folder(Path(name := fspath(model)))
+    if folder.checkpoint.exists() or folder.description.exists():
+        skeleton = open_model(name, Loading("cpu", trust_remote_code=trust_remote_code)).meta_model()
+    else:
+        from turnout.hf.opening import skeleton_of
+
+        limits = {"layers": MOST_LAYERS, "experts": MOST_EXPERTS}
+        skeleton = skeleton_of(name, trust_remote_code=trust_remote_code, limits=limits)
+    return _shape(skeleton, name, wide_format)
+
+
+def new_decoder_shape(file: str | None, preset: str | None, sizes: dict[str, Any], wide_format: str) -> Shape:
+    """What `turnout train` would build from these."""
+    own = {key: size for key, size in sizes.items() if key != "vocabulary"}
+    if foreign := sorted(own.keys() - DecoderConfig.model_fields.keys()):
+        raise ValueError(f"{foreign[0]} is no setting of Turnout's decoder, which is counted from its sizes")
+    implied = {} if preset or file else _implied_by(own)
+    given = merged(read_toml(Path(file)) if file else {}, {"model": implied | own})
+    config = new_config(with_presets(given, preset=preset))
+    if not isinstance(decoder := config.model, DecoderConfig):
+        raise ValueError(f"{file} names a transformers model: plan that model, and not these settings")
+    if own.keys() & {"num_experts", "top_k"} and not decoder.moe_layers:
+        raise ValueError("this model is dense, so it has no experts to change")
+    if (layers := decoder.depth + decoder.mtp_modules) > MOST_LAYERS:
+        raise ValueError(f"a plan takes at most {MOST_LAYERS:,} layers, and this model has {layers:,}")
+    vocabulary = sizes.get("vocabulary") or tokenizer_named(config.training.tokenizer).vocabulary
+    with torch.device("meta"):
+        skeleton = Decoder(decoder, vocabulary)
+    name = file or (f"The {preset} preset" if preset else "The decoder")
+    note = (
+        f"It is Turnout's decoder with {decoder.depth} layers of width {decoder.d_model:,}, "
+        f"{decoder.heads} heads of {decoder.d_head}, and a vocabulary of {vocabulary:,}."
+    )
+    return _shape(skeleton, name, wide_format).model_copy(update={"notes": [note]})
+
+
+def _implied_by(sizes: dict[str, Any]) -> dict[str, Any]:
+    """Bare numbers mean the same with a vocabulary as without, whatever the decoder's own defaults."""
+    implied: dict[str, Any] = {"mixers": ["latent"]} if "d_kv_latent" in sizes else {}
+    if heads := sizes.get("heads"):
+        implied["kv_heads"] = heads
+        if sizes.get("d_model", 0) >= heads:
+            implied["d_head"] = sizes["d_model"] // heads
+    return implied
+
+
+def _shape(model: nn.Module, name: str, wide_format: str) -> Shape:
+    kinds = Counter(map(_kind, found := layers_in_use(model)))
+    layers = [
+        kind.model_copy(update={"count": count, "parameters": count * (kind.parameters or 0)})
+        for kind, count in kinds.most_common()
+    ]
+    growths = language_model(model).cache_growth(getattr(torch, wide_format))
+    is_quantized = any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())
+    return Shape(
+        name=name,
+        total_parameters=parameters(model),
+        active_parameters=active_parameters(model),
+        d_model=_router_width(found[0]) if found else None,
+        layers=layers,
+        attention=_attention(model, growths or []),
+        cache=_pooled(growths) if growths else None,
+        context=language_model(model).trained_context,
+        saved_bytes=weight_bytes(model) if is_quantized else None,
+    )
+
+
+def _kind(layer: WatchedLayer) -> ExpertLayers:
+    experts = layer.module.get_submodule("experts")
+    is_stacked = not isinstance(experts, nn.ModuleDict)  # Switch keeps a module for each
+    return ExpertLayers(
+        num_experts=layer.num_experts,
+        top_k=layer.top_k,
+        d_token=bank_of(experts).w_out.shape[1] if is_stacked else _router_width(layer),
+        parameters=parameters(experts),
+    )
+
+
+def _router_width(layer: WatchedLayer) -> int | None:
+    return next((one.shape[1] for one in layer.router.parameters() if one.dim() == 2), None)
+
+
+def _pooled(layers: list[list[CacheGrowth]]) -> list[CacheGrowth]:
+    """One for each window."""
+    growths = [growth for layer in layers for growth in layer]
+    alike = {one.window: [other for other in growths if other.window == one.window] for one in growths}
+    return [
+        CacheGrowth(sum(one.state for one in own), sum(one.per_token for one in own), window)
+        for window, own in alike.items()
+    ]
+
+
+def _attention(model: Any, growths: list[list[CacheGrowth]]) -> Attention | None:
+    layers = sum(any(growth.per_token for growth in layer) for layer in growths)
+    shape = language_model(model).attention_shape() if layers else None
+    return Attention(layers=layers, **shape._asdict()) if shape else None

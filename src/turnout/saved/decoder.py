@@ -1,0 +1,68 @@
+"""`SavedModel` for Turnout's own decoder."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor, nn
+
+from turnout.model.config import DecoderConfig
+from turnout.model.decoder import Decoder
+from turnout.saved.models import Exported, SavedModel, slice_width
+from turnout.surgery.changes import ExpertShape
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedDecoder(SavedModel):
+    config: DecoderConfig
+
+    distillation_rate = 1e-3
+
+    @property
+    def longest_context(self) -> int:
+        return self.config.context
+
+    usual_context = longest_context
+
+    def build(self, dtype: torch.dtype | None = None) -> Decoder:
+        with torch.device("meta"):
+            return Decoder(self.config, self.tokenizer.vocabulary).to(dtype or self.dtype)
+
+    def resized(self, shape: ExpertShape) -> Self:
+        return replace(self, config=self.config.model_copy(update=shape.model_dump()))
+
+    def upcycled(self, num_experts: int, top_k: int, split: int) -> Self:
+        if self.config.activation == "polynorm" and split > 1:
+            raise ValueError("--split cannot cut a PolyNorm FFN, which normalises over all its hidden units")
+        sizes = {
+            "num_experts": num_experts,
+            "top_k": top_k,
+            "d_hidden": slice_width(self.config.d_dense, split),
+        }
+        router = {"router": "top_k", "router_options": {"renormalize": True}}
+        plain = {"dense_layers": 0, "shared_experts": 0, "latent_norm": False}
+        unset = dict.fromkeys(("d_latent", "capacity_factor", "drop_order"))
+        return replace(self, config=self.config.model_copy(update={**sizes, **router, **plain, **unset}))
+
+    def route(self, model: nn.Module, tokens: Tensor, mask: Tensor) -> None:
+        model(tokens, mask, with_mtp=True)
+
+    def save_config(self, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
+        return {"decoder": self.config, "tokenizer": self.tokenizer.saved}
+
+    def export(self, out: Path) -> Exported:
+        from turnout.hf import export
+        from turnout.saved.translation import translate
+
+        model, saved = cast(Decoder, self.load()), self.tokenizer.saved
+        translation, dtype = translate(model), model.embedding.weight.dtype
+        tokenizer = export.new_tokenizer(saved.definition if saved else None, self.tokenizer.end_of_document)
+        model.drop_nothing()
+        error = export.save_translation(out, translation, tokenizer, model.float(), dtype)
+        left_out = [name for name in ("mtp_modules", "capacity_factor") if getattr(model.config, name)]
+        return Exported(translation.model_type, error, left_out)
+
+    def run_settings(self) -> dict[str, dict[str, Any]]:
+        # The default rate suits a model that knows nothing, and would wipe out what a trained one knows.
+        return {"model": self.config.model_dump(), "training": {"learning_rate": 1e-3}}

@@ -1,0 +1,52 @@
+"""The model of a run that continues a saved one."""
+
+import torch
+from torch import nn
+
+from turnout.data.tokenizers import tokenizer_named
+from turnout.model.config import DecoderConfig
+from turnout.model.tensors import put, saved_tensors
+from turnout.saved.decoder import SavedDecoder
+from turnout.saved.models import Loading, SavedModel
+from turnout.surgery.changes import Changes
+from turnout.train.config import Overrides, RunConfig, merged
+
+_FREE_SETTINGS = {"context", "capacity_factor"}
+
+
+def settings_from(origin: SavedModel, given: Overrides) -> Overrides:
+    """Combine a saved model's settings with the user's, which must not change its shape or tokenizer."""
+    origin.check_causal()
+    origin.check_unquantized()
+    settings, wanted = origin.run_settings(), given.get("model", {})
+    free = _FREE_SETTINGS & settings["model"].keys()
+    fixed = [key for key, value in wanted.items() if key not in free and value != settings["model"].get(key)]
+    if fixed := fixed or [key for key in given.get("training", {}) if key == "tokenizer"]:
+        raise ValueError(f"--init-from takes {fixed[0]} from {origin.name}: leave that setting out")
+    return merged(settings, given)
+
+
+def model_to_train(config: RunConfig, origin: SavedModel | None, trust_remote_code: bool) -> SavedModel:
+    """Describe a run's model. A decoder is built from the run's config, which may add a selection bias."""
+    if isinstance(config.model, DecoderConfig):
+        tokenizer = (
+            origin.tokenizer if origin else tokenizer_named(config.training.tokenizer, trust_remote_code)
+        )
+        changes = origin.changes if origin else Changes()
+        return SavedDecoder(
+            name="the run", loading=Loading("cpu"), config=config.model, tokenizer=tokenizer, changes=changes
+        )
+    if origin is None:
+        raise ValueError("model_type is not a setting: to continue a transformers model, pass --init-from")
+    origin.check_context(config.model.context)
+    return origin
+
+
+def fill(skeleton: nn.Module, origin: SavedModel, device: torch.device) -> None:
+    """A selection bias that the run has added starts at zero."""
+    state = origin.load_for_changing().state_dict()
+    for names, form in saved_tensors(skeleton):
+        is_new = names[0].endswith(".selection_bias") and names[0] not in state
+        value = torch.zeros(form.shape) if is_new else state[names[0]]
+        put(skeleton, names, value.to(device, form.dtype, copy=True))
+    skeleton.to(device)

@@ -69,7 +69,8 @@ def measure(shape: Shape, dtype_name: str, routing: str, rounds: int, alone: boo
         contestants = {"turnout": turnout.apply_experts} | {p: transformers_experts(shape, p) for p in peers}
         workload.check(contestants)
         runs = {name: partial(workload.run, contestant) for name, contestant in contestants.items()}
-        slow = {name: once for name in peers if training and (once := timing.seconds(runs[name])) > _SLOW_SECONDS}
+        once = {name: timing.seconds(runs[name]) for name in peers if training}
+        slow = {name: seconds for name, seconds in once.items() if seconds > _SLOW_SECONDS}
         quick = {name: run for name, run in runs.items() if name not in slow}
         seconds = slow | timing.medians(quick | products.ways | bandwidth.ways, rounds)
         passes = 3 if training else 1

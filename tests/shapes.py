@@ -1,7 +1,7 @@
 """Checks the shape annotations of Turnout's functions while the tests run.
 
-jaxtyping's own hook checks arguments before a call, and so would answer in the place of Turnout's messages for
-bad input. This checks once a call has succeeded, and leaves compiled code alone.
+jaxtyping's own hook checks arguments before a call, and so would answer in the place of Turnout's messages
+for bad input. This checks once a call has succeeded, and leaves compiled code alone.
 """
 
 import inspect
@@ -67,6 +67,8 @@ def install():
     replacements = {}
     for holder in (*modules, *classes):
         for name, function in list(vars(holder).items()):
-            if inspect.isfunction(function) and is_ours(function):
-                if (replacement := replacements.setdefault(function, checked(function))) is not function:
-                    setattr(holder, name, replacement)
+            # A dataclass checks nothing, and tests of bad input build wrong ones.
+            if name == "__init__" or not (inspect.isfunction(function) and is_ours(function)):
+                continue
+            if (replacement := replacements.setdefault(function, checked(function))) is not function:
+                setattr(holder, name, replacement)

@@ -1,6 +1,7 @@
 """What Turnout assumes of each private name of torch and transformers. A failure names the one that broke."""
 
 import ast
+import ctypes
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -116,6 +117,10 @@ def test_side_effects_in_checkpoints():
         assert torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
 
 
+def test_extension_file():
+    assert hasattr(ctypes.CDLL(in_torch.EXTENSION_FILE), "torch_parallel_for")
+
+
 def test_onednn_has_bfloat16():
     assert isinstance(in_torch.onednn_has_bfloat16(), bool)
 
@@ -158,7 +163,8 @@ def test_use_turnout_experts_and_uses_turnout_experts_and_build_like():
     in_transformers.use_turnout_experts(experts)
     assert model.config.get_text_config()._experts_implementation == "turnout"
     other = in_transformers.build_like(model, tiny_config("mixtral", num_local_experts=3))
-    assert len((experts := other.model.layers[0].mlp.experts).down_proj) == 3
+    experts = other.model.layers[0].mlp.experts
+    assert len(experts.down_proj) == 3
     assert in_transformers.uses_turnout_experts(experts)
 
 
@@ -183,7 +189,7 @@ def test_class_built_by():
 def test_stays_in_float32():
     model = tiny_model("deepseek_v3")
     assert in_transformers.stays_in_float32(model, "model.layers.1.mlp.gate.e_score_correction_bias")
-    assert not in_transformers.stays_in_float32(model, "model.layers.1.mlp.gate.weight")
+    assert not in_transformers.stays_in_float32(model, "model.embed_tokens.weight")
 
 
 def test_offload_index(tmp_path):

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from turnout._torch_internals import EXTENSION_FILE
+
 INTERFACE_VERSION = 5
 BAD_EXPERT, _NO_MEMORY = 1, 3  # statuses
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -69,7 +71,7 @@ def bind(path: Path) -> ctypes.CDLL:
 def torch_parallel_for() -> int:
     """The address of torch's parallel loop. The kernel borrows it, so that there is no second thread pool."""
     # Looking a name up in torch's extension also searches the libraries that it links.
-    return address_of(ctypes.CDLL(torch._C.__file__).torch_parallel_for)
+    return address_of(ctypes.CDLL(EXTENSION_FILE).torch_parallel_for)
 
 
 def address_of(function: Any) -> int:

@@ -20,6 +20,7 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 CONVERTING_COPY = torch.ops.aten._to_copy.default  # what `Tensor.to` dispatches to
+EXTENSION_FILE = torch._C.__file__
 
 COMPILED_MODULE = "_orig_mod"  # the attribute in which torch.compile keeps the module that it wraps
 WRAPPER_ATTRIBUTES = (COMPILED_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")

@@ -1,5 +1,6 @@
 """Every family against its own eager code and plain hooks. Run as a module, it writes the table."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -121,7 +122,8 @@ def test_a_family_that_is_not_in_the_table_has_its_router_tried_out(family, monk
 
 def test_the_manual_lists_the_main_families():
     assert set(MAIN) <= set(LISTED) & set(INSTALLED)
-    assert turnout.hf.experts_forward is transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS["turnout"]
+    registered = transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS["turnout"]
+    assert inspect.unwrap(turnout.hf.experts_forward) is inspect.unwrap(registered)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ class Objective:
     def loss(
         self, routings: Passes, score_sums: Tensor, local: Sums, latest: Sums, pooled: Sums, ranks: int
     ) -> Float[Tensor, ""]:
-        """Combine all terms into this rank's loss: a mean over the layers of each pool, summed over the pools.
+        """Compute this rank's loss: the mean over the layers of each pool, summed over the pools.
 
         Args:
             local: the sums of this micro-batch on this rank.
@@ -120,7 +120,7 @@ class Objective:
         return totals
 
     def _usage_losses(self, local: Sums, pooled: Sums, per_token: Tensor) -> Float[Tensor, "layers 2"]:
-        """Each layer's importance and load losses: their values from `pooled`, their gradients from `local`."""
+        """Each layer's importance and load losses, with values from `pooled` and gradients from `local`."""
         losses = []
         for usage, total, tally, share in zip(
             local.usages, pooled.usages, pooled.tallies, per_token, strict=True

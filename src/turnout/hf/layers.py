@@ -156,10 +156,10 @@ def _scoring(routers: list[nn.Module], block: nn.Module) -> Scoring | None:
         return _SCORINGS.get(name)
     for part in (*routers, block):
         for kind in type(part).__mro__:
-            if name := _SCORING_OF.get(
+            if known := _SCORING_OF.get(
                 kind.__module__.removeprefix("transformers.models.").partition(".")[0]
             ):
-                return _SCORINGS[name]
+                return _SCORINGS[known]
     called = _functions_called_by(routers[0]) & _SCORINGS.keys()
     return _SCORINGS[called.pop()] if len(called) == 1 else None
 

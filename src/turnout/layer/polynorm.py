@@ -38,10 +38,10 @@ class PolyNorm(nn.Module):
 
     def forward(
         self,
-        preactivations: Float[Tensor, "pairs width"],
-        owners: Int64[Tensor, " pairs"],
+        preactivations: Float[Tensor, "*pairs width"],
+        owners: Int64[Tensor, "#*pairs"],
         parameters: Sequence[Tensor] = (),
-    ) -> Float[Tensor, "pairs d_hidden"]:
+    ) -> Float[Tensor, "*pairs d_hidden"]:
         """`parameters` stand in for the weight and the bias."""
         weight, bias = parameters or (self.weight, self.bias)
         wide = at_least_float32(preactivations.dtype)

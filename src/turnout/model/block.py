@@ -56,10 +56,10 @@ class Block(nn.Module):
 
     def forward(
         self,
-        x: Float[Tensor, "batch length streams*d_model"],
+        x: Float[Tensor, "batch length streams_by_d_model"],
         mask: Bool[Tensor, "batch length"] | None = None,
         cache: Cache | None = None,
-    ) -> Float[Tensor, "batch length streams*d_model"]:
+    ) -> Float[Tensor, "batch length streams_by_d_model"]:
         check_mask(mask, x.shape[:-1])
         x = zero_padding(x, mask)
         x = self.mixer_residual(x, lambda entering: self.mixer(self.mixer_norm(entering), mask, cache))

@@ -101,7 +101,7 @@ class Sampler:
             yield from added
 
     def _verified(
-        self, drafts: list[int], proposals: list[Tensor], logits: Float[Tensor, "drafts+1 vocabulary"]
+        self, drafts: list[int], proposals: list[Tensor], logits: Float[Tensor, "drafts_and_one vocabulary"]
     ) -> list[int]:
         """The drafts up to the first that is rejected, and one token more."""
         tally, all_probs = self.speculation, self._probs(logits)

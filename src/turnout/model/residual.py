@@ -99,17 +99,17 @@ class HyperConnection(nn.Module):
         pre.normal_().sub_(math.log(self.streams - 1))
         mixing[:: self.streams + 1] = _FIRST_DIAGONAL
 
-    def expand(self, x: Float[Tensor, "*tokens d_model"]) -> Float[Tensor, "*tokens streams*d_model"]:
+    def expand(self, x: Float[Tensor, "*tokens d_model"]) -> Float[Tensor, "*tokens streams_by_d_model"]:
         """A copy in each stream, for the first block."""
         return x if self.streams == 1 else x.tile(self.streams)
 
-    def collapse(self, x: Float[Tensor, "*tokens streams*d_model"]) -> Float[Tensor, "*tokens d_model"]:
+    def collapse(self, x: Float[Tensor, "*tokens streams_by_d_model"]) -> Float[Tensor, "*tokens d_model"]:
         """The streams' mean, after the last block."""
         return x if self.streams == 1 else x.unflatten(-1, (self.streams, -1)).mean(-2)
 
     def forward(
-        self, x: Float[Tensor, "*tokens streams*d_model"], function: Callable[[Tensor], Tensor]
-    ) -> Float[Tensor, "*tokens streams*d_model"]:
+        self, x: Float[Tensor, "*tokens streams_by_d_model"], function: Callable[[Tensor], Tensor]
+    ) -> Float[Tensor, "*tokens streams_by_d_model"]:
         if x.dim() == 0 or x.shape[-1] != self.streams * self.d_model:
             raise ValueError(
                 f"x must be [..., {self.streams * self.d_model}], as `expand` gives it, got {list(x.shape)}"

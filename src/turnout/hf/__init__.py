@@ -1,4 +1,4 @@
-"""All that knows about transformers. Importing it registers `experts_implementation="turnout"`."""
+"""The Hugging Face transformers integration. Importing it registers `experts_implementation="turnout"`."""
 
 try:
     from transformers.integrations.moe import ExpertsInterface

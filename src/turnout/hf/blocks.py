@@ -1,4 +1,4 @@
-"""Reading one MoE block of a transformers model: what its router scored, and what its experts were given."""
+"""Reads a transformers MoE block's routing, by hooks on its router's output and its experts' input."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,7 +19,7 @@ REPLAYED = "_turnout_replayed"  # a block's attribute while a replayed pass runs
 
 @dataclass(frozen=True)
 class Captured:
-    """References alone: an operation inside a hook would be counted by activation checkpointing."""
+    """References to one pass's tensors. Hooks compute nothing, as activation checkpointing would count it."""
 
     shape: tuple[int, ...]
     router_output: tuple[Tensor, ...]
@@ -30,7 +30,7 @@ class Captured:
 
 @dataclass(frozen=True)
 class Scoring:
-    """A family's function from logits to scores, which need not sum to 1."""
+    """A model family's function from logits to scores, which need not sum to 1."""
 
     name: str
     function: Callable[[Tensor], Tensor]
@@ -45,7 +45,7 @@ class Scoring:
 
 @dataclass(eq=False)
 class Block:
-    """A router beside experts that use transformers' interface. Subclasses read the families that differ."""
+    """An MoE block whose experts use transformers' experts interface. Subclasses read unusual families."""
 
     module: nn.Module
     router: nn.Module
@@ -53,7 +53,7 @@ class Block:
     scoring: Scoring
     num_experts: int
     top_k: int
-    bias: tuple[nn.Module, str] | None  # the owner and name of the selection bias
+    bias: tuple[nn.Module, str] | None  # the owner and name of the aux-loss-free balancing bias
 
     # The child of the router whose output is the logits, where the router does not return them.
     logits_from = ""
@@ -82,7 +82,7 @@ class Block:
         stack.callback(self.experts.register_forward_pre_hook(self._before_experts).remove)
 
     def _keep_bias(self) -> None:
-        """Passes are read after the watch too, when a balancer may have moved it."""
+        """Copy the selection bias, because a balancer may move it before the passes are read."""
         if self.bias:
             self._final_bias = getattr(*self.bias).detach().clone()
 
@@ -100,7 +100,7 @@ class Block:
         self._router_output = ()
 
     def replayed(self, given: tuple[Any, ...], experts: Tensor, is_idle: Tensor) -> tuple[Any, ...]:
-        """The experts' arguments, once the router's `topk` has answered with `experts`."""
+        """Rewrite the experts' arguments for a replay, once the router's `topk` has returned `experts`."""
         x, choices, gates = given
         self._router_output, output = (), self._router_output
         chosen, _ = self.choices(Captured((), output, choices, gates, None), gates)
@@ -112,8 +112,7 @@ class Block:
         return x, choices, gates.masked_fill(is_idle, 0)
 
     def read(self, captured: Captured) -> Routing:
-        logits = self._logits(captured)
-        logits = upcast(logits.reshape(-1, self.num_experts))
+        logits = upcast(self._logits(captured).reshape(-1, self.num_experts))
         experts, dropped = captured.replayed or self.choices(captured, logits)
         if experts.shape != (len(logits), self.top_k):
             raise self._unreadable(f"its choices are {list(experts.shape)}, not {[len(logits), self.top_k]}")
@@ -152,7 +151,7 @@ class Block:
         return self.scoring.function(logits) + bias.flatten().to(logits.device)
 
     def _logits(self, captured: Captured) -> Tensor:
-        """Families return them in different places, but only they have a column for each expert."""
+        """Find the logits among the router's outputs: only they have a column for each expert."""
         for output in captured.router_output:
             is_scores = isinstance(output, Tensor) and output.is_floating_point()
             if is_scores and output.shape[-1] == self.num_experts and output is not captured.gates:
@@ -164,32 +163,32 @@ class Block:
 
 
 class SwitchBlock(Block):
-    """Its experts get one-hot rows, which are all zero for a token past the capacity."""
+    """Switch Transformers' block. Its experts get one-hot rows, all zero for a token past the capacity."""
 
     logits_from = "classifier"
 
     def choices(self, captured: Captured, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        seated, ran = captured.experts.reshape(-1, self.num_experts).to(logits.device).max(-1, keepdim=True)
+        has_slot, ran = captured.experts.reshape(-1, self.num_experts).to(logits.device).max(-1, keepdim=True)
         # The router chooses among probabilities that it has rounded to the model's dtype.
         wanted = logits.detach().softmax(-1).to(captured.gates.dtype).argmax(-1, keepdim=True)
-        return ran.where(seated > 0, wanted), seated == 0
+        return ran.where(has_slot > 0, wanted), has_slot == 0
 
     def replayed(self, given: tuple[Any, ...], experts: Tensor, is_idle: Tensor) -> tuple[Any, ...]:
-        x, seated, gates = given
+        x, one_hot, gates = given
         logits, self._router_output = self._router_output[0], ()
         probs = logits.reshape(-1, self.num_experts).softmax(-1).to(gates.dtype)
         rows = F.one_hot(experts, self.num_experts).masked_fill(is_idle[..., None], 0)
-        return x, rows.view_as(seated), probs.gather(-1, experts).view_as(gates)
+        return x, rows.view_as(one_hot), probs.gather(-1, experts).view_as(gates)
 
 
 class GemmaBlock(Block):
-    """Its router returns probabilities where the others return logits."""
+    """Gemma's block. Its router returns probabilities where the others return logits."""
 
     logits_from = "proj"
 
 
 class LongcatBlock(Block):
-    """Some choices copy the token. They count as experts, but reach the real ones under other numbers."""
+    """LongCat's block. Its identity experts count as experts, but reach the real ones under other numbers."""
 
     choices_from = "n_routed_experts"
 
@@ -197,13 +196,13 @@ class LongcatBlock(Block):
         return next(output for output in captured.router_output if not output.is_floating_point()), None
 
     def gates(self, captured: Captured, experts: Tensor) -> Tensor:
-        """Those that the real experts get are 0 for a copy."""
+        """Take the router's gates, because those passed to the experts are 0 for an identity expert."""
         floats = (output for output in captured.router_output if output.is_floating_point())
-        return next(one for one in floats if one.shape == experts.shape).masked_fill(experts == NO_EXPERT, 0)
+        return next(t for t in floats if t.shape == experts.shape).masked_fill(experts == NO_EXPERT, 0)
 
 
 class ZayaBlock(Block):
-    """Its last choice skips the layer. It counts as an expert, but arrives as expert 0 with no weight."""
+    """Zaya's block. Its last choice skips the layer: it counts as an expert, but arrives as 0 with gate 0."""
 
     choices_from = "num_router_classes"
 
@@ -213,13 +212,13 @@ class ZayaBlock(Block):
 
 
 class KolibriBlock(Block):
-    """Its bias is added to the logits, and not to the scores."""
+    """Kolibri's block. Its selection bias is added to the logits, and not to the scores."""
 
     def ranking(self, logits: Tensor, bias: Tensor) -> Tensor:
         return logits + bias.to(logits.device)
 
 
-# By how the name of the router's class begins.
+# Keyed by the prefix of the router's class name.
 SPECIAL_BLOCKS: dict[str, type[Block]] = {
     "SwitchTransformers": SwitchBlock,
     "Gemma4": GemmaBlock,

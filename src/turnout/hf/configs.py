@@ -21,18 +21,15 @@ _SPARSE_TWINS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def resized(config: Any, *, num_experts: int, top_k: int, d_hidden: int | None = None) -> Any:
-    """A copy. Build it to see whether the family has taken the sizes as they were meant."""
+    """Copy a config with new MoE sizes. Only building the model shows whether its family honours them."""
     config = deepcopy(config)
     text = config.get_text_config()
 
     def present(names: tuple[str, ...]) -> list[str]:
         return [name for name in names if isinstance(vars(text).get(name), int)]
 
-    for names, size in (
-        (present(_COUNTS), num_experts),
-        (present(_TOP_KS), top_k),
-        (present(_WIDTHS)[:1], d_hidden),
-    ):
+    sizes = [(present(_COUNTS), num_experts), (present(_TOP_KS), top_k), (present(_WIDTHS)[:1], d_hidden)]
+    for names, size in sizes:
         for name in names if size else ():
             setattr(text, name, size)
     return config
@@ -40,14 +37,12 @@ def resized(config: Any, *, num_experts: int, top_k: int, d_hidden: int | None =
 
 def sparse_config(dense: Any, *, num_experts: int, top_k: int, d_hidden: int) -> Any:
     if dense.model_type not in _SPARSE_TWINS:
-        raise ValueError(
-            f"transformers has no MoE family to upcycle {dense.model_type} into. These can be: "
-            f"{', '.join(_SPARSE_TWINS)}"
-        )
+        known_types = ", ".join(_SPARSE_TWINS)
+        raise ValueError(f"no MoE family to upcycle {dense.model_type} into. Supported: {known_types}")
     family, settings = _SPARSE_TWINS[dense.model_type]
-    kind: Any = CONFIG_MAPPING[family]
-    known = {field.name for field in dataclasses.fields(kind)} - {"architectures", "transformers_version"}
+    cls: Any = CONFIG_MAPPING[family]
+    known = {field.name for field in dataclasses.fields(cls)} - {"architectures", "transformers_version"}
     same = {name: getattr(dense, name) for name in known if hasattr(dense, name)}
     if head_dim := getattr(dense, "head_dim", None):
         same["head_dim"] = head_dim
-    return resized(kind(**same | settings), num_experts=num_experts, top_k=top_k, d_hidden=d_hidden)
+    return resized(cls(**same | settings), num_experts=num_experts, top_k=top_k, d_hidden=d_hidden)

@@ -1,4 +1,4 @@
-"""A transformers experts module on Turnout's kernels. Its weights are read where they lie."""
+"""Runs a transformers experts module on Turnout's kernels, without copying its weights."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def experts_forward(
     top_k_index: Int64[Tensor, "tokens top_k"],
     top_k_weights: Float[Tensor, "tokens top_k"],
 ) -> Float[Tensor, "tokens d_model"]:
-    """The arguments' names are those of transformers' interface."""
+    """Run the experts for `experts_implementation="turnout"`. The argument names are transformers'."""
     bank = bank_of(module)
     w_in, w_out, (b_in, b_out) = bank.w_in, bank.w_out, bank.biases if module.has_bias else (None, None)
     # Expert parallelism marks the choices of other ranks with the number after the last expert.
@@ -60,7 +60,7 @@ def bank_of(module: Any) -> Bank:
 
 
 def fused_activation(module: Any) -> str | None:
-    """None where the fused kernel would have to copy the weights, or compute something else."""
+    """Name the fused kernel's activation. None if that kernel would copy weights or give another result."""
     if module.is_transposed or not module.is_concatenated or post_expert_norm(module):
         return None
     if module.has_gate and not has_default_gate(module):

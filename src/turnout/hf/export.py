@@ -1,4 +1,4 @@
-"""Writing a folder that stock transformers loads. It appears only once it has been loaded and compared."""
+"""Exports a model for stock transformers. The folder appears only after a reload gives the same logits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _PROBE_TEXT = " Two  spaces,\ta tab, café, 1234\n"
 
 @dataclass(frozen=True)
 class Translation:
-    """A model in transformers' terms."""
+    """A Turnout model as a transformers model type, config and state dict."""
 
     model_type: str
     settings: dict[str, Any]
@@ -30,7 +30,7 @@ class Translation:
 
 
 def new_tokenizer(definition: str | None, end_of_document: int) -> PreTrainedTokenizerFast:
-    """From the contents of a tokenizer.json. With None, each byte is the token of its own number."""
+    """Build a tokenizer from the contents of a tokenizer.json, or with None one whose token ids are bytes."""
     tokenizer = _byte_tokenizer() if definition is None else Tokenizer.from_str(definition)
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -39,7 +39,7 @@ def new_tokenizer(definition: str | None, end_of_document: int) -> PreTrainedTok
         names = (f"<|end_of_document{number or ''}|>" for number in count())
         tokenizer.add_special_tokens([next(name for name in names if tokenizer.token_to_id(name) is None)])
     if (end := tokenizer.id_to_token(end_of_document)) is None:
-        raise ValueError(f"the tokenizer's numbers have gaps, so it cannot take token {end_of_document}")
+        raise ValueError(f"the tokenizer's ids have gaps, so it cannot take token {end_of_document}")
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token=end,
@@ -64,7 +64,7 @@ def save_translation(
     original: Callable[[Tensor], Tensor],
     dtype: torch.dtype,
 ) -> float:
-    """Returns the relative error from the logits of `original`, both in float32."""
+    """Write the folder, and return its logits' relative error from those of `original`, both in float32."""
     ends = {"bos_token_id": tokenizer.eos_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = AutoConfig.for_model(translation.model_type, **translation.settings, **ends)
     with new_folder(folder) as draft:
@@ -79,17 +79,15 @@ def save_translation(
             reloaded = AutoTokenizer.from_pretrained(draft)
             same_tokens = reloaded.encode(_PROBE_TEXT) == tokenizer.encode(_PROBE_TEXT)
         if not error <= _LARGEST_ERROR:
-            raise ValueError(
-                f"transformers' logits differ from the run's by {error:.1%}, so nothing was written"
-            )
+            raise ValueError(f"the exported logits differ from the run's by {error:.1%}: nothing was written")
         if not same_tokens:
-            raise ValueError("transformers loads the tokenizer as another, so nothing was written")
+            raise ValueError("the exported tokenizer gives other tokens once reloaded: nothing was written")
     return error
 
 
 @torch.no_grad()
 def _difference(model: Any, original: Callable[[Tensor], Tensor]) -> float:
-    """Each row's worst token, and of those the median: rounding can tip a near tie between two experts."""
+    """Measure each row's worst logit error. Take the median, as rounding can tip a near tie of experts."""
     generator, errors = torch.Generator().manual_seed(0), []
     for tokens in torch.randint(model.config.vocab_size, _PROBE_SHAPE, generator=generator).split(1):
         expected = original(tokens)

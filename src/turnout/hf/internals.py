@@ -11,22 +11,21 @@ from transformers.integrations.moe import _default_apply_gate
 
 @contextmanager
 def replaced(holder: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of one object for the length of a block."""
-    own = vars(holder)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
+    """Set an attribute of one object during a `with` block."""
+    attributes = vars(holder)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
     try:
         yield
     finally:
-        del own[name]
-        own.update(before)
+        del attributes[name]
+        attributes.update(before)
 
 
 def report_stopping(model: Any, wrap: Callable[..., Any], stack: ExitStack) -> None:
-    """Have `generate` get its stopping criteria from wrap(their maker, ...), until the stack unwinds."""
-    stack.enter_context(
-        replaced(model, "_get_stopping_criteria", partial(wrap, model._get_stopping_criteria))
-    )
+    """Make `generate` build its stopping criteria with wrap(original_builder, ...) until `stack` unwinds."""
+    make_criteria = partial(wrap, model._get_stopping_criteria)
+    stack.enter_context(replaced(model, "_get_stopping_criteria", make_criteria))
     # On a GPU it would replay a CUDA graph, and each step would overwrite what the last published.
     stack.enter_context(replaced(model, "_valid_auto_compile_criteria", lambda *_, **__: False))
 

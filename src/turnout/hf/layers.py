@@ -1,4 +1,4 @@
-"""Finding the MoE blocks of transformers models by role, and refusing those that cannot be read right."""
+"""Finds the MoE blocks of transformers models, and refuses those whose routing cannot be read correctly."""
 
 import re
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ _SCORINGS = {
     "softmax": Scoring("softmax", partial(torch.softmax, dim=-1)),
     "sigmoid": Scoring("sigmoid", torch.sigmoid),
 }
-# The folders of transformers.models, by how their routers score. Any other router is tried out.
+# The folders of transformers.models, by how their routers score. Any other router is run to find out.
 _FAMILIES = {
     "softmax": """aria deepseek_ocr2 deepseek_v2 diffusion_gemma ernie4_5_moe ernie4_5_vl_moe flex_olmo gemma4
         gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe jamba
@@ -67,23 +67,22 @@ def find_layers(model: nn.Module) -> list[WatchedLayer]:
         call = calls[owners[-1]] if owners else None
         if call:
             call.taps.append(block.tap)
-        layers.append(
-            WatchedLayer(
-                name,
-                block.rule,
-                block.num_experts,
-                block.top_k,
-                module,
-                block.router,
-                block.tap,
-                partial(follow, block),
-                read=block.read,
-                hooks=(block, call, finished) if call else (block,),
-                hooks_bring_mask=call is not None,
-                # A choice that skips the experts is not meant to get an even share.
-                bias_place=None if block.choices_from else block.bias,
-            )
+        layer = WatchedLayer(
+            name,
+            block.rule,
+            block.num_experts,
+            block.top_k,
+            module,
+            block.router,
+            block.tap,
+            partial(follow, block),
+            read=block.read,
+            hooks=(block, call, finished) if call else (block,),
+            hooks_bring_mask=call is not None,
+            # A choice that skips the experts is not meant to get an even share.
+            bias_place=None if block.choices_from else block.bias,
         )
+        layers.append(layer)
     return layers
 
 
@@ -92,7 +91,7 @@ def _is_seq2seq(model: Any) -> bool:
 
 
 def check_not_quantized(config: Any) -> None:
-    """Quantised models swap their experts, and some their routers, for modules that run another way."""
+    """Refuse a quantised model: its experts, and maybe its routers, are modules that run another way."""
     if settings := getattr(config, "quantization_config", None):
         settings = settings if isinstance(settings, dict) else settings.to_dict()
         is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
@@ -122,16 +121,18 @@ def _block(module: nn.Module, family: str) -> Block:
     if experts is None or not isinstance(router, nn.Module):
         raise refusal(f"{type(module).__name__} does not hold a router beside its experts")
     # Wrappers such as PEFT's stand in for the real modules, so look through all the parts.
-    routers, banks = list(router.modules()), [p for p in experts.modules() if not hasattr(p, "base_layer")]
+    routers = list(router.modules())
+    banks = [part for part in experts.modules() if not hasattr(part, "base_layer")]
     names = [type(part).__name__ for part in routers]
-    kind = next((k for start, k in SPECIAL_BLOCKS.items() if any(n.startswith(start) for n in names)), Block)
-    is_switch = kind is SPECIAL_BLOCKS["SwitchTransformers"]
+    prefixes = (prefix for prefix in SPECIAL_BLOCKS if any(name.startswith(prefix) for name in names))
+    cls = SPECIAL_BLOCKS.get(next(prefixes, ""), Block)
+    is_switch = cls is SPECIAL_BLOCKS["SwitchTransformers"]
     if not is_switch and _first(banks, "is_concatenated") is None:
         raise refusal(f"{type(experts).__name__} does not use transformers' experts interface")
     if any(map(is_expert_parallel, banks)):
         raise refusal("their experts are spread over ranks")
 
-    num_experts = _first(routers, kind.choices_from) if kind.choices_from else _first(banks, "num_experts")
+    num_experts = _first(routers, cls.choices_from) if cls.choices_from else _first(banks, "num_experts")
     holders = [*routers, module, _first(banks, "config")]
     top_k = 1 if is_switch else _first(holders, "top_k", "top_k_experts", "num_experts_per_tok")
     scoring = _scoring(routers, module)
@@ -139,7 +140,7 @@ def _block(module: nn.Module, family: str) -> Block:
         raise refusal(f"{type(router).__name__} does not say how it scores experts, or how many it takes")
     biases = ((part, name) for part in (*routers, module) for name in _SELECTION_BIASES)
     bias = next((place for place in biases if getattr(*place, None) is not None), None)
-    return kind(module, router, experts, scoring, num_experts, top_k, bias)
+    return cls(module, router, experts, scoring, num_experts, top_k, bias)
 
 
 def _first(holders: Iterable[object], *names: str) -> Any:
@@ -155,17 +156,16 @@ def _scoring(routers: list[nn.Module], block: nn.Module) -> Scoring | None:
     if name := _first(routers, "expert_selection_fn"):
         return _SCORINGS.get(name)
     for part in (*routers, block):
-        for kind in type(part).__mro__:
-            if known := _SCORING_OF.get(
-                kind.__module__.removeprefix("transformers.models.").partition(".")[0]
-            ):
-                return _SCORINGS[known]
+        for base in type(part).__mro__:
+            family = base.__module__.removeprefix("transformers.models.").partition(".")[0]
+            if family in _SCORING_OF:
+                return _SCORINGS[_SCORING_OF[family]]
     called = _functions_called_by(routers[0]) & _SCORINGS.keys()
     return _SCORINGS[called.pop()] if len(called) == 1 else None
 
 
 def _functions_called_by(router: nn.Module) -> set[str]:
-    """Run a copy of a router on the meta device, until it ends or needs real values."""
+    """Name the torch functions that a router calls on the meta device, until it ends or needs values."""
     called = set()
 
     class Recorder(TorchFunctionMode):

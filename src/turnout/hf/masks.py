@@ -1,4 +1,4 @@
-"""Which tokens of a transformers call are real: its attention mask, less the rows that have finished."""
+"""Finds the padding in a transformers call, from its attention mask and the rows that have finished."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ _IGNORED_LABEL = -100
 
 
 class FinishedRows:
-    """`generate` feeds padding to a row that has finished, and marks it as real in the attention mask.
+    """Tracks the rows that `generate` has finished: it feeds them padding, but its mask marks that as real.
 
     Only its stopping criteria know which rows those are, and it offers no hook on them.
     """
@@ -49,7 +49,7 @@ class _Reporting(StoppingCriteriaList):
 
 
 class TransformersMaskHook(MaskHook):
-    """Also reads transformers' other forms of mask, its labels, and which rows `generate` has finished.
+    """A `MaskHook` that also reads transformers' other mask forms, labels and finished rows of `generate`.
 
     `caller` is the encoder-decoder model whose decoder this is. Its labels may be all that marks the padding.
     """
@@ -67,14 +67,12 @@ class TransformersMaskHook(MaskHook):
     def _note_labels(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         labels = kwargs.get("labels")
         # Labels that are ignored before the last one belong to real tokens, such as a prompt's.
-        self._labelled = (
-            None if labels is None else (labels != _IGNORED_LABEL).flip(-1).cumsum(-1).flip(-1) > 0
-        )
+        self._labelled = None
+        if labels is not None:
+            self._labelled = (labels != _IGNORED_LABEL).flip(-1).cumsum(-1).flip(-1) > 0
 
     def mask_of(self, arguments: dict[str, Any], values: list[Any]) -> object:
-        inputs = [
-            arguments[name] for name in ("input_ids", "inputs_embeds") if arguments.get(name) is not None
-        ]
+        inputs = [arguments[key] for key in ("input_ids", "inputs_embeds") if arguments.get(key) is not None]
         mask, labelled, self._labelled = arguments.get("attention_mask"), self._labelled, None
         cache = arguments.get("cache", arguments.get("past_key_values"))  # its older name
         mask = _flat_mask(labelled if mask is None else mask, inputs, cache)
@@ -87,7 +85,7 @@ class TransformersMaskHook(MaskHook):
 
 
 def _flat_mask(mask: object, inputs: Sequence[Tensor], cache: Any) -> object:
-    """[batch, length] from the forms that transformers prepares, as `generate` does for a static cache."""
+    """Reduce a prepared mask, such as `generate`'s 4-D one for a static KV cache, to [batch, length]."""
     if isinstance(mask, Mapping):
         mask = mask.get("full_attention", next(iter(mask.values()), None))
     if not isinstance(mask, Tensor):

@@ -44,13 +44,9 @@ class TransformersModel(LanguageModel):
     def complete(self, prompt: Sequence[int], settings: Completion) -> tuple[list[int], Speculation]:
         context, count = settings.longest_context, settings.max_tokens
         if settings.drafts:
-            raise ValueError(
-                "--drafts needs the multi-token prediction modules of a model that Turnout trained"
-            )
+            raise ValueError("--drafts needs a model that Turnout trained with multi-token prediction")
         if context and len(prompt) >= context:
-            raise ValueError(
-                f"the prompt has {len(prompt):,} tokens, and the model takes at most {context:,} in all"
-            )
+            raise ValueError(f"the prompt has {len(prompt):,} tokens; the model takes at most {context:,}")
         model_ends = self.module.generation_config.eos_token_id  # a chat model may have several
         ends = {settings.end_token, *(model_ends if isinstance(model_ends, list) else [model_ends])}
 
@@ -89,7 +85,7 @@ class TransformersModel(LanguageModel):
             for name, module in modules.items()
             if type(module).__name__.endswith("Attention") and hasattr(module, "layer_idx")
         ]
-        # transformers' cache asks the first or the last layer of each kind how much text it has seen.
+        # transformers' KV cache asks the first or the last layer of each kind how much text it has seen.
         inner, mixers = {*mambas[1:-1], *attentions[1:-1]}, {*mambas, *attentions}
         return [(name, module.layer_idx, name in inner) for name, module in modules.items() if name in mixers]
 

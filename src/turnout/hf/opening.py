@@ -1,4 +1,4 @@
-"""A transformers model's config, class and tokenizer, by its name or folder. No weights are read."""
+"""Loads a transformers model's config, class and tokenizer, by name or folder. No weights are read."""
 
 import json
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _LOADERS = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageT
 
 
 def skeleton_of(name: str, *, trust_remote_code: bool, limits: Mapping[str, int]) -> Any:
-    """On the meta device, from the config alone, which may be a file. Any quantisation is left out.
+    """Build a model on the meta device from its config alone, which may be a file. Quantisation is left out.
 
     `limits` bound the config's numbers whose names contain them, since building takes time for each.
     """
@@ -40,7 +40,7 @@ def _check_limits(settings: Mapping[str, Any], limits: Mapping[str, int], name: 
 
 
 def adapter_settings(name: str) -> dict[str, Any]:
-    """Empty for a model that is no adapter."""
+    """Read a PEFT adapter's config. It is empty for a model that is not an adapter."""
     if Path(name).is_file():
         raise ValueError(f"{name} is a file: a model is a folder, or a Hugging Face name")
     with quietly(f"there is no folder {name}, and no model of that name"):
@@ -50,16 +50,15 @@ def adapter_settings(name: str) -> dict[str, Any]:
     with quietly(f"cannot read {adapter}"):
         settings = dict(json.loads(Path(adapter).read_text(encoding="utf-8-sig")))
     if settings.get("num_virtual_tokens"):
-        raise ValueError(
-            f"{name} is a {settings.get('peft_type')} adapter: its added tokens cannot be audited"
-        )
+        method = settings.get("peft_type")
+        raise ValueError(f"{name} is a {method} adapter: its added tokens cannot be audited")
     if not settings.get("base_model_name_or_path"):
         raise ValueError(f"{adapter} does not name the model that it adapts, in base_model_name_or_path")
     return settings
 
 
 def adapted_classes(adapter: dict[str, Any], config: Any) -> list[str]:
-    """An adapter's keys are those of the class that it was trained on."""
+    """Name the model classes that suit an adapter: its keys are those of the class it was trained on."""
     trained_on = (adapter.get("auto_mapping") or {}).get("base_model_class")
     return [trained_on] if trained_on else config.architectures or []
 
@@ -68,22 +67,21 @@ def open_config(name: str, trust_remote_code: bool, limits: Mapping[str, int] | 
     is_local = Path(name).exists()
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model: it holds no config.json and no Turnout checkpoint")
-    with quietly(
-        f"cannot read {name}" if is_local else f"there is no folder {name}, and no model of that name"
-    ):
+    failure = f"cannot read {name}" if is_local else f"there is no folder {name}, and no model of that name"
+    with quietly(failure):
         settings = dict(transformers.PreTrainedConfig.get_config_dict(name)[0])
     _check_limits(settings, limits or {}, name)
     family = settings.get("model_type")
     if family is None and settings.keys() >= {"model", "training"}:
         raise FileNotFoundError(f"{name} has only a run's settings: its model is the checkpoint.safetensors")
     if family not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in settings):
-        raise ValueError(
-            f"{name} needs code of its own: read that code, then pass --trust-remote-code to run it "
-            "(in Python, trust_remote_code=True)"
-            if "auto_map" in settings
-            else f"{name} has the model_type {family!r}, "
-            f"which transformers {transformers.__version__} does not know"
-        )
+        if "auto_map" in settings:
+            raise ValueError(
+                f"{name} needs code of its own: read that code, then pass --trust-remote-code to run it "
+                "(in Python, trust_remote_code=True)"
+            )
+        version = transformers.__version__
+        raise ValueError(f"{name} has the model_type {family!r}, which transformers {version} does not know")
     with quietly(f"cannot read the config of {name}"):
         return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 

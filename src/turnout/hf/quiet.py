@@ -1,4 +1,4 @@
-"""Calling transformers without its logs and progress bars, and with one line for a failure."""
+"""Silences transformers' logs and progress bars, and turns any failure into a one-line ValueError."""
 
 import sys
 import textwrap
@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
 from transformers.utils import logging
-
-_LONGEST_REASON = 300
 
 
 @contextmanager
@@ -22,7 +20,7 @@ def quietly(failure: str) -> Iterator[None]:
         reason = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
         if isinstance(error, KeyError):  # its text is the key alone
             reason += " is unknown or missing"
-        raise ValueError(f"{failure}: {textwrap.shorten(reason, _LONGEST_REASON)}") from error
+        raise ValueError(f"{failure}: {textwrap.shorten(reason, width=300)}") from error
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:

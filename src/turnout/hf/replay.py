@@ -1,6 +1,6 @@
-"""Making a transformers block take recorded routes.
+"""Routing replay for a transformers MoE block.
 
-Its router runs as ever, but its `topk` answers with the recorded experts. So each family computes its
+Its router runs as usual, but its `topk` returns the recorded experts. So each family computes its
 own gates, and none of that arithmetic is repeated here.
 """
 
@@ -29,14 +29,12 @@ def follow(block: Block, route: Route, stack: ExitStack) -> None:
     script = getattr(block.module, _SCRIPT, None) or Script()
     script.open(route)
     stack.callback(script.close)
-    forward = torch.compiler.disable(partial(_replayed_pass, block, script, block.module.forward))
+    forward = torch.compiler.disable(partial(_replay_pass, block, script, block.module.forward))
     stack.enter_context(replaced(block.module, _SCRIPT, script))
     stack.enter_context(replaced(block.module, "forward", forward))
 
 
-def _replayed_pass(
-    block: Block, script: Script, forward: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
+def _replay_pass(block: Block, script: Script, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     x = args[0] if args else kwargs["hidden_states"]
     if (choices := script.choices_for(x)) is None:
         return forward(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""A per-layer balancing loss for transformers' `Trainer`."""
+"""A per-layer load-balancing loss for transformers' `Trainer`."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -19,17 +19,12 @@ from turnout.record.record import Record
 if TYPE_CHECKING:
     from transformers import Trainer
 
-_OWN_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
-_OWN_Z_COEFFICIENTS = ("router_z_loss_coef",)
+_AUX_LOSS_NAMES = ("router_aux_loss_coef", "aux_loss_coef")
+_Z_LOSS_NAMES = ("router_z_loss_coef",)
 
 
-def balance(
-    trainer: "Trainer",
-    *,
-    freeze_routers: bool = False,
-    **options: Any,
-) -> None:
-    """Make `trainer` add a `Balancer`'s loss in place of the model's own, and log the load.
+def balance(trainer: "Trainer", *, freeze_routers: bool = False, **options: Any) -> None:
+    """Make `trainer` add a `Balancer`'s load-balancing loss in place of the model's own, and log the load.
 
     The loss is a mean over the real tokens of each optimiser step, however they are split over
     micro-batches and ranks. Call this before `trainer.train()`.
@@ -37,8 +32,8 @@ def balance(
     Args:
         freeze_routers: stop training the routers' weights, and any adapters on them. Routes can still
             change, because the layers below a router change its input.
-        options: those of `Balancer`. Selection biases stay as they are if the routers are frozen, unless
-            `bias_update` says otherwise, and always under PEFT, whose adapters would not save them.
+        options: those of `Balancer`. The selection biases of aux-loss-free balancing stay fixed under PEFT,
+            whose adapters would not save them, and with frozen routers unless `bias_update` says otherwise.
     """
     if any(isinstance(callback, _Balancing) for callback in trainer.callback_handler.callbacks):
         raise ValueError("this trainer is already balanced: a second call would add the loss twice")
@@ -82,7 +77,7 @@ class _Balancing(TrainerCallback):
         self._since_log = None
 
     def call_model_init(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Routers must be frozen before DDP wraps the new model."""
+        """Adopt the model from `model_init` at once: its routers must be frozen before DDP wraps it."""
         self.adopt(model := original(*args, **kwargs))
         return model
 
@@ -90,9 +85,8 @@ class _Balancing(TrainerCallback):
         batches, items = original(*args, **kwargs)
         if batches:
             accelerator = self._trainer.accelerator
-            tokens = torch.tensor(
-                [float(_real_tokens(batch)) for batch in batches], device=accelerator.device
-            )
+            counts = [float(_real_tokens(batch)) for batch in batches]
+            tokens = torch.tensor(counts, device=accelerator.device)
             on_mean_rank = accelerator.reduce(tokens.clone(), "mean")  # gradients are averaged over ranks
             # At global scope the loss has already weighted this rank against the others.
             shares = on_mean_rank if self._balancer.scope == "global" else tokens
@@ -100,23 +94,22 @@ class _Balancing(TrainerCallback):
         return batches, items
 
     def training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The loss joins at backward, after whatever scaling the trainer has given the task loss."""
+        """Add the load-balancing loss at backward, after the trainer has scaled the task loss."""
         accelerator = self._trainer.accelerator
         weight, losses = self._weights.popleft() if self._weights else 1.0, list[Tensor]()
         plain_backward = accelerator.backward
 
         def backward(loss: Tensor, **options: Any) -> None:
             if not losses:
-                raise RuntimeError(
-                    f"{type(self._trainer).__name__} cannot be balanced: it skips compute_loss"
-                )
+                name = type(self._trainer).__name__
+                raise RuntimeError(f"{name} cannot be balanced: it skips compute_loss")
             plain_backward(loss + weight * torch.stack(losses).mean().to(loss.device), **options)
 
         with replaced(self, "_losses", losses), replaced(accelerator, "backward", backward):
             return original(*args, **kwargs)
 
     def compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        names = _OWN_COEFFICIENTS + (_OWN_Z_COEFFICIENTS if self._balancer.z_coefficient else ())
+        names = _AUX_LOSS_NAMES + (_Z_LOSS_NAMES if self._balancer.z_coefficient else ())
         with _zeroed(self._model, names):
             if self._losses is None:  # evaluation
                 return original(*args, **kwargs)
@@ -146,13 +139,13 @@ class _Balancing(TrainerCallback):
 
 
 def _packed_sequences(batch: object) -> Tensor | None:
-    """In a packed row, positions start again with each sequence."""
+    """Give each token of a packed row its sequence id: positions start again with each sequence."""
     positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
     return (positions == 0).cumsum(-1) if isinstance(positions, Tensor) and positions.dim() == 2 else None
 
 
 def _real_tokens(batch: object) -> int:
-    """1 for a batch of an unknown form, so that such batches weigh the same."""
+    """Count the non-padding tokens. A batch of unknown form counts as 1, so that all such weigh the same."""
     given = batch if isinstance(batch, Mapping) else {}
     if isinstance(mask := given.get("attention_mask"), Tensor) and mask.dim() == 2:
         return int(mask.count_nonzero())
@@ -161,7 +154,7 @@ def _real_tokens(batch: object) -> int:
 
 @contextmanager
 def _zeroed(model: nn.Module, names: tuple[str, ...]) -> Iterator[None]:
-    """Only while the model runs, so that a checkpoint's config keeps the model's own coefficients."""
+    """Zero the model's own loss coefficients only while it runs, so that a saved config keeps them."""
     models = [module for module in model.modules() if "config" in vars(module)]
     holders = {id(holder): holder for module in models for holder in (module, module.config)}
     with ExitStack() as stack:

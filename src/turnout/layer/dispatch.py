@@ -1,4 +1,4 @@
-"""How tokens reach their experts, and how the results come back."""
+"""Dispatch and combine: how tokens reach their experts, and how the results come back."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -15,7 +15,7 @@ from turnout.routing.routing import NO_EXPERT
 class Dispatcher(Protocol):
     @property
     def expert_ranks(self) -> list[int] | None:
-        """The rank that holds each expert. None if they are not spread."""
+        """The rank that holds each expert. None without expert parallelism."""
 
     def start(
         self,
@@ -32,7 +32,7 @@ class Dispatcher(Protocol):
 
 
 class LocalDispatcher:
-    """All the experts are in this process."""
+    """The dispatcher for experts that are all in this process."""
 
     expert_ranks = None
 
@@ -48,12 +48,12 @@ class LocalDispatcher:
 
 
 def run_pairs(bank: ExpertBank, rows: Tensor, experts: Tensor, gates: Tensor, most_pairs: int) -> Tensor:
-    """Where most slots are empty, only the (token, expert) pairs are passed on: a slot takes memory."""
+    """Run only the filled (token, expert) slots, for routings where most are empty: each takes memory."""
     is_pair = (experts != NO_EXPERT).flatten()
     assert_on_device(is_pair.sum() <= most_pairs, "the tokens took more than top_k experts on average")
     slots = is_pair.nonzero_static(size=most_pairs)
     tokens = slots[:, 0].clamp(min=0) // experts.shape[1]
     experts = experts.flatten()[slots].masked_fill(slots < 0, NO_EXPERT)
     outputs = bank(rows.index_select(0, tokens), experts, gates.flatten()[slots])
-    wide = upcast(outputs)
-    return wide.new_zeros(rows.shape).index_add(0, tokens, wide).to(outputs.dtype)
+    terms = upcast(outputs)
+    return terms.new_zeros(rows.shape).index_add(0, tokens, terms).to(outputs.dtype)

@@ -22,9 +22,8 @@ def preactivation_width(activation: str, d_hidden: int) -> int:
     if activation == POLYNORM:
         return 2 * d_hidden
     if activation not in ACTIVATIONS:
-        raise ValueError(
-            f"unknown activation {activation!r}: choose from {', '.join([*ACTIVATIONS, POLYNORM])}"
-        )
+        known = ", ".join([*ACTIVATIONS, POLYNORM])
+        raise ValueError(f"unknown activation {activation!r}: choose from {known}")
     return ACTIVATIONS[activation].width(d_hidden)
 
 
@@ -63,7 +62,7 @@ class ExpertBank(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Start each expert as `nn.Linear` would."""
+        """Initialise each expert as `nn.Linear` would."""
         for weight, bias in ((self.w_in, self.b_in), (self.w_out, self.b_out)):
             for stacked in (weight, bias):
                 if stacked is not None:
@@ -73,9 +72,9 @@ class ExpertBank(nn.Module):
         nn.init.uniform_(stacked, -bound, bound)
 
     def operands(self) -> list[Any]:
-        """What `forward` computes with: the four of `apply_experts`, and any of the activation."""
-        own = () if self.polynorm is None else (self.polynorm.weight, self.polynorm.bias)
-        return [self.w_in, self.w_out, self.b_in, self.b_out, *own]
+        """List the tensors that `forward` uses: w_in, w_out, b_in, b_out, then any of the activation's."""
+        coefficients = () if self.polynorm is None else (self.polynorm.weight, self.polynorm.bias)
+        return [self.w_in, self.w_out, self.b_in, self.b_out, *coefficients]
 
     def forward(
         self,
@@ -97,5 +96,5 @@ class ExpertBank(nn.Module):
 
     def extra_repr(self) -> str:
         _, d_model, d_hidden = self.w_out.shape
-        narrow = f", product_format={self.product_format}" if self.product_format else ""
-        return f"{d_model=}, {d_hidden=}, activation={self.activation}, bias={self.b_in is not None}{narrow}"
+        suffix = f", product_format={self.product_format}" if self.product_format else ""
+        return f"{d_model=}, {d_hidden=}, activation={self.activation}, bias={self.b_in is not None}{suffix}"

@@ -1,4 +1,4 @@
-"""The opt-in that also runs a model's dense projections on the CPU kernel."""
+"""`speed_up_linears`: run a model's `nn.Linear` layers on Turnout's CPU matmul kernel too."""
 
 from typing import TypeVar
 

@@ -1,4 +1,4 @@
-"""`MoE`: a sparse layer that stands where a dense FFN stood."""
+"""`MoE`: a sparse Mixture-of-Experts layer that replaces a dense FFN."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,10 +22,10 @@ _NORM_EPSILON = 1e-6
 
 
 class MoE(nn.Module):
-    """y = Σ gᵢ·Eᵢ(x) over each token's `top_k` experts (Shazeer et al. 2017, arXiv:1701.06538).
+    """An MoE layer: y = Σ gᵢ·Eᵢ(x) over each token's `top_k` experts (Shazeer et al. 2017, arXiv:1701.06538).
 
     By default no token is dropped, and no token's result depends on the others. The layer returns y alone:
-    `turnout.watch` shows its routing, and `turnout.Balancer` turns that into a loss.
+    `turnout.watch` shows its routing, and `turnout.Balancer` turns that into a load-balancing loss.
 
     Args:
         d_hidden: the hidden width of each expert.
@@ -34,14 +34,14 @@ class MoE(nn.Module):
         renormalize, selection_bias: as for `turnout.routers.Router`, if `router` is a name.
         causal: False allows a router that lets a token's route depend on later tokens.
         capacity_factor: each expert takes at most ceil(factor·T·k/E) choices in a call. None drops nothing.
-        drop_order: who is seated first: "position", "first_choices" or "probability".
+        drop_order: which choices get capacity slots first: "position", "first_choices" or "probability".
         renormalize_after_drop: whether the gates that are left are scaled back up to their old sum.
         activation: "swiglu", "geglu", "capped_swiglu", "polynorm", "gelu", "relu" or "relu2".
         bias: whether the experts' two projections have biases.
         shared_experts: how many more experts every token takes, with a gate of 1.
         d_latent: the routed experts work in this width, between two projections (LatentMoE).
         latent_norm: whether their weighted sum gets an RMSNorm (Stable LatentMoE).
-        product_format: "mxfp8" rounds the operands of the experts' products, forward and backward. It is
+        product_format: "mxfp8" rounds the operands of the experts' GEMMs, forward and backward. It is
             emulated, so it shows what the format does to accuracy, and is slower.
         backend: as for `apply_experts`.
     """
@@ -96,40 +96,30 @@ class MoE(nn.Module):
             self.up = nn.Linear(d_latent, d_model, bias=False, **place)
         elif latent_norm:
             raise ValueError("latent_norm needs a d_latent")
-        form: dict[str, Any] = {
-            "activation": activation,
-            "bias": bias,
-            "product_format": product_format,
-            "backend": backend,
-        }
-        form |= place
+        form = place | {"activation": activation, "bias": bias, "backend": backend}
+        form["product_format"] = product_format
         self.experts = ExpertBank(d_latent or d_model, d_hidden, num_experts, **form)
-        # Side by side they are one wider expert, unless each has a norm of its own.
-        count, width = (
-            (shared_experts, d_hidden) if activation == POLYNORM else (1, shared_experts * d_hidden)
-        )
+        # Shared experts side by side are one wider expert, unless each has a norm of its own.
+        is_normed = activation == POLYNORM
+        count, width = (shared_experts, d_hidden) if is_normed else (1, shared_experts * d_hidden)
         self.shared = ExpertBank(d_model, width, count, is_shared=True, **form) if shared_experts else None
         self._dispatcher: Dispatcher = LocalDispatcher()
         self._tap, self._script = Tap(), Script()
 
     def _new_router(self, router: str | nn.Module, place: dict[str, Any], **options: Any) -> nn.Module:
-        sizes: dict[str, Any] = {
-            "d_model": self.d_model,
-            "num_experts": self.num_experts,
-            "top_k": self._top_k,
-        }
+        sizes: dict[str, Any]
+        sizes = {"d_model": self.d_model, "num_experts": self.num_experts, "top_k": self._top_k}
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(router, str):
             return router_named(router)(**sizes, **given, **place)
         if not isinstance(router, nn.Module):
             raise TypeError(f"router must be a name or an instance of torch.nn.Module, got {router!r}")
         if given:
-            raise ValueError(
-                f"this router is already built: give {' and '.join(given)} to it, not to the layer"
-            )
+            names = " and ".join(given)
+            raise ValueError(f"this router is already built: give {names} to it, not to the layer")
         for name, size in sizes.items():
-            if (own := getattr(router, name, size)) != size:
-                raise ValueError(f"the layer's {name} is {size}, but its router's is {own}")
+            if (router_size := getattr(router, name, size)) != size:
+                raise ValueError(f"the layer's {name} is {size}, but its router's is {router_size}")
         return router.to(**place)
 
     @property
@@ -143,7 +133,7 @@ class MoE(nn.Module):
     def forward(
         self, x: Float[Tensor, "*tokens d_model"], mask: Bool[Tensor, "*tokens"] | None = None
     ) -> Float[Tensor, "*tokens d_model"]:
-        """`mask` is True for real tokens. Padding reaches no expert and no statistic, and gives zeros."""
+        """Run the layer. `mask` is False for padding, which skips experts and statistics, and gives zeros."""
         if x.dim() == 0 or x.shape[-1] != self.d_model:
             raise ValueError(f"x must be [..., {self.d_model}], got {list(x.shape)}")
         check_mask(mask, x.shape[:-1])
@@ -177,7 +167,7 @@ class MoE(nn.Module):
         return renormalized_after_drops(routing) if self.renormalize_after_drop else routing
 
     def _checked(self, routing: Routing, x: Tensor, mask: Tensor | None) -> Routing:
-        """A user's router may have got the shapes wrong, or left the padding to the layer."""
+        """Check the shapes of a router's result, and mask the padding if a custom router has not."""
         if not isinstance(routing, Routing):
             raise TypeError(f"a router must return a turnout.Routing, got {type(routing).__name__}")
         tokens, slots = x.shape[:-1], routing.experts.shape[-1:]

@@ -13,7 +13,7 @@ _EPSILON = 1e-6
 
 
 class PolyNorm(nn.Module):
-    """½·(c₃·rms(a³) + c₂·rms(a²) + c₁·rms(a) + b) ⊙ u, of gate branch a and up branch u.
+    """The activation ½·(c₃·rms(a³) + c₂·rms(a²) + c₁·rms(a) + b) ⊙ u, of gate branch a and up branch u.
 
     c = σ(`weight`), whose columns belong to a, a² and a³. b is `bias`, clamped to ±`bias_limit`.
     """
@@ -42,12 +42,12 @@ class PolyNorm(nn.Module):
         owners: Int64[Tensor, "#*pairs"],
         parameters: Sequence[Tensor] = (),
     ) -> Float[Tensor, "*pairs d_hidden"]:
-        """`parameters` stand in for the weight and the bias."""
+        """Activate each row with the coefficients of its expert. `parameters` replace weight and bias."""
         weight, bias = parameters or (self.weight, self.bias)
-        wide = at_least_float32(preactivations.dtype)
-        a, up = preactivations.to(wide).chunk(2, dim=-1)
-        coefficients = weight.to(wide).sigmoid().index_select(0, owners)
-        bias = bias.to(wide).clamp(-self.bias_limit, self.bias_limit).index_select(0, owners)
+        dtype = at_least_float32(preactivations.dtype)
+        a, up = preactivations.to(dtype).chunk(2, dim=-1)
+        coefficients = weight.to(dtype).sigmoid().index_select(0, owners)
+        bias = bias.to(dtype).clamp(-self.bias_limit, self.bias_limit).index_select(0, owners)
         square = a * a
         fourth = square * square
         mean_squares = torch.stack([power.mean(-1) for power in (square, fourth, fourth * square)], -1)

@@ -1,4 +1,4 @@
-"""The slot from which a layer takes its routes during a `replay`."""
+"""`Script`: holds the recorded routes that a layer must take during a `replay`."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -46,7 +46,7 @@ class Script:
         self.route = None
 
     def choices_for(self, x: Tensor) -> tuple[Tensor, Tensor | None] | None:
-        """The experts and drops, in the leading shape of `x`. None if the layer should choose for itself."""
+        """Give the recorded experts and drops in the leading shape of `x`. None lets the router choose."""
         if self.route is None or (
             not torch.compiler.is_compiling() and _repeats_a_pass_before(self._first_node)
         ):
@@ -56,9 +56,8 @@ class Script:
             raise ValueError(f"layer {name!r} ran, but the routes have nothing for it")
         tokens, recorded = x.shape[:-1], experts.shape[:-1]
         if tokens.numel() != recorded.numel() or (min(len(tokens), len(recorded)) > 1 and tokens != recorded):
-            message = (
-                f"layer {name!r} got tokens of shape {list(tokens)}, but has routes for {list(recorded)}"
-            )
+            message = f"layer {name!r} got tokens of shape {list(tokens)}, "
+            message += f"but has routes for {list(recorded)}"
             if recorded and tokens == (*recorded[:-1], recorded[-1] + 1):
                 message += ". Generation never routes its last token: leave that one out"
             elif 0 < tokens.numel() < recorded.numel() and recorded.numel() % tokens.numel() == 0:
@@ -69,7 +68,7 @@ class Script:
         return experts.to(x.device, torch.int64).reshape(shape), dropped
 
     def guard(self, output: Tensor) -> None:
-        """A checkpoint that repeats this pass after the replay would route afresh, and in silence."""
+        """Make backward raise after the replay, where activation checkpointing would silently re-route."""
         if self.route is None:
             return
         if torch.compiler.is_compiling():
@@ -85,13 +84,13 @@ class Script:
     def _check_route(self, route: Route | None, _: object) -> None:
         if self.route is not route:
             raise RuntimeError(
-                "a checkpoint must run a replayed layer again: call backward() inside the same "
+                "activation checkpointing must run a replayed layer again: call backward() inside the same "
                 "`with replay(...)` block as the forward pass"
             )
 
 
 def _repeats_a_pass_before(first_node: Tensor) -> bool:
-    """A checkpoint must repeat a pass from before the replay as it first ran."""
+    """Whether activation checkpointing is repeating a pass from before the replay, which must not change."""
     return (number := running_node_number()) is not None and number < int(first_node)
 
 
@@ -105,9 +104,7 @@ def _will_be_repeated(grad_is_enabled: bool) -> bool:
 @torch.library.custom_op("turnout::will_be_repeated", mutates_args=())
 def _will_be_repeated_at_run_time(anchor: Tensor, grad_is_enabled: bool, first_node: Tensor) -> Tensor:
     if _repeats_a_pass_before(first_node):  # compiled code has taken the routes by now
-        raise RuntimeError(
-            "a compiled layer that ran before this replay cannot have its backward() inside it"
-        )
+        raise RuntimeError("a compiled layer ran before this replay, so call its backward() outside it")
     return torch.tensor(_will_be_repeated(grad_is_enabled), device="cpu")
 
 

@@ -1,4 +1,4 @@
-"""The slot through which a layer publishes its routing while it is watched.
+"""`Tap`: collects a layer's routing in each pass while the layer is watched.
 
 It is shaped for `torch.compile`: a hook added after compilation never fires, and appending to a
 list recompiles at every call. A flag and a linked list compile twice in all, open and closed.
@@ -34,9 +34,9 @@ class Tap:
             self.is_open, self.head = False, ()
 
     def _guard_recomputation(self) -> None:
-        """A checkpoint that repeats compiled code while the tap is closed would run the other graph.
+        """Make backward raise if activation checkpointing would repeat compiled code with the tap closed.
 
-        That one saves other tensors, often of the same shapes, so the gradients would be wrong in silence.
+        Another graph would run and save other tensors, often of equal shapes, so gradients go silently wrong.
         """
 
         def check(_: object) -> None:
@@ -53,10 +53,10 @@ class Tap:
                     node.register_prehook(check)
 
     def publish(self, routing: Any) -> None:
-        """It takes a `Routing`, or an adapter's dataclass of the tensors from which one is read."""
+        """Store a pass's `Routing`, or an adapter's dataclass of the tensors from which one is read."""
         if not self.is_open:
             return
-        # Compiled code cannot branch on whether a checkpoint is running it again, so it asks
+        # Compiled code cannot branch on whether activation checkpointing is repeating it, so it asks
         # at run time and the reader drops the repeats.
         if torch.compiler.is_compiling():
             self.push((routing, torch.is_grad_enabled(), _kind_of_pass(routing.experts)))
@@ -67,7 +67,7 @@ class Tap:
         self.head = (entry, self.head)
 
     def entries_since(self, earlier_head: tuple[Any, ...]) -> list[Any]:
-        """Oldest first."""
+        """List the entries pushed after `earlier_head`, oldest first."""
         entries, head = [], self.head
         while head and head is not earlier_head:
             entry, head = head
@@ -77,7 +77,7 @@ class Tap:
 
 @torch.library.custom_op("turnout::kind_of_pass", mutates_args=())
 def _kind_of_pass(anchor: Tensor) -> Tensor:
-    """The unused argument keeps the compiler from taking the answer for a constant."""
+    """Tell a first pass from a repeated one. The unused argument stops the compiler from constant folding."""
     kind = REPEAT if in_backward() else _WILL_BE_REPEATED if in_checkpoint() else _FIRST
     return torch.tensor(kind, device="cpu")
 

@@ -1,4 +1,4 @@
-"""`Bank`: a module of stacked experts, Turnout's or another library's, seen in one way."""
+"""`Bank`: one interface to a module of stacked experts, Turnout's or another library's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from turnout.layer.experts import ExpertBank
 
 @dataclass(frozen=True, eq=False)
 class Bank:
-    """The module takes (tokens, experts, gates).
+    """The weights and activation of an experts module, whose forward takes (tokens, experts, gates).
 
     Attributes:
         names: its attributes for `w_in`, `w_out`, `b_in` and `b_out`. It may lack the biases.
-        activate, finish: functions of some rows and the expert of each, after the two products.
+        activate, finish: functions of some rows and the expert of each, after the first and the second GEMM.
         is_transposed: whether it keeps its matrices as [experts, inputs, outputs].
         is_interleaved: whether its gate and up rows alternate.
     """
@@ -44,5 +44,5 @@ class Bank:
         return [getattr(self.module, name, None) for name in self.names[2:]]
 
     def turned(self, matrices: Tensor) -> Tensor:
-        """From the module's layout to `apply_experts`', or back."""
+        """Convert matrices from the module's layout to that of `apply_experts`, or back."""
         return matrices.mT if self.is_transposed else matrices

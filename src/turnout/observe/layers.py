@@ -29,8 +29,9 @@ class Hooks(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class WatchedLayer:
-    """An adapter's `hooks` publish whatever they like on the tap, and `read` makes a `Routing` of it.
+    """One MoE layer, of Turnout's or another library's, as `watch` and `replay` see it.
 
+    An adapter's `hooks` publish whatever they like on the tap, and `read` makes a `Routing` of it.
     With `hooks_bring_mask` they also push a `ModelCall` before each pass.
     """
 
@@ -45,7 +46,7 @@ class WatchedLayer:
     read: Callable[[Any], Routing] | None = None
     hooks: tuple[Hooks, ...] = ()
     hooks_bring_mask: bool = False
-    bias_place: tuple[nn.Module, str] | None = None  # the owner and name of the selection bias
+    bias_place: tuple[nn.Module, str] | None = None  # the owner and name of the aux-loss-free balancing bias
 
     @property
     def expert_ranks(self) -> list[int] | None:
@@ -53,7 +54,7 @@ class WatchedLayer:
 
 
 def find_layers(model: nn.Module) -> list[WatchedLayer]:
-    """In the model's order, under the names they have without `torch.compile`, DDP or PEFT around them."""
+    """List the MoE layers in order, named as they are without `torch.compile`, DDP or PEFT around them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     if not (layers := _layers(model := unwrapped(model))):
@@ -67,27 +68,19 @@ def has_moe_layers(model: nn.Module) -> bool:
 
 def _layers(model: nn.Module) -> list[WatchedLayer]:
     modules = dict(model.named_modules())
-    found = {name: _own_layer(name, moe) for name, moe in modules.items() if isinstance(moe, MoE)}
+    found = {name: _turnout_layer(name, moe) for name, moe in modules.items() if isinstance(moe, MoE)}
     for library, adapter in _ADAPTERS.items():
-        if library in sys.modules and any(
-            _comes_from(library, kind) for kind in set(map(type, modules.values()))
-        ):
+        bases = (base for cls in set(map(type, modules.values())) for base in cls.__mro__)
+        if library in sys.modules and any(base.__module__.startswith(f"{library}.") for base in bases):
             found |= {layer.name: layer for layer in import_module(adapter).find_layers(model)}
     return [replace(found[name], name=without_wrappers(name) or "moe") for name in modules if name in found]
 
 
-def _own_layer(name: str, moe: MoE) -> WatchedLayer:
-    bias_place = (moe.router, "selection_bias")
+def _turnout_layer(name: str, moe: MoE) -> WatchedLayer:
+    router, follow = moe.router, partial(_follow, moe)
+    bias_place = None if getattr(router, "selection_bias", None) is None else (router, "selection_bias")
     return WatchedLayer(
-        name,
-        moe.rule,
-        moe.num_experts,
-        moe.top_k,
-        moe,
-        moe.router,
-        moe._tap,
-        bias_place=None if getattr(*bias_place, None) is None else bias_place,
-        follow=partial(_follow, moe),
+        name, moe.rule, moe.num_experts, moe.top_k, moe, router, moe._tap, follow, bias_place=bias_place
     )
 
 
@@ -104,15 +97,8 @@ def _follow(moe: MoE, route: Route, stack: ExitStack) -> None:
 def unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    return (
-        unwrapped(inner)
-        if (inner := dict(model.named_children()).get(COMPILED_MODULE)) is not None
-        else model
-    )
-
-
-def _comes_from(library: str, kind: type) -> bool:
-    return any(base.__module__.startswith(f"{library}.") for base in kind.__mro__)
+    inner = dict(model.named_children()).get(COMPILED_MODULE)
+    return model if inner is None else unwrapped(inner)
 
 
 def without_wrappers(name: str) -> str:

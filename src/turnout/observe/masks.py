@@ -1,4 +1,4 @@
-"""Laying what the caller knows about a batch over the tokens that a router saw."""
+"""Matches a batch's padding mask and sequence ids to the tokens that a router saw."""
 
 import inspect
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from turnout.routing.routing import Routing, with_padding
 
 @dataclass
 class ModelCall:
-    """Pushed onto a layer's tap, so that the passes after it know their mask."""
+    """The start of a model call, pushed onto a layer's tap so that the passes after it know their mask."""
 
     attention_mask: object
 
 
 def per_token(values: Tensor, routing: Routing, what: str) -> Tensor:
-    """`values` in the routing's leading shape, which is flat in many host models."""
+    """Reshape `values` to the routing's leading shape, which is flat in many host models."""
     shape = routing.experts.shape[:-1]
     if values.numel() != shape.numel() or (min(values.dim(), len(shape)) > 1 and values.shape != shape):
         raise ValueError(f"{what} is {list(values.shape)}, but a layer routed tokens of shape {list(shape)}")
@@ -33,7 +33,7 @@ def without_padding(routing: Routing, mask: Tensor, what: str) -> Routing:
 
 
 def check_attention_mask(mask: object) -> Tensor:
-    """A floating-point mask is refused because 0 marks real tokens in some, and padding in others."""
+    """Accept a 2-D boolean or integer mask. In a floating-point one, 0 may mark real tokens or padding."""
     if isinstance(mask, Tensor) and mask.dim() == 2 and not mask.is_floating_point():
         return mask
     form = f"{mask.dtype} {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
@@ -48,9 +48,7 @@ def sequence_numbers(routing: Routing, sequence_ids: Tensor | None) -> Tensor:
     shape = routing.experts.shape[:-1]
     if sequence_ids is None:
         if len(shape) < 2:
-            raise ValueError(
-                "a layer saw flat tokens, so its sequences are unknown: pass watch(sequence_ids=...)"
-            )
+            raise ValueError("a layer saw flat tokens, not [batch, length]: pass watch(sequence_ids=...)")
         sequence_ids = routing.experts.new_zeros(shape)
     starts = sequence_ids != sequence_ids.roll(1, -1)
     starts[..., :1] = True

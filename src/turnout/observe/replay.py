@@ -24,9 +24,8 @@ def replay(model: nn.Module, routes: Routes) -> Iterator[None]:
         raise TypeError(f"expected turnout.Routes, as from seen.routes(), got {type(routes).__name__}")
     layers = find_layers(model)
     if unknown := [name for name in routes.experts if name not in {layer.name for layer in layers}]:
-        raise ValueError(
-            f"the routes name the layer {unknown[0]!r}, but this model's first is {layers[0].name!r}"
-        )
+        first = layers[0].name
+        raise ValueError(f"the routes name the layer {unknown[0]!r}, but this model's first is {first!r}")
     with ExitStack() as stack:
         stack.enter_context(side_effects_in_checkpoints())
         for layer in layers:
@@ -38,16 +37,11 @@ def replay(model: nn.Module, routes: Routes) -> Iterator[None]:
 
 def _check(layer: WatchedLayer, experts: Tensor) -> None:
     slots = layer.top_k if getattr(layer.router, "is_causal", True) else layer.num_experts
-    if experts.shape[-1] not in (layer.top_k, slots):
-        raise ValueError(
-            f"layer {layer.name!r} has {slots} slots for each token, but its routes have {experts.shape[-1]}"
-        )
+    where, width = f"layer {layer.name!r}", experts.shape[-1]
+    if width not in (layer.top_k, slots):
+        raise ValueError(f"{where} has {slots} slots for each token, but its routes have {width}")
     if experts.numel() and (most := int(experts.max())) >= layer.num_experts:
-        raise ValueError(
-            f"layer {layer.name!r} has {layer.num_experts} experts, but its routes name number {most}"
-        )
+        raise ValueError(f"{where} has {layer.num_experts} experts, but its routes name number {most}")
     ordered = experts.sort().values
     if ((ordered.diff() == 0) & (ordered[..., 1:] != NO_EXPERT)).any():
-        raise ValueError(
-            f"a token's route in layer {layer.name!r} names an expert twice: mark padding with -1"
-        )
+        raise ValueError(f"a token's route in {where} names an expert twice: mark padding with -1")

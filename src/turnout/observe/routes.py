@@ -27,7 +27,7 @@ class _Header(BaseModel):
 
 
 class Routes:
-    """What `replay` needs. `seen.routes()` makes one, and so can choices that an inference engine logged.
+    """Each token's experts in each layer, for `replay`: from `seen.routes()` or an inference engine's log.
 
     Indexing selects tokens in all layers, as for a tensor of the tokens' shape: `routes[:4, :-1]`.
 
@@ -53,17 +53,15 @@ class Routes:
         if isinstance(index, str):
             raise TypeError(f"indexing selects tokens: a layer's choices are routes.experts[{index!r}]")
         tokens = (*(index if isinstance(index, tuple) else (index,)), slice(None))
-        experts, dropped = (
-            {name: own[tokens] for name, own in part.items()} for part in (self.experts, self.dropped)
-        )
-        return Routes(experts, dropped)
+        experts = {name: choices[tokens] for name, choices in self.experts.items()}
+        return Routes(experts, {name: flags[tokens] for name, flags in self.dropped.items()})
 
     def __repr__(self) -> str:
         shapes = dict.fromkeys(str(list(choices.shape)) for choices in self.experts.values())
         return f"<Routes of {len(self.experts)} layers: {' and '.join(shapes)}>"
 
     def save(self, path: str | PathLike[str]) -> None:
-        """As safetensors: a byte for each choice among up to 256 experts, and a bit for each flag."""
+        """Write a safetensors file: a byte per choice among up to 256 experts, and a bit per flag."""
         arrays = {}
         for number, (name, choices) in enumerate(self.experts.items()):
             experts = choices.cpu().numpy()
@@ -96,9 +94,8 @@ class Routes:
 
 def _compact(name: str, choices: Tensor) -> Tensor:
     if choices.is_floating_point() or choices.dtype == torch.bool or not choices.dim():
-        raise TypeError(
-            f"layer {name!r}: routes must be integers [..., top_k], got {choices.dtype} {list(choices.shape)}"
-        )
+        form = f"{choices.dtype} {list(choices.shape)}"
+        raise TypeError(f"layer {name!r}: routes must be integers [..., top_k], got {form}")
     choices = choices.long()
     least, most = map(int, choices.aminmax()) if choices.numel() else (0, 0)
     if least < NO_EXPERT or most >= 2**31:

@@ -1,7 +1,7 @@
-"""A layer's sums while they are still on the device, as one vector that can be added up and sent.
+"""A layer's routing statistics as one vector on the device, which can be added up and all-reduced.
 
-It holds the tokens and the z sum, then each of `PER_EXPERT` for every expert.
-It has no graph. float64 holds counts exactly up to 2⁵³.
+It holds the token count and the z-loss sum, then each of `PER_EXPERT` for every expert.
+It has no autograd graph. float64 holds counts exactly up to 2⁵³.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Described(Protocol):
 
 
 def tally(routings: Sequence[Routing], num_experts: int, device: torch.device) -> Float[Tensor, " sums"]:
-    """Without routings it is zeros on `device`, so that an idle layer still takes part in collectives."""
+    """Sum the routings' statistics. An idle layer gives zeros on `device`, so it still joins collectives."""
     if not routings:
         return torch.zeros(2 + len(PER_EXPERT) * num_experts, dtype=sum_dtype(device), device=device)
     first, *others = (
@@ -85,18 +85,15 @@ def layer_record(
 
 @torch.no_grad()
 def measure_detail(routing: Routing, sequences: Int64[Tensor, "*tokens"] | None) -> Detail:
-    """`sequences` numbers them from 0."""
-    real = (
-        routing.experts.new_ones(routing.experts.shape[:-1]).bool() if routing.mask is None else routing.mask
-    )
+    """Measure near ties and per-sequence balance. `sequences` numbers each token's sequence from 0."""
+    experts = routing.experts
+    real = experts.new_ones(experts.shape[:-1]).bool() if routing.mask is None else routing.mask
     if not real.any():
         return Detail()
     ranking = None if routing.ranking is None else routing.ranking[real]
-    sums = _ties(routing.logits[real], ranking, routing.experts[real])
+    sums = _ties(routing.logits[real], ranking, experts[real])
     if sequences is not None:
-        sums |= _within_sequences(
-            *(values[real].cpu() for values in (routing.experts, routing.probs, sequences))
-        )
+        sums |= _within_sequences(experts[real].cpu(), routing.probs[real].cpu(), sequences[real].cpu())
     return Detail.model_validate(sums)
 
 

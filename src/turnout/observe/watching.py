@@ -11,13 +11,7 @@ from torch import Tensor, nn
 from turnout._torch_internals import side_effects_in_checkpoints
 from turnout.layer.tap import REPEAT
 from turnout.observe.layers import WatchedLayer, find_layers, unwrapped
-from turnout.observe.masks import (
-    MaskHook,
-    ModelCall,
-    check_attention_mask,
-    sequence_numbers,
-    without_padding,
-)
+from turnout.observe.masks import MaskHook, ModelCall, check_attention_mask, sequence_numbers, without_padding
 from turnout.observe.routes import Routes
 from turnout.observe.tally import layer_record, measure_detail, tally
 from turnout.record.layer import Detail
@@ -31,7 +25,7 @@ class Pass(NamedTuple):
 
 
 class Seen:
-    """What one `watch` collected. It can be read inside the block and after it."""
+    """The routings that one `watch` collected. It can be read inside the block and after it."""
 
     def __init__(self, layers: list[WatchedLayer], mask: Tensor | None, sequence_ids: Tensor | None) -> None:
         self._layers = layers
@@ -49,7 +43,7 @@ class Seen:
         return {layer.name: [routing for routing, _ in passes] for layer, passes in pairs}
 
     def record(self, *, detail: bool = False) -> Record:
-        """The sums over every pass in this process.
+        """Sum the routing statistics of every pass in this process.
 
         With `detail` it can also be judged for near ties, and for balance that needs many sequences.
         """
@@ -81,9 +75,8 @@ class Seen:
 
     def _detail(self, routing: Routing) -> Detail:
         knows_sequences = self._sequence_ids is not None or routing.experts.dim() > 2
-        return measure_detail(
-            routing, sequence_numbers(routing, self._sequence_ids) if knows_sequences else None
-        )
+        sequences = sequence_numbers(routing, self._sequence_ids) if knows_sequences else None
+        return measure_detail(routing, sequences)
 
     def _present_stage(self) -> Stage:
         return "training" if self._layers[0].module.training else "evaluation"
@@ -99,10 +92,10 @@ class Seen:
         self._stage = self._present_stage()
 
     def _passes(self) -> list[list[Pass]]:
-        # Masks are applied here and not as layers run, where a checkpoint would count the operations.
+        # Masks are applied here and not as layers run, where activation checkpointing would count them.
         passes = [list(self._masked(*pair)) for pair in zip(self._layers, self._entries(), strict=True)]
         if self._skips_reference_passes:
-            passes = [[one for one in own if one.grad_was_enabled] or own for own in passes]
+            passes = [[run for run in runs if run.grad_was_enabled] or runs for runs in passes]
         if not any(passes):
             raise RuntimeError("watch saw no MoE layer run: call the watched model inside the `with` block")
         return passes
@@ -113,8 +106,8 @@ class Seen:
             if isinstance(entry, ModelCall):
                 attention_mask = entry.attention_mask
                 continue
-            routing, grad_was_enabled, kind = entry
-            if kind == REPEAT:
+            routing, grad_was_enabled, pass_kind = entry
+            if pass_kind == REPEAT:
                 continue
             if layer.read is not None:
                 routing = layer.read(routing)

@@ -1,1 +1,1 @@
-"""Balancing losses, and their delivery."""
+"""Load balancing in training: auxiliary losses, and the selection biases of aux-loss-free balancing."""

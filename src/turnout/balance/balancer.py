@@ -1,4 +1,4 @@
-"""`Balancer`: the balancing loss of a whole model, and the record of each optimiser step."""
+"""`Balancer`: the load-balancing loss of a whole model, and the record of each optimiser step."""
 
 from itertools import chain
 from typing import get_args
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from turnout.balance.biases import BiasRule, BiasUpdate, QuantileRule, SignRule, wide_bias
+from turnout.balance.biases import BiasRule, BiasUpdate, QuantileRule, SignRule, float32_bias
 from turnout.balance.objective import COEFFICIENTS, Objective, Sums
 from turnout.observe.layers import find_layers
 from turnout.observe.tally import layer_record, part_of, tally
@@ -20,9 +20,10 @@ from turnout.routing.routing import Routing
 
 
 class Balancer:
-    """Turns what `watch` saw into `coefficient`·S + `z_coefficient`·z, averaged over the layers.
+    """Computes a model's load-balancing (auxiliary) loss S and router z-loss z from what `watch` saw.
 
-    It also moves the selection biases of the layers that have one, once in each `step`.
+    The loss is `coefficient`·S + `z_coefficient`·z, averaged over the layers. For aux-loss-free balancing,
+    each `step` also moves the selection biases of the layers that have one.
 
         with turnout.watch(model) as seen:
             task_loss = model(batch)
@@ -71,7 +72,7 @@ class Balancer:
         self._begin_step()
 
     def _objective(self) -> Objective:
-        """Made again for each loss, so that a schedule can assign to the coefficients."""
+        """Check and bundle the settings. Each loss does so again, so that a schedule can change them."""
         coefficients = {name: getattr(self, name) for name in COEFFICIENTS}
         return Objective(self._layers, convention_named(self.convention), self.scope, **coefficients)
 
@@ -88,7 +89,7 @@ class Balancer:
                 "selection_bias=True or router='sigmoid'"
             )
         for place in self._biases.values():
-            wide_bias(*place)  # now, or loading a checkpoint would round it
+            float32_bias(*place)  # now, or loading a checkpoint would round it
         if len(set(self._biases.values())) < len(self._biases):
             raise ValueError("several layers share one selection bias: give each a router of its own")
 
@@ -96,18 +97,18 @@ class Balancer:
         return self._rule_class(self.bias_rate)
 
     def _begin_step(self) -> None:
-        # On this rank: each layer's tally, all layers' score sums, and what the rule gathered for each bias.
+        # On this rank: each layer's tally, all layers' sums of S, and what the rule gathered for each bias.
         self._sums: list[Tensor] = []
         self._global_sums: list[Tensor] = []  # at global scope, on all ranks: the tallies, then the usages
-        self._undelivered: set[object] = set()
+        self._undelivered: set[object] = set()  # a ticket for each loss that backward has not reached
 
     def loss(self, seen: Seen) -> Float[Tensor, ""]:
-        """A mean over this micro-batch's real tokens: weight it exactly as you weight the task loss.
+        """Return the auxiliary loss, a mean over this micro-batch's real tokens. Weight it as the task loss.
 
         It also submits their counts to this step, once. Asking again gives the same loss, unless the
         model has run again inside the same block: then those passes are the next micro-batch.
         """
-        all_passes = self._own_passes(seen)
+        all_passes = self._passes_by_layer(seen)
         taken, earlier_loss = self._answered.get(seen, ([0] * len(all_passes), None))
         passes = [layer_passes[count:] for layer_passes, count in zip(all_passes, taken, strict=True)]
         if earlier_loss is not None and not any(passes):
@@ -134,22 +135,21 @@ class Balancer:
         status = sums[0].new_tensor([bool(self._sums), update and bool(self._undelivered)])
         self._begin_step()
         status, *sums = self._sum_over_ranks([status, *sums])
-        (submitted, undelivered), count = status.tolist(), len(self._layers)
+        submitted, undelivered = status.tolist()
+        count = len(self._layers)
         tallies, score_sums, gathered = sums[:count], sums[count].tolist(), sums[count + 1 :]
         if undelivered:
             raise RuntimeError(
-                "a balancing loss got no gradient: add balancer.loss(seen) to the loss before backward(), "
-                "or call step(update=False) if this step was skipped"
+                "a load-balancing loss got no gradient: add balancer.loss(seen) to the loss before "
+                "backward(), or call step(update=False) if this step was skipped"
             )
         if update and not submitted:
             raise RuntimeError("nothing was submitted: call balancer.loss(seen) before balancer.step()")
         if update:
             self._move_biases(tallies, gathered)
         layers = [
-            layer_record(
-                layer.name, layer, values.tolist(), None if self.scope == "global" else local_score_sum
-            )
-            for layer, values, local_score_sum in zip(self._layers, tallies, score_sums, strict=True)
+            layer_record(layer.name, layer, values.tolist(), None if self.scope == "global" else score_sum)
+            for layer, values, score_sum in zip(self._layers, tallies, score_sums, strict=True)
         ]
         return Record(
             stage="training",
@@ -168,15 +168,13 @@ class Balancer:
     @torch.no_grad()
     def _move_biases(self, tallies: list[Tensor], gathered: list[Tensor]) -> None:
         for (index, place), sums in zip(self._biases.items(), gathered, strict=True):
-            bias = wide_bias(*place)
+            bias = float32_bias(*place)
             counts = part_of(tallies[index], "counts").to(bias.device)
             bias.copy_(self._bias_rule().moved(bias.flatten(), counts, sums).view_as(bias))
 
-    def _own_passes(self, seen: Seen) -> list[list[Pass]]:
+    def _passes_by_layer(self, seen: Seen) -> list[list[Pass]]:
         if not isinstance(seen, Seen):
-            raise TypeError(
-                f"expected the `seen` of `with turnout.watch(model) as seen`, got {type(seen).__name__}"
-            )
+            raise TypeError(f"expected the `seen` of `with watch(model) as seen`, got {type(seen).__name__}")
         by_module = {layer.module: passes for layer, passes in zip(seen._layers, seen._passes(), strict=True)}
         if any(layer.module not in by_module for layer in self._layers):
             raise ValueError("this watch did not cover the balancer's layers: watch the same model")
@@ -187,17 +185,15 @@ class Balancer:
 
     def _check_graph(self, passes: list[list[Pass]]) -> None:
         for layer, layer_passes in zip(self._layers, passes, strict=True):
-            if not torch.is_grad_enabled() or not all(
-                grad_was_enabled for _, grad_was_enabled in layer_passes
-            ):
+            if not torch.is_grad_enabled() or not all(run.grad_was_enabled for run in layer_passes):
                 raise RuntimeError(
-                    f"layer {layer.name!r} left no graph for the balancing loss. Checkpoint with "
-                    "use_reentrant=False; under torch.no_grad(), read seen.record() instead"
+                    f"layer {layer.name!r} left no graph for the load-balancing loss. Activation "
+                    "checkpointing needs use_reentrant=False; under torch.no_grad(), read seen.record()"
                 )
         if not any(routing.probs.requires_grad for layer_passes in passes for routing, _ in layer_passes):
             raise RuntimeError(
-                "the balancing loss can move nothing, because the routers and all before them are frozen: "
-                "unfreeze them, or set the coefficients to 0"
+                "the load-balancing loss can train nothing, because the routers and all before them are "
+                "frozen: unfreeze them, or set the coefficients to 0"
             )
 
     def _submit(self, objective: Objective, passes: list[list[Pass]], sequence_ids: Tensor | None) -> Tensor:
@@ -207,16 +203,16 @@ class Balancer:
             tally(layer_routings, layer.num_experts, example.device)
             for layer, layer_routings in zip(self._layers, routings, strict=True)
         ]
-        own = Sums(tallies, objective.usages(routings, example.device))
-        latest, pooled, ranks = self._pool(own)
+        local = Sums(tallies, objective.usages(routings, example.device))
+        latest, pooled, ranks = self._pool(local)
         score_sums = objective.score_sums(routings, pooled, sequence_ids)
         self._sums = _accumulate(self._sums, [*tallies, score_sums.detach(), *self._gather(routings)])
-        return objective.loss(routings, score_sums, own, latest, pooled, ranks).to(example.dtype)
+        return objective.loss(routings, score_sums, local, latest, pooled, ranks).to(example.dtype)
 
-    def _pool(self, own: Sums) -> tuple[Sums, Sums, int]:
-        """The sums of this micro-batch on all the scope's ranks, those of the whole scope, and the ranks."""
-        latest = pooled = [*own.tallies, *(usage.detach() for usage in own.usages)]
-        count, ranks = len(own.tallies), 1
+    def _pool(self, local: Sums) -> tuple[Sums, Sums, int]:
+        """Return this micro-batch's sums over the scope's ranks, the whole scope's, and the rank count."""
+        latest = pooled = [*local.tallies, *(usage.detach() for usage in local.usages)]
+        count, ranks = len(local.tallies), 1
         if self.scope == "global":
             latest, ranks = self._sum_over_ranks(latest), self._ranks()
             pooled = self._global_sums = _accumulate(self._global_sums, latest)
@@ -224,13 +220,13 @@ class Balancer:
 
     def _gather(self, routings: list[list[Routing]]) -> list[Tensor]:
         rule = self._bias_rule()
-        return [rule.gather(routings[i], wide_bias(*place).flatten()) for i, place in self._biases.items()]
+        return [rule.gather(routings[i], float32_bias(*place).flatten()) for i, place in self._biases.items()]
 
     def _ranks(self) -> int:
         return dist.get_world_size(self._group) if dist.is_available() and dist.is_initialized() else 1
 
     def _sum_over_ranks(self, vectors: list[Tensor]) -> list[Tensor]:
-        """One collective for all layers."""
+        """All-reduce the vectors, joined so that all layers need only one collective."""
         if self._ranks() == 1:
             return vectors
         joined = torch.cat([vector.to(vectors[0].device) for vector in vectors])

@@ -1,4 +1,4 @@
-"""The rules that move a selection bias. Each gathers sums that add over micro-batches and ranks."""
+"""Aux-loss-free balancing: rules that move a selection bias, from sums over micro-batches and ranks."""
 
 import math
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ BiasUpdate = Literal["auto", "sign", "quantile", "none"]
 _BINS, _FINEST_GAP, _BINS_PER_UNIT = 1000, 1e-5, 100 / 3
 
 
-def wide_bias(owner: nn.Module, name: str) -> Tensor:
-    """A bias in a narrower dtype is upcast for good, because that would round its small steps away."""
+def float32_bias(owner: nn.Module, name: str) -> Tensor:
+    """Return a selection bias, cast for good to at least float32: less would round its small steps away."""
     bias = getattr(owner, name)
     if bias.is_meta:
-        raise ValueError("a selection bias is offloaded, so it cannot be moved: pass bias_update='none'")
+        raise ValueError("a selection bias is offloaded, so it cannot be updated: pass bias_update='none'")
     if bias.itemsize < 4:
         bias.data = bias.data.float()
     return bias.detach()
@@ -29,14 +29,14 @@ def wide_bias(owner: nn.Module, name: str) -> Tensor:
 
 class BiasRule(Protocol):
     def gather(self, routings: Sequence[Routing], bias: Float[Tensor, " num_experts"]) -> Tensor:
-        """A flat vector of what the rule needs besides the counts."""
+        """Collect what the rule needs besides the counts, as a vector that adds over batches and ranks."""
 
     def moved(self, bias: Tensor, counts: Tensor, gathered: Tensor) -> Float[Tensor, " num_experts"]:
-        """The bias for the next step, from the sums of all this step's tokens."""
+        """Return the bias for the next step, from the sums of all this step's tokens."""
 
 
 class SignRule:
-    """b += rate·sign(mean count − count) (DeepSeek-V3, arXiv:2412.19437)."""
+    """Steps towards even load: b += rate·sign(mean count − count) (DeepSeek-V3, arXiv:2412.19437)."""
 
     def __init__(self, rate: float | None) -> None:
         self._rate = 0.001 if rate is None else rate
@@ -89,7 +89,7 @@ class QuantileRule:
 
 
 def _gaps(routing: Routing) -> Tensor:
-    """Each margin less the present bias, so negative for the experts that were chosen."""
+    """How far each expert's bias is below its margin (see `QuantileRule`). Negative for chosen experts."""
     ranking, experts = routing.ranking, routing.experts
     if ranking is None:
         raise ValueError("quantile balancing needs the router to put its biased scores in Routing.ranking")

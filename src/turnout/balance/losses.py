@@ -1,4 +1,4 @@
-"""The balancing score and the z-loss of one layer."""
+"""The load-balancing (auxiliary) loss and the router z-loss of one layer."""
 
 import torch
 from jaxtyping import Bool, Float, Int64
@@ -14,7 +14,7 @@ def balance_loss(
     experts: Int64[Tensor, "*tokens top_k"],
     mask: Bool[Tensor, "*tokens"] | None = None,
 ) -> Float[Tensor, ""]:
-    """The unscaled score S = E·Σ fᵢPᵢ (Fedus et al. 2021, arXiv:2101.03961).
+    """The unscaled load-balancing loss S = E·Σ fᵢPᵢ (Fedus et al. 2021, arXiv:2101.03961).
 
     fᵢ is expert i's share of the T·k choices and Pᵢ its mean probability. Only P carries gradient.
     S is 1 at even load for any k, but it can be 1 or less at uneven load too: read it beside the counts.
@@ -27,9 +27,7 @@ def balance_loss(
             f"got {list(probs.shape)} and {list(experts.shape)}"
         )
     if experts.dtype != torch.int64 or not probs.is_floating_point():
-        raise TypeError(
-            f"probs must be floating point and experts int64, got {probs.dtype} and {experts.dtype}"
-        )
+        raise TypeError(f"probs must be floats and experts int64, got {probs.dtype} and {experts.dtype}")
     num_experts, top_k = probs.shape[-1], experts.shape[-1]
     if top_k > num_experts:
         raise ValueError(f"top_k is {top_k}, but there are only {num_experts} experts to choose from")
@@ -46,7 +44,7 @@ def balance_loss(
 def z_loss(
     logits: Float[Tensor, "*tokens num_experts"], mask: Bool[Tensor, "*tokens"] | None = None
 ) -> Float[Tensor, ""]:
-    """The mean of logsumexp(logits)² over real tokens (Zoph et al. 2022, arXiv:2202.08906)."""
+    """The router z-loss: mean logsumexp(logits)² over real tokens (Zoph et al. 2022, arXiv:2202.08906)."""
     if logits.dim() < 2:
         raise ValueError(f"logits must be [tokens, num_experts], got {list(logits.shape)}")
     check_mask(mask, logits.shape[:-1])

@@ -1,4 +1,4 @@
-"""The balancing loss of one micro-batch: its terms, their coefficients, and how the layers combine."""
+"""The auxiliary loss of one micro-batch: its terms, their coefficients, and how the layers combine."""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from turnout.balance.scores import (
-    Passes,
-    add_up,
-    pooled_score_sums,
-    sequence_score_sums,
-    usage_sums,
-    variations,
-)
+from turnout.balance.scores import Passes, add_up, pooled_score_sums, sequence_score_sums, usage_sums
 from turnout.observe.layers import WatchedLayer
 from turnout.observe.tally import tokens_of
 from turnout.record.conventions import Convention
@@ -28,7 +21,7 @@ COEFFICIENTS = ("coefficient", "z_coefficient", "importance_coefficient", "load_
 
 @dataclass(frozen=True)
 class Sums:
-    """Over some tokens, with an entry for each layer. There are no usages unless a loss needs them."""
+    """Each layer's routing sums over some tokens. `usages` is empty without an importance or load loss."""
 
     tallies: list[Tensor]
     usages: list[Tensor]
@@ -54,7 +47,8 @@ class Objective:
             raise ValueError("the importance and load losses need the scope 'micro_batch' or 'global'")
         for group in self._groups_that_share_counts():
             if len({(self.layers[index].num_experts, self.layers[index].top_k) for index in group}) > 1:
-                raise ValueError(f"{self.convention.title} pools the layers, so they need the same E and k")
+                title = self.convention.title
+                raise ValueError(f"{title} pools the layers, so they need the same num_experts and top_k")
 
     @property
     def is_zero(self) -> bool:
@@ -74,7 +68,7 @@ class Objective:
     def score_sums(
         self, routings: Passes, pooled: Sums, sequence_ids: Tensor | None
     ) -> Float[Tensor, " layers"]:
-        """Each layer's S times the number of its tokens in `routings`."""
+        """Each layer's load-balancing loss S times the number of its tokens in `routings`."""
         sums: dict[int, Tensor] = {}
         for group in self._groups_that_share_counts():
             passes = [routings[i] for i in group]
@@ -120,13 +114,15 @@ class Objective:
         return totals
 
     def _usage_losses(self, local: Sums, pooled: Sums, per_token: Tensor) -> Float[Tensor, "layers 2"]:
-        """Each layer's importance and load losses, with values from `pooled` and gradients from `local`."""
+        """Each layer's importance and load losses (CV²): values from `pooled`, gradients from `local`."""
         losses = []
-        for usage, total, tally, share in zip(
-            local.usages, pooled.usages, pooled.tallies, per_token, strict=True
-        ):
+        by_layer = zip(local.usages, pooled.usages, pooled.tallies, per_token, strict=True)
+        for usage, total, tally, share in by_layer:
             pooled_mean = total / tokens_of(tally).clamp(min=1).to(total)
-            losses.append(variations(pooled_mean, usage * share.to(usage)))
+            local_mean = usage * share.to(usage)
+            mean_usage = pooled_mean + (local_mean - local_mean.detach())
+            variance, mean = torch.var_mean(mean_usage.view(2, -1), dim=-1, correction=0)
+            losses.append(variance / mean.square().clamp(min=1e-18))
         return _stack(losses, like=per_token)
 
     def _pools(self) -> list[list[int]]:
@@ -137,7 +133,7 @@ class Objective:
 
 
 def _at(vector: Tensor, indices: list[int]) -> Tensor:
-    """Indexing with the list would copy it to the device, and wait for that."""
+    """`vector[indices]`, without copying the list to the device and waiting for that."""
     return torch.stack([vector[index] for index in indices])
 
 

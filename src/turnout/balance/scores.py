@@ -17,36 +17,34 @@ Passes = Sequence[Sequence[Routing]]  # by layer
 
 
 def pooled_score_sums(layers: Passes, counted: Counted, tallies: Sequence[Tensor]) -> list[Float[Tensor, ""]]:
-    """f comes from `tallies`, which may cover more tokens than the passes do."""
+    """Each layer's S times its tokens. The counts come from `tallies`, which may cover more tokens."""
     counts = add_up([part_of(sums, counted) for sums in tallies])
-    terms = (
-        [score_sum(counts.to(one.probs.device), sum_probs(one.probs, one.mask)) for one in passes]
-        for passes in layers
-    )
-    return [add_up(own or [counts.new_zeros(())]) for own in terms]
+    totals = []
+    for passes in layers:
+        terms = [score_sum(counts.to(run.probs.device), sum_probs(run.probs, run.mask)) for run in passes]
+        totals.append(add_up(terms or [counts.new_zeros(())]))
+    return totals
 
 
 def sequence_score_sums(
     layers: Passes, counted: Counted, sequence_ids: Tensor | None, device: torch.device
 ) -> list[Float[Tensor, ""]]:
-    """Each sequence's S, weighted by its real tokens."""
+    """For each layer, sum the S of every sequence, weighted by the sequence's real tokens."""
     terms: list[list[Tensor]] = [[] for _ in layers]
     for number in range(max(map(len, layers))):
         present = {index: passes[number] for index, passes in enumerate(layers) if number < len(passes)}
         if len({routing.experts.shape for routing in present.values()}) > 1:
             raise ValueError("layers that pool their counts by sequence must see the same tokens")
         sequences = sequence_numbers(next(iter(present.values())), sequence_ids).flatten()
-        counts = add_up([_sequence_counts(routing, counted, sequences) for routing in present.values()])
+        counts = add_up([_sequence_load(routing, counted, sequences) for routing in present.values()])
         for index, routing in present.items():
             probs = zero_padding(routing.probs, routing.mask).reshape(counts.shape)
             terms[index].append(score_sum(counts, probs.to(counts.device, sum_dtype(counts.device))).sum())
-    return [add_up(own or [torch.zeros((), device=device)]) for own in terms]
+    return [add_up(layer_terms or [torch.zeros((), device=device)]) for layer_terms in terms]
 
 
-def _sequence_counts(
-    routing: Routing, counted: Counted, sequences: Tensor
-) -> Int64[Tensor, "tokens experts"]:
-    """For each token, those of its sequence."""
+def _sequence_load(routing: Routing, counted: Counted, sequences: Tensor) -> Int64[Tensor, "tokens experts"]:
+    """For each token, count how often its sequence chose each expert."""
     experts = routing.experts if counted == "counts" else largest_logits(routing)
     experts = experts[..., :1] if counted == "first_counts" else experts
     experts = experts.reshape(-1, experts.shape[-1]).to(sequences.device)
@@ -57,7 +55,7 @@ def _sequence_counts(
 
 
 def add_up(terms: Sequence[Tensor]) -> Tensor:
-    """On the first one's device."""
+    """Sum tensors from any devices, on the first one's."""
     first, *others = terms
     return sum((term.to(first.device) for term in others), first)
 
@@ -65,7 +63,7 @@ def add_up(terms: Sequence[Tensor]) -> Tensor:
 def usage_sums(
     routings: Sequence[Routing], num_experts: int, device: torch.device, *, with_load: bool
 ) -> Float[Tensor, " twice_num_experts"]:
-    """Each expert's summed gates, and then its smooth load."""
+    """Concatenate the experts' importance (their summed gates) and their summed smooth load."""
     importance = load = torch.zeros(num_experts, dtype=sum_dtype(device), device=device)
     for routing in routings:
         gates = routing.gates.masked_fill(routing.experts == NO_EXPERT, 0).to(routing.probs.dtype)
@@ -73,15 +71,6 @@ def usage_sums(
         importance = importance + sum_probs(by_expert, None).to(device)
         if with_load:
             if routing.smooth_load is None:
-                raise ValueError(
-                    f"load_coefficient needs router='noisy_top_k', not the rule {routing.rule!r}"
-                )
+                raise ValueError(f"load_coefficient needs router='noisy_top_k', not {routing.rule!r}")
             load = load + sum_probs(routing.smooth_load, routing.mask).to(device)
     return torch.cat([importance, load])
-
-
-def variations(pooled_mean: Tensor, own_mean: Tensor) -> Float[Tensor, " 2"]:
-    """CV² of importance and of load over all the scope's tokens, with the gradient that reaches our own."""
-    usage = pooled_mean + (own_mean - own_mean.detach())
-    variance, mean = torch.var_mean(usage.view(2, -1), dim=-1, correction=0)
-    return variance / mean.square().clamp(min=1e-18)

@@ -15,14 +15,14 @@ from turnout.parallel.layout import Layout
 
 
 class ShardedBank(ExpertBank):
-    """It runs this rank's experts, by their numbers here. Its state dict has all of them in their order."""
+    """A bank that runs only this rank's experts, by local index. Its state dict has all experts in order."""
 
     layout: Layout
-    _replaced: "weakref.ref[nn.Parameter] | None"  # the whole weights, until the first pass
+    _replaced: "weakref.ref[nn.Parameter] | None"  # the unsharded weights, until the first pass
 
     @classmethod
     def convert(cls, bank: ExpertBank, layout: Layout) -> None:
-        """As in DDP, every rank starts from the first one's weights."""
+        """Shard `bank` in place. As in DDP, every rank starts from the first rank's weights."""
         replaced = weakref.ref(bank.w_in)
         for module in bank.modules():
             for name, whole in list(module.named_parameters(recurse=False)):
@@ -34,7 +34,7 @@ class ShardedBank(ExpertBank):
         assert isinstance(bank, ShardedBank)
         bank.layout, bank._replaced = layout, replaced
         bank.register_state_dict_post_hook(_put_in_order)
-        bank.register_load_state_dict_pre_hook(_take_own_experts)
+        bank.register_load_state_dict_pre_hook(_take_local_experts)
 
     def operands(self) -> list[Any]:
         if self._replaced is not None and self._replaced() is not None:
@@ -55,13 +55,13 @@ class ShardedBank(ExpertBank):
 
     @torch.no_grad()
     def _draw(self, stacked: Tensor, bound: float) -> None:
-        """Every rank draws every expert, one at a time, and so gets what one process would on a CPU."""
+        """Initialise the local experts. Each rank draws all, one at a time, to match one CPU process."""
         if stacked.is_meta:
             return
         local = cast(DTensor, stacked).to_local()
         if local.shape != (self.layout.per_rank, *stacked.shape[1:]):
-            raise RuntimeError("initialise the experts before fully_shard cuts them further")
-        rows = dict(zip(self.layout.own_experts, local, strict=True))
+            raise RuntimeError("initialise the experts before fully_shard shards them further")
+        rows = dict(zip(self.layout.local_experts, local, strict=True))
         drawn = torch.empty_like(local[0], device="cpu")
         for expert in range(len(stacked)):
             drawn.uniform_(-bound, bound)
@@ -70,7 +70,7 @@ class ShardedBank(ExpertBank):
 
 
 class _AveragedGradient(torch.autograd.Function):
-    """In the graph and not a hook on the parameter, which `to_empty` or loading could replace unnoticed."""
+    """Averages a gradient over replicas. A hook would be lost if `to_empty` or loading replaced a weight."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -90,8 +90,8 @@ def _put_in_order(bank: ShardedBank, state: dict[str, Tensor], prefix: str, *_: 
         state[prefix + name] = layout.moved(state[prefix + name], layout.expert_ranks, layout.in_order)
 
 
-def _take_own_experts(bank: ShardedBank, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """It also takes the plain tensors of a model that is not sharded. torch reports what does not fit."""
+def _take_local_experts(bank: ShardedBank, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Move a state dict's experts, sharded or not, to the ranks that hold them. torch reports any misfit."""
     layout = bank.layout
     for name, parameter in bank.named_parameters():
         if (given := state.get(prefix + name)) is None or given.shape != parameter.shape:

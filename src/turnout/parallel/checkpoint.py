@@ -1,4 +1,4 @@
-"""A model and its optimiser's state, saved by any number of ranks and loaded by any other."""
+"""Distributed checkpoints of a model and its optimiser, which load on any other number of ranks."""
 
 import math
 import warnings
@@ -56,11 +56,9 @@ def save(
         if not isinstance(value, Tensor):
             raise TypeError(f"only tensors can be saved, and {name} is {type(value).__name__}")
         if isinstance(value, QuantizedTensor):
-            raise TypeError(
-                f"{name} is quantised, and a checkpoint is not: `turnout compress` writes such models"
-            )
-    own = {_OPTIMIZER_CLASS: type(optimizer).__name__} if optimizer else {}
-    write_tensors(Path(path), tensors, {**(metadata or {}), **own}, ranks := Ranks(process_group))
+            raise TypeError(f"{name} is quantised: only `turnout compress` writes quantised models")
+    optimizer_class = {_OPTIMIZER_CLASS: type(optimizer).__name__} if optimizer else {}
+    write_tensors(Path(path), tensors, {**(metadata or {}), **optimizer_class}, ranks := Ranks(process_group))
     _warn_if_copies_differ(model, ranks)
 
 
@@ -73,26 +71,22 @@ def load(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer | Non
     stored.check_whole()
     reshard(model)
     parameters = _optimized(model, optimizer)
-    saved_kind = stored.metadata.pop(_OPTIMIZER_CLASS, None)
-    if optimizer is not None and saved_kind is None:
+    saved_class = stored.metadata.pop(_OPTIMIZER_CLASS, None)
+    if optimizer is not None and saved_class is None:
         raise ValueError(f"{path} was saved without an optimiser: load the model alone")
-    if optimizer is not None and saved_kind != (kind := type(optimizer).__name__):
-        warnings.warn(f"{path} holds the state of {saved_kind}, which may not suit {kind}", stacklevel=2)
+    if optimizer is not None and saved_class != (given := type(optimizer).__name__):
+        warnings.warn(f"{path} holds the state of {saved_class}, which may not suit {given}", stacklevel=2)
     state = unwrapped(model).state_dict()
     targets = {_MODEL + without_wrappers(key): value for key, value in state.items()}
     for name in sorted(targets.keys() | {name for name in stored.shapes if name.startswith(_MODEL)}):
-        ours, theirs = list(targets[name].shape) if name in targets else "absent", stored.shapes.get(name)
-        if ours != theirs:
-            raise ValueError(
-                f"{path} does not fit the model: {name.removeprefix(_MODEL)} is {ours} in the model, and "
-                f"{'absent' if theirs is None else theirs} in the file"
-            )
+        in_model = list(targets[name].shape) if name in targets else "absent"
+        if in_model != (in_file := stored.shapes.get(name, "absent")):
+            shapes = f"{in_model} in the model, and {in_file} in the file"
+            raise ValueError(f"{path} does not fit the model: {name.removeprefix(_MODEL)} is {shapes}")
         if targets[name].is_meta:
-            raise ValueError(
-                "the model is on the meta device: call model.to_empty(device=...) before loading"
-            )
+            raise ValueError("the model is on the meta device: call model.to_empty(device=...) first")
     stored.read_into(targets)
-    unwrapped(model).load_state_dict(state)  # for the experts that have been placed
+    unwrapped(model).load_state_dict(state)  # its hook moves the experts to where `place` put them
     if optimizer is not None:
         _load_optimizer(stored, optimizer, parameters, layouts(model))
     return stored.metadata
@@ -100,19 +94,19 @@ def load(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer | Non
 
 @torch.no_grad()
 def _warn_if_copies_differ(model: nn.Module, ranks: Ranks) -> None:
-    """Only one rank's copy of a parameter is saved."""
+    """Warn if the ranks' copies of a parameter differ in norm, because only one copy is saved."""
     if ranks.size == 1:
         return
-    own = {}
+    norms = {}
     for name, parameter in unwrapped(model).named_parameters():
         local: Tensor = parameter
         piece: tuple[int, ...] = ()
         if isinstance(local, DTensor):
             piece = tuple(local.__create_chunk_list__()[0].offsets)
             local = local.to_local()
-        own[name, piece] = float(local.norm().nan_to_num())
+        norms[name, piece] = float(local.norm().nan_to_num())
     first: dict[tuple[str, tuple[int, ...]], float] = {}
-    for key, norm in chain.from_iterable(theirs.items() for theirs in ranks.gather(own)):
+    for key, norm in chain.from_iterable(rank_norms.items() for rank_norms in ranks.gather(norms)):
         if not math.isclose(first.setdefault(key, norm), norm, rel_tol=1e-5):
             warnings.warn(
                 f"the ranks' copies of {key[0]} differ, and only one was saved: DDP or FSDP must span all "
@@ -146,7 +140,8 @@ def _load_optimizer(
 def _optimized(model: nn.Module, optimizer: Optimizer | None) -> dict[str, Tensor]:
     """The optimiser's parameters in its own order, by their names in the model."""
     names = {parameter: without_wrappers(name) for name, parameter in unwrapped(model).named_parameters()}
-    parameters = [one for group in optimizer.param_groups for one in group["params"]] if optimizer else []
+    groups = optimizer.param_groups if optimizer else []
+    parameters = [parameter for group in groups for parameter in group["params"]]
     if any(parameter not in names for parameter in parameters):
         raise ValueError("the optimiser has parameters that are not the model's: make it after sharding")
     return {names[parameter]: parameter for parameter in parameters}

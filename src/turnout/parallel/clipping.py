@@ -1,4 +1,4 @@
-"""Gradient clipping by one norm on all ranks."""
+"""Gradient clipping by the global norm over all ranks."""
 
 import math
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from turnout.routing.reductions import sum_dtype
 def clip_grad_norm_(
     parameters: Iterable[Tensor], max_norm: float, *, process_group: "dist.ProcessGroup | None" = None
 ) -> Float[Tensor, ""]:
-    """As torch's, for plain tensors beside DTensors of any mesh. It returns the 2-norm before clipping.
+    """Clip gradients like torch, for plain tensors and DTensors of any mesh. Return the unclipped 2-norm.
 
     Args:
         process_group: the ranks that hold this model, by default all. Each must call it.
@@ -31,10 +31,9 @@ def clip_grad_norm_(
     by_pieces: dict[int, list[Tensor]] = {}
     for parameter in parameters:
         if (gradient := parameter.grad) is not None:
-            pieces, local = _own_piece(gradient)
+            pieces, local = _local_piece(gradient)
             by_pieces.setdefault(pieces, []).append(local)
-    wide = sum_dtype(ranks.device)
-    square = torch.zeros((), dtype=wide, device=ranks.device)
+    square = torch.zeros((), dtype=sum_dtype(ranks.device), device=ranks.device)
     for pieces, gradients in by_pieces.items():
         # Each piece lies on size / pieces ranks, and must count once.
         norms = foreach_norm(gradients, 2, at_least_float32(gradients[0].dtype))
@@ -46,8 +45,8 @@ def clip_grad_norm_(
     return norm.float()
 
 
-def _own_piece(gradient: Tensor) -> tuple[int, Tensor]:
-    """Into how many pieces it is cut, and this rank's."""
+def _local_piece(gradient: Tensor) -> tuple[int, Tensor]:
+    """Return the number of pieces that a gradient is sharded into, and this rank's piece."""
     if not isinstance(gradient, DTensor):
         return 1, gradient
     if any(placement.is_partial() for placement in gradient.placements):

@@ -1,4 +1,4 @@
-"""The dispatcher that takes tokens to the ranks that hold their experts."""
+"""The all-to-all dispatcher, which takes tokens to the ranks that hold their experts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ from turnout.parallel.exchange import Arrival, Channel, ExchangeFormat, Traffic,
 from turnout.parallel.layout import Layout
 from turnout.routing.routing import NO_EXPERT, check_expert_range
 
-_MOST_SLOTS_PER_PAIR = 3
+_MOST_SLOTS_PER_PAIR = 3  # above this most slots are empty, so the token-expert pairs are packed first
 
 
 @dataclass(frozen=True, eq=False)
 class AllToAllDispatcher:
-    """A token goes to a rank once, with its gates, and comes back as the sum of that rank's experts."""
+    """Sends each token once to each rank that it needs, with its gates, and gets back the experts' sum."""
 
     layout: Layout
     layer_number: int
@@ -39,7 +39,7 @@ class AllToAllDispatcher:
         check_expert_range(experts, len(layout.expert_ranks))
         homes, numbers = layout.addresses(experts)
         if dtype := autocast_dtype(rows):
-            rows = narrow(rows, dtype)  # the experts would, and so half the bytes travel
+            rows = narrow(rows, dtype)  # the experts would cast anyway, and this halves the bytes sent
         # The last column takes the empty slots.
         pairs = homes.new_zeros(len(rows), layout.size + 1).scatter_add_(1, homes, torch.ones_like(homes))
         traffic, arriving_pairs, rows_learn, gates_learn = self._agree(pairs[:, :-1], rows, gates)
@@ -65,9 +65,9 @@ class AllToAllDispatcher:
 
         @torch.compiler.disable
         def finish() -> Tensor:
-            their_rows, their_numbers, their_gates = (arrive() for arrive in arrivals)
-            operands = (their_rows, their_numbers.long(), their_gates)
-            if their_numbers.numel() > _MOST_SLOTS_PER_PAIR * arriving_pairs:
+            rows_in, numbers_in, gates_in = (arrive() for arrive in arrivals)
+            operands = (rows_in, numbers_in.long(), gates_in)
+            if numbers_in.numel() > _MOST_SLOTS_PER_PAIR * arriving_pairs:
                 sums = run_pairs(bank, *operands, arriving_pairs)
             else:
                 sums = bank(*operands)
@@ -79,12 +79,12 @@ class AllToAllDispatcher:
     def _agree(
         self, pairs: Int64[Tensor, "tokens ranks"], rows: Tensor, gates: Tensor
     ) -> tuple[Traffic, int, bool, bool]:
-        """The traffic, the pairs that will arrive, and whether any rank's rows and gates need gradients."""
+        """Swap sizes: the traffic, arriving pairs, and whether any rank's rows and gates need gradients."""
         learns, for_all = torch.is_grad_enabled(), partial(pairs.new_full, (self.layout.size,))
         facts = (self.layer_number, learns, learns and rows.requires_grad, learns and gates.requires_grad)
         headers = [pairs.count_nonzero(0), pairs.sum(0), for_all(rows.itemsize), *map(for_all, facts)]
-        (sent, *_), (received, arriving, *theirs) = swap_headers(headers, self.layout.group)
-        itemsizes, layers, modes, rows_learn, gates_learn = theirs
+        (sent, *_), (received, arriving, *by_rank) = swap_headers(headers, self.layout.group)
+        itemsizes, layers, modes, rows_learn, gates_learn = by_rank
         for values, what in (
             (layers, "are in different MoE layers, numbered"),
             (modes, "differ in whether gradients are enabled:"),
@@ -120,7 +120,7 @@ class _Copies:
     def spread(self, rows: Tensor) -> Arrival:
         return self.traffic.send(rows.index_select(0, self.tokens), self.exchange_format)
 
-    def collect(self, rows: Tensor) -> Arrival:
-        """The transpose of `spread`. A bag adds in order of rank, where `index_add` would race on a GPU."""
+    def collect(self, rows: Tensor) -> Arrival:  # the transpose of `spread`
+        """Sum each token's returned copies. `embedding_bag` adds in order; `index_add` races on a GPU."""
         arrive = self.traffic.reversed().send(rows, self.exchange_format)
         return lambda: F.embedding_bag(self.by_token, arrive(), self.starts, mode="sum")

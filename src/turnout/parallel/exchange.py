@@ -26,22 +26,22 @@ class Traffic:
     def reversed(self) -> "Traffic":
         return Traffic(self.group, self.received, self.sent)
 
-    def send(self, rows: Tensor, narrowed_to: ExchangeFormat | None = None) -> Arrival:
+    def send(self, rows: Tensor, quantize_to: ExchangeFormat | None = None) -> Arrival:
         dtype = rows.dtype
         # As bytes, because gloo refuses some dtypes.
-        outgoing = MXFP8.quantize(rows).to_bytes() if narrowed_to else _viewed(rows, torch.uint8)
+        outgoing = MXFP8.quantize(rows).to_bytes() if quantize_to else _viewed(rows, torch.uint8)
         incoming = outgoing.new_empty(sum(self.received), outgoing.shape[1])
         work = dist.all_to_all_single(incoming, outgoing, self.received, self.sent, self.group, async_op=True)
 
         def arrive() -> Tensor:
             work.wait()
-            return MXFP8.from_bytes(incoming).dequantize(dtype) if narrowed_to else _viewed(incoming, dtype)
+            return MXFP8.from_bytes(incoming).dequantize(dtype) if quantize_to else _viewed(incoming, dtype)
 
         return arrive
 
 
 def _viewed(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """Through one axis, because an axis of one or no entries may have any stride."""
+    """Reinterpret rows as `dtype`. It flattens first, because an axis of size 0 or 1 may have any stride."""
     width = rows.shape[1] * rows.itemsize // dtype.itemsize
     return rows.contiguous().as_strided([rows.numel()], [1]).view(dtype).view(len(rows), width)
 
@@ -62,12 +62,9 @@ class Channel:
             return self.forward(tensor.detach())
         # Backward also runs in two halves, around the backward of whatever ran between these.
         in_flight: list[Arrival] = []
-        ticket = _Start.apply(self, in_flight, tensor if tensor.requires_grad else _as_leaf(tensor))
+        tracked = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
+        ticket = _Start.apply(self, in_flight, tracked)
         return lambda: _Finish.apply(self, in_flight, ticket)
-
-
-def _as_leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_()
 
 
 class _Start(torch.autograd.Function):
@@ -97,9 +94,9 @@ class _Finish(torch.autograd.Function):
 
 
 def swap_headers(headers: Sequence[Tensor], group: dist.ProcessGroup) -> tuple[list[Any], list[Any]]:
-    """Each of `headers` has a number for each rank. Returns them as lists, and those that the ranks sent."""
+    """Send each rank its entry of every header. Return the sent headers and the received ones, as lists."""
     outgoing = torch.stack(list(headers), dim=1)
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=group)
-    sent, received = torch.stack([outgoing.T, incoming.T]).tolist()  # a pass's one wait for the device
+    sent, received = torch.stack([outgoing.T, incoming.T]).tolist()  # a pass's only host sync
     return sent, received

@@ -13,9 +13,9 @@ from turnout.parallel.exchange import Traffic
 
 
 class Layout:
-    """Each rank of `mesh` holds equally many experts, in ascending order. `replicas` hold the same ones.
+    """Which experts each rank of `mesh` holds: equally many, in ascending order. `replicas` hold the same.
 
-    The stacked weights list the experts rank by rank, which is their own order until they are placed.
+    The stacked weights list the experts rank by rank, which is numerical order until `place` moves them.
     """
 
     def __init__(self, mesh: DeviceMesh, replicas: DeviceMesh | None, num_experts: int) -> None:
@@ -29,7 +29,7 @@ class Layout:
         return self.mesh.get_group()
 
     @property
-    def own_experts(self) -> list[int]:
+    def local_experts(self) -> list[int]:
         return _held_by(self.mesh.get_local_rank(), self.expert_ranks)
 
     def assign(self, expert_ranks: Sequence[int]) -> None:
@@ -43,21 +43,21 @@ class Layout:
     def addresses(
         self, experts: Int64[Tensor, "tokens slots"]
     ) -> tuple[Int64[Tensor, "tokens slots"], Int32[Tensor, "tokens slots"]]:
-        """Each choice's rank, and its expert's number there. An empty slot has the rank `size`."""
+        """Each choice's rank, and its expert's local index there. An empty slot has the rank `size`."""
         return self._homes[experts], self._numbers[experts]
 
     @torch.no_grad()
     def moved(self, stacked: Tensor, source: Sequence[int], target: Sequence[int]) -> Tensor:
-        """A collective: the DTensor whose experts lie on the ranks `source`, with them on `target`."""
+        """Return a DTensor with its experts moved from the ranks `source` to `target`. A collective."""
         if list(source) == list(target):
             return stacked
         assert isinstance(stacked, DTensor)
-        mesh, me = stacked.device_mesh, self.mesh.get_local_rank()
-        # FSDP may have cut this rank's experts further.
+        mesh, rank = stacked.device_mesh, self.mesh.get_local_rank()
+        # FSDP may have sharded this rank's experts further.
         whole_experts = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
         local = stacked.redistribute(mesh, whole_experts).to_local()
-        destinations = torch.tensor([target[expert] for expert in _held_by(me, source)], device=local.device)
-        origins = torch.tensor([source[expert] for expert in _held_by(me, target)], device=local.device)
+        destinations = torch.tensor([target[i] for i in _held_by(rank, source)], device=local.device)
+        origins = torch.tensor([source[i] for i in _held_by(rank, target)], device=local.device)
         sizes = (ranks.bincount(minlength=self.size).tolist() for ranks in (destinations, origins))
         outgoing = local[destinations.argsort(stable=True)].reshape(len(local), -1)
         incoming = Traffic(self.group, *sizes).send(outgoing)()

@@ -1,4 +1,4 @@
-"""`Ranks`: the processes of a job. One process alone is the ordinary case of it."""
+"""`Ranks`: collectives over the processes of a job, which also work in one process alone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,11 +16,10 @@ T = TypeVar("T")
 
 class Ranks:
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
-        """By default all that have joined `torch.distributed`."""
+        """Wrap `group`, by default all the processes that have joined `torch.distributed`."""
         self.group, self._is_joined = group, dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (
-            (dist.get_rank(group), dist.get_world_size(group)) if self._is_joined else (0, 1)
-        )
+        self.rank = dist.get_rank(group) if self._is_joined else 0
+        self.size = dist.get_world_size(group) if self._is_joined else 1
 
     @property
     def is_first(self) -> bool:
@@ -28,10 +27,8 @@ class Ranks:
 
     @property
     def device(self) -> torch.device:
-        """One whose tensors the collectives take."""
-        if not self._is_joined:
-            return torch.device("cpu")
-        return collective_device(self.group)
+        """The device on which the group's collectives take their tensors."""
+        return collective_device(self.group) if self._is_joined else torch.device("cpu")
 
     def share(self, batch: Tensor) -> Tensor:
         """This rank's rows of a batch that all ranks hold. It may have none."""
@@ -55,7 +52,7 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """All wait at the end of the block, which holds no collective. If it failed on one, all raise."""
+        """Wait for all ranks after the block, which must run no collective. If one failed, all raise."""
         try:
             yield
         except Exception as error:
@@ -67,6 +64,6 @@ class Ranks:
 
 
 def pool(record: Record, *, process_group: "dist.ProcessGroup | None" = None) -> Record:
-    """The sum of all ranks' `seen.record()`. Each must call it. A `Balancer`'s records are pooled already."""
+    """Sum all ranks' `seen.record()`. Each must call it. A `Balancer`'s records are pooled already."""
     first, *others = Ranks(process_group).gather(record)
     return sum(others, first)

@@ -23,8 +23,6 @@ from turnout.parallel.layout import Layout
 from turnout.parallel.ranks import Ranks
 from turnout.record.placement import check_divides
 
-_EXPERT_DIMENSION_NAMES = ("ep", "expert", "experts")
-
 
 def shard(model: nn.Module, mesh: DeviceMesh, *, exchange_format: ExchangeFormat | None = None) -> None:
     """Spread the routed experts of every `MoE` in `model` over the ranks, in place.
@@ -36,7 +34,7 @@ def shard(model: nn.Module, mesh: DeviceMesh, *, exchange_format: ExchangeFormat
     Args:
         mesh: with two dimensions, the experts are spread along the one named "ep" or "expert", or else
             the last, and repeated along the other.
-        exchange_format: "mxfp8" rounds the tokens and their gradients for the journey, there and back.
+        exchange_format: "mxfp8" quantises the tokens and their gradients in the all-to-all, both ways.
     """
     if exchange_format not in (None, *get_args(ExchangeFormat)):
         raise ValueError(f"unknown exchange_format {exchange_format!r}: choose 'mxfp8' or None")
@@ -54,12 +52,12 @@ def shard(model: nn.Module, mesh: DeviceMesh, *, exchange_format: ExchangeFormat
         if layout.size > 1:
             moe._dispatcher = AllToAllDispatcher(layout, number, exchange_format)
     experts = set(expert_parameters(model))
-    names = [name for name, one in model.named_parameters(remove_duplicate=False) if one in experts]
+    names = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight in experts]
     hide_from_ddp(model, names)
 
 
 def expert_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Those that `shard` has spread. A fused or foreach optimiser needs them in a group of their own."""
+    """List the sharded experts' parameters. A fused or foreach optimiser needs them in a separate group."""
     return list(layouts(model))
 
 
@@ -69,7 +67,7 @@ def layouts(model: nn.Module) -> dict[nn.Parameter, Layout]:
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass alone, FSDP may still show gathered copies in the parameters' places."""
+    """Put FSDP's sharded parameters back. After a forward pass alone, they may still be gathered copies."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -77,9 +75,7 @@ def reshard(model: nn.Module) -> None:
 
 @torch.no_grad()
 def place(
-    model: nn.Module,
-    placement: Mapping[str, Sequence[int]],
-    optimizer: torch.optim.Optimizer | None = None,
+    model: nn.Module, placement: Mapping[str, Sequence[int]], optimizer: torch.optim.Optimizer | None = None
 ) -> None:
     """Move experts between the ranks, with their gradients. All ranks call it, between two steps.
 
@@ -98,7 +94,7 @@ def place(
         raise ValueError("this model is not sharded: call turnout.parallel.shard first")
     reshard(model)
     wanted = {name: [int(rank) for rank in ranks] for name, ranks in sorted(placement.items())}
-    if any(theirs != wanted for theirs in _gathered(wanted, next(iter(banks.values())).layout)):
+    if any(other != wanted for other in _gathered(wanted, next(iter(banks.values())).layout)):
         raise ValueError("the ranks were given different placements: plan from a record of all ranks")
     for name, ranks in wanted.items():
         if name not in banks:
@@ -119,14 +115,12 @@ def place(
 
 
 def _gathered(value: object, layout: Layout) -> list[object]:
-    values = Ranks(layout.group).gather(value)
-    return (
-        values if layout.replicas is None else list(chain(*Ranks(layout.replicas.get_group()).gather(values)))
-    )
+    values, replicas = Ranks(layout.group).gather(value), layout.replicas
+    return values if replicas is None else list(chain(*Ranks(replicas.get_group()).gather(values)))
 
 
 def _dimensions(mesh: DeviceMesh) -> tuple[DeviceMesh, DeviceMesh | None]:
-    """The ranks that share out the experts with this one, and any that hold the same experts as it."""
+    """Split `mesh` into the expert-parallel dimension and, if there is one, the data-parallel replicas."""
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"expected a DeviceMesh, as init_device_mesh gives it, got {type(mesh).__name__}")
     if mesh.ndim > 2:
@@ -134,7 +128,7 @@ def _dimensions(mesh: DeviceMesh) -> tuple[DeviceMesh, DeviceMesh | None]:
     if mesh.ndim == 1:
         return mesh, None
     if names := mesh.mesh_dim_names:
-        order = names if names[0] in _EXPERT_DIMENSION_NAMES else names[::-1]
+        order = names if names[0] in ("ep", "expert", "experts") else names[::-1]
         spread, replicas = (mesh[name] for name in order)
     else:
         spread, replicas = (DeviceMesh.from_group(mesh.get_group(dim), mesh.device_type) for dim in (1, 0))
@@ -147,7 +141,7 @@ def _layers_to_shard(model: nn.Module, ranks: int) -> list[MoE]:
     layers = []
     for layer in find_layers(model):
         if not isinstance(moe := layer.module, MoE):
-            raise ValueError(f"shard spreads only turnout.MoE layers, and {layer.name!r} is transformers'")
+            raise ValueError(f"shard spreads only turnout.MoE layers, not transformers' {layer.name!r}")
         if isinstance(moe.experts.w_in, DTensor):
             raise ValueError(f"layer {layer.name!r} is sharded already: call shard once, before fully_shard")
         check_divides(moe.num_experts, ranks)
@@ -159,13 +153,13 @@ def _layers_to_shard(model: nn.Module, ranks: int) -> list[MoE]:
 
 
 def initialize(model: nn.Module, device: torch.device | str) -> None:
-    """Give memory to what is on the meta device, call its `reset_parameters`, and move it all to `device`.
+    """Materialise the modules on the meta device, call their `reset_parameters`, and move to `device`.
 
     The values are drawn on the CPU, in the order of the modules. So with the same seed on every rank they
     do not depend on the ranks or the device, and no rank holds more than one expert beside its own.
     Drawing into the sharded experts again with that one seed would give every rank the same ones.
     """
-    modules = {name: one for name, one in model.named_modules() if any(t.is_meta for _, t in _tensors(one))}
+    modules = {name: sub for name, sub in model.named_modules() if any(t.is_meta for _, t in _tensors(sub))}
     for name, module in modules.items():
         if not hasattr(module, "reset_parameters"):
             raise ValueError(
@@ -186,5 +180,5 @@ def initialize(model: nn.Module, device: torch.device | str) -> None:
 
 
 def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    own = {"recurse": False, "remove_duplicate": False}
-    return [*module.named_parameters("", **own), *module.named_buffers("", **own)]
+    options = {"recurse": False, "remove_duplicate": False}
+    return [*module.named_parameters("", **options), *module.named_buffers("", **options)]

@@ -35,20 +35,16 @@ class _Contents(Settings):
     shapes: dict[str, list[int]] = Field(default_factory=dict)  # of the tensors in it
 
 
-def write_tensors(
-    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], ranks: Ranks
-) -> None:
-    """All the ranks call it. Plain tensors are taken from the first."""
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str], ranks: Ranks) -> None:
+    """Write a checkpoint atomically. All the ranks call it, and plain tensors are taken from the first."""
     with ranks.together():
         if not path.parent.is_dir():
             raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
         if path.is_dir():
-            raise IsADirectoryError(
-                f"cannot write {path}: it is a folder, and a checkpoint needs a file's name"
-            )
+            raise IsADirectoryError(f"cannot write {path}: it is a folder, so give a file's name instead")
     spread = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
     tag = ranks.gather(secrets.token_hex(4))[0]
-    folder, is_named = shard_folder(path, tag), False
+    folder, is_committed = shard_folder(path, tag), False
     contents = _Contents(tag=tag if spread else None, shapes={n: list(t.shape) for n, t in spread.items()})
     try:
         if spread:
@@ -62,17 +58,17 @@ def write_tensors(
                 remove_drafts(path)
                 with replacing(path) as draft, _failures_as(OSError, f"cannot write {path}"):
                     save_file(plain, draft, metadata={**metadata, _KEY: contents.model_dump_json()})
-                is_named = True
+                is_committed = True
                 for earlier in set(shard_folders(path)) - {folder}:
                     shutil.rmtree(earlier, ignore_errors=True)  # the next save tries again
     except Exception:
-        if ranks.is_first and not is_named:
+        if ranks.is_first and not is_committed:
             shutil.rmtree(folder, ignore_errors=True)
         raise
 
 
 class Stored:
-    """What `write_tensors` wrote. Reading needs no other rank."""
+    """A reader of the checkpoints that `write_tensors` writes. It needs no other rank."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -91,23 +87,21 @@ class Stored:
         _check_whole(self.path, self._contents)
 
     def whole(self, name: str) -> Tensor:
-        """A tensor that was saved plain, in its own dtype."""
+        """Read a tensor that was saved unsharded, in the dtype it was saved in."""
         with open_tensors(self.path) as file:
             return file.get_tensor(name).clone()
 
     @torch.no_grad()
     def read_into(self, targets: Mapping[str, Tensor]) -> None:
-        """Of a DTensor, only this rank's piece is read."""
+        """Fill `targets` in place. Of a DTensor, only this rank's piece is read."""
         with open_tensors(self.path) as file:
             for name in targets.keys() & self._plain.keys():
                 if isinstance(target := targets[name], DTensor):
                     (piece,) = target.__create_chunk_list__()
                     bounds = zip(piece.offsets, piece.sizes, strict=True)
+                    index = tuple(slice(start, start + size) for start, size in bounds)
                     if math.prod(piece.sizes):
-                        own = file.get_slice(name)[
-                            tuple(slice(start, start + size) for start, size in bounds)
-                        ]
-                        target.to_local().copy_(own)
+                        target.to_local().copy_(file.get_slice(name)[index])
                 else:
                     target.copy_(file.get_tensor(name))
         if tag := self._contents.tag:
@@ -119,7 +113,7 @@ class Stored:
 
 
 def _check_whole(path: Path, contents: _Contents) -> None:
-    """torch's reader would leave the place of a missing piece as it is, in silence."""
+    """Raise if a rank's piece is missing, which torch's reader would silently leave unfilled."""
     if contents.tag is None:
         return
     folder = shard_folder(path, contents.tag)
@@ -134,7 +128,7 @@ def _check_whole(path: Path, contents: _Contents) -> None:
 
 
 def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tied weights, and strides."""
+    """Copy tied and non-contiguous tensors, which safetensors refuses."""
     storages, copies = set(), {}
     for name, tensor in tensors.items():
         storage = tensor.untyped_storage().data_ptr()
@@ -144,11 +138,11 @@ def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 @contextmanager
-def _failures_as(kind: type[Exception], what: str) -> Iterator[None]:
+def _failures_as(error_class: type[Exception], what: str) -> Iterator[None]:
     try:
         yield
     except SafetensorError as error:
-        raise kind(f"{what}: {error}") from error
+        raise error_class(f"{what}: {error}") from error
     except CheckpointException as error:  # it is no Exception, and its message is every rank's traceback
         cause, _ = next(iter(error.failures.values()))
-        raise kind(f"{what}: {cause}") from error
+        raise error_class(f"{what}: {cause}") from error

@@ -27,13 +27,13 @@ class ExpertChoiceRouter(Router):
         super().__init__(d_model, num_experts, top_k, **options)
 
     def choose(self, ranking: Tensor, mask: Tensor | None) -> Tensor:
-        """[*tokens, num_experts]: slot e holds e if that expert took the token."""
+        """Return [*tokens, num_experts], where slot e holds e if that expert took the token, and else -1."""
         probs = ranking.softmax(-1).reshape(-1, self.num_experts)
         real = torch.ones_like(probs[:, :1], dtype=torch.bool) if mask is None else mask.reshape(-1, 1)
         order = probs.masked_fill(~real, -1).argsort(dim=0, descending=True, stable=True)
         tokens = real.sum(dtype=sum_dtype(real.device))
-        seats = (tokens * self.top_k / self.num_experts).round().clamp(min=1)
-        is_seated = torch.arange(len(probs), device=probs.device)[:, None].expand_as(order) < seats
-        taken = torch.zeros_like(order, dtype=torch.bool).scatter(0, order, is_seated) & real
+        capacity = (tokens * self.top_k / self.num_experts).round().clamp(min=1)
+        fits = torch.arange(len(probs), device=probs.device)[:, None].expand_as(order) < capacity
+        taken = torch.zeros_like(order, dtype=torch.bool).scatter(0, order, fits) & real
         numbers = torch.arange(self.num_experts, device=probs.device)
         return numbers.where(taken, NO_EXPERT).view(ranking.shape)

@@ -13,7 +13,7 @@ class GShardRouter(Router):
     """Each token takes its two likeliest experts, with gates g₁ + g₂ = 1.
 
     In training the second runs with probability min(1, 2g₂). Otherwise it counts as dropped, and
-    takes no capacity. A capacity limit seats first choices first.
+    takes no capacity. Under a capacity limit, first choices get their slots first.
     """
 
     rule = "gshard"
@@ -31,5 +31,5 @@ class GShardRouter(Router):
         if not self.training or experts is not None:
             return routing
         second_gate = normalized(routing.gates.detach())[..., 1]
-        loses = torch.rand_like(second_gate) >= 2 * second_gate
-        return with_drops(routing, torch.stack([torch.zeros_like(loses), loses], -1))
+        is_skipped = torch.rand_like(second_gate) >= 2 * second_gate
+        return with_drops(routing, torch.stack([torch.zeros_like(is_skipped), is_skipped], -1))

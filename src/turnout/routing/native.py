@@ -1,4 +1,4 @@
-"""Choosing and counting in the compiled library. Where it does not apply, PyTorch does the same."""
+"""Top-k selection and load counting in the compiled CPU library, for float32. PyTorch does other cases."""
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def tally(routing: Routing) -> Tensor:
 def _pack(
     logits: Tensor, probs: Tensor | None, experts: Tensor, mask: Tensor | None, dropped: Tensor | None
 ) -> tuple[bytes, object]:
-    """A TurnoutRouting, and the tensors that must outlive it."""
+    """Pack the C struct TurnoutRouting. Also return the tensors it points to, which must outlive it."""
     tokens = logits.shape[:-1]
     arrays = []
     for name, tensor, dtype, shape in (

@@ -8,10 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from turnout.routing.reductions import best_experts
-from turnout.routing.router import Router, RouterOptions, wide_linear, zero_padding
+from turnout.routing.router import Router, RouterOptions, float32_linear, zero_padding
 from turnout.routing.routing import Routing
-
-_LEAST_NOISE = 0.01
 
 
 class NoisyTopKRouter(Router):
@@ -24,7 +22,7 @@ class NoisyTopKRouter(Router):
 
     def __init__(self, d_model: int, num_experts: int, top_k: int, **options: Unpack[RouterOptions]) -> None:
         if options.get("selection_bias"):
-            raise ValueError("the noisy top-k router takes no selection bias: its load would not count it")
+            raise ValueError("the noisy top-k router takes no selection bias: its load loss would ignore it")
         super().__init__(d_model, num_experts, top_k, **options)
         self.noise_weight = nn.Parameter(torch.zeros_like(self.weight))
 
@@ -34,12 +32,12 @@ class NoisyTopKRouter(Router):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, experts: Tensor | None = None) -> Routing:
         x = zero_padding(x, mask)
-        clean, scale = self.project(x), F.softplus(wide_linear(x, self.noise_weight)) + _LEAST_NOISE
+        clean, scale = self.project(x), F.softplus(float32_linear(x, self.noise_weight)) + 0.01
         noisy = clean + scale * torch.randn_like(clean) if self.training else clean
-        return replace(self._route(noisy, mask, experts), smooth_load=self._chances(clean, noisy, scale))
+        return replace(self._route(noisy, mask, experts), smooth_load=self._load(clean, noisy, scale))
 
-    def _chances(self, clean: Tensor, noisy: Tensor, scale: Tensor) -> Tensor:
-        """Φ((clean − the k-th largest H of the other experts) / scale)."""
+    def _load(self, clean: Tensor, noisy: Tensor, scale: Tensor) -> Tensor:
+        """Each expert's probability of being chosen: Φ((clean − the others' k-th largest H) / scale)."""
         if self.top_k == self.num_experts:
             return 1 + 0 * clean
         best = best_experts(noisy, self.top_k + 1)

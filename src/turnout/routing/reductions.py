@@ -1,4 +1,4 @@
-"""Top-k selection, and the sums over real tokens behind every loss and record. None waits for the device."""
+"""Top-k selection, and the sums over real tokens behind every loss and record. None syncs with the host."""
 
 import torch
 from jaxtyping import Bool, Float, Int64
@@ -10,7 +10,7 @@ from turnout.routing.routing import NO_EXPERT, Routing
 
 
 def best_experts(scores: Float[Tensor, "*tokens num_experts"], top_k: int) -> Int64[Tensor, "*tokens top_k"]:
-    """Each token's highest scores, best first. Ties go to the lower expert, which `topk` does not promise."""
+    """Each token's top-k experts, best first. Ties go to the lower expert, which `topk` does not promise."""
     if native.applies_to(scores):
         return native.best_experts(scores, top_k)
     scores = scores.detach()
@@ -37,7 +37,7 @@ def count_choices(experts: Int64[Tensor, "*tokens top_k"], num_experts: int) -> 
 
 
 def largest_logits(routing: Routing) -> Int64[Tensor, "*tokens top_k"]:
-    """What plain top-k would have chosen. Other libraries' losses count these."""
+    """The experts that plain top-k would have chosen. Other libraries' load-balancing losses count these."""
     best = best_experts(routing.logits, routing.top_k)
     return best if routing.mask is None else best.masked_fill(~routing.mask[..., None], NO_EXPERT)
 
@@ -53,16 +53,16 @@ def sum_probs(
 def sum_z(
     logits: Float[Tensor, "*tokens num_experts"], mask: Bool[Tensor, "*tokens"] | None
 ) -> Float[Tensor, ""]:
-    """The sum of logsumexp(logits)²."""
+    """The router z-loss, logsumexp(logits)², summed over real tokens."""
     logits = upcast(logits)
     if mask is None:
         return logits.logsumexp(-1).square().sum(dtype=sum_dtype(logits.device))
-    sizes = logits.masked_fill(~mask[..., None], 0).logsumexp(-1) * mask
-    return sizes.square().sum(dtype=sum_dtype(logits.device))
+    log_z = logits.masked_fill(~mask[..., None], 0).logsumexp(-1) * mask
+    return log_z.square().sum(dtype=sum_dtype(logits.device))
 
 
 def score_sum(counts: Tensor, prob_sums: Tensor) -> Tensor:
-    """E·Σ fᵢ·(sum of pᵢ), which is S times the number of tokens in `prob_sums`.
+    """The load-balancing loss S times the number of tokens in `prob_sums`: E·Σ fᵢ·(sum of pᵢ).
 
     The counts may cover more tokens than the probabilities do. Leading axes are separate groups.
     """

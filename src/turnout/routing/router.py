@@ -24,7 +24,7 @@ class RouterOptions(TypedDict, total=False):
 
 
 class Router(nn.Module):
-    """Softmax top-k, in four steps: `project`, `score`, `choose` and `weigh`.
+    """The base class of routers: softmax top-k, in four steps: `project`, `score`, `choose` and `weigh`.
 
     Override any of them for a rule of your own. Padding, capacity, the selection bias, the losses and
     `replay` then work as they do here.
@@ -32,8 +32,8 @@ class Router(nn.Module):
     Args:
         renormalize: whether a token's gates are scaled to sum to 1. By default only for `top_k` > 1:
             a single gate would be constant, and the task would give the router no gradient.
-        selection_bias: whether each expert has a bias, which helps to choose it and never weights it.
-            `Balancer` moves it. It stays in float32 or wider when the model is cast.
+        selection_bias: for aux-loss-free balancing, give each expert a bias that helps to choose it and
+            never weights it. `Balancer` moves it. It stays in at least float32 when the model is cast.
 
     Attributes:
         rule: the rule's name in records.
@@ -66,7 +66,7 @@ class Router(nn.Module):
         self.weight = nn.Parameter(torch.empty(num_experts, d_model, device=device, dtype=dtype))
         bias = upcast(self.weight.new_empty(num_experts)) if selection_bias else None
         self.register_buffer("selection_bias", bias)
-        Router.reset_parameters(self)  # a subclass has not yet made its own
+        Router.reset_parameters(self)  # a subclass has not yet made its parameters
 
     def reset_parameters(self) -> None:
         nn.init.uniform_(self.weight, -(self.d_model**-0.5), self.d_model**-0.5)
@@ -74,21 +74,21 @@ class Router(nn.Module):
             self.selection_bias.zero_()
 
     def project(self, x: Float[Tensor, "*tokens d_model"]) -> Float[Tensor, "*tokens num_experts"]:
-        """The logits."""
-        return wide_linear(x, self.weight)
+        """Compute the router's logits, in at least float32."""
+        return float32_linear(x, self.weight)
 
     def score(self, logits: Float[Tensor, "*tokens num_experts"]) -> Float[Tensor, "*tokens num_experts"]:
-        """Scores between 0 and 1. A token's scores, normalised, are its probabilities."""
+        """Turn logits into scores between 0 and 1. A token's scores, normalised, are its probabilities."""
         return logits.softmax(-1)
 
     def choose(
         self, ranking: Float[Tensor, "*tokens num_experts"], mask: Bool[Tensor, "*tokens"] | None
     ) -> Int64[Tensor, "*tokens top_k"]:
-        """`ranking` is the logits, or with a selection bias the scores plus that bias."""
+        """Pick each token's experts by `ranking`: the logits, or the scores plus the selection bias."""
         return best_experts(ranking, self.top_k)
 
     def weigh(self, chosen_scores: Float[Tensor, "*tokens top_k"]) -> Float[Tensor, "*tokens top_k"]:
-        """The gates. An empty slot scores 0."""
+        """Turn the chosen experts' scores into their gates. An empty slot scores 0."""
         return normalized(chosen_scores) if self.renormalize else chosen_scores
 
     def forward(
@@ -97,32 +97,31 @@ class Router(nn.Module):
         mask: Bool[Tensor, "*tokens"] | None = None,
         experts: Int64[Tensor, "*tokens top_k"] | None = None,
     ) -> Routing:
-        """`mask` is True for real tokens. `experts` takes the place of `choose`."""
+        """Route the tokens. `mask` is True for real ones. `experts`, if given, replaces `choose`."""
         return self._route(self.project(zero_padding(x, mask)), mask, experts)
 
     def _route(self, logits: Tensor, mask: Tensor | None, experts: Tensor | None) -> Routing:
-        logits = upcast(logits)  # a subclass's may be narrow
+        logits = upcast(logits)  # a subclass may project in lower precision
         scores = self.score(logits)
         ranking = None if self.selection_bias is None else scores.detach() + self.selection_bias
-        is_full = experts is None and type(self).choose is Router.choose
+        fills_every_slot = experts is None and type(self).choose is Router.choose
         if experts is None:
             experts = self.choose(logits.detach() if ranking is None else ranking, mask)
-        if is_full:
+        if fills_every_slot:
             gates = self.weigh(scores.gather(-1, experts))
         else:
             is_empty = experts == NO_EXPERT
             chosen_scores = scores.gather(-1, experts.masked_fill(is_empty, 0)).masked_fill(is_empty, 0)
             gates = self.weigh(chosen_scores).masked_fill(is_empty, 0)
-        routing = Routing(
-            logits, self._probs(logits, scores), experts, gates, rule=self.rule, ranking=ranking
-        )
+        probs = self._probs(logits, scores)
+        routing = Routing(logits, probs, experts, gates, rule=self.rule, ranking=ranking)
         return routing if mask is None else with_padding(routing, mask)
 
     def _probs(self, logits: Tensor, scores: Tensor) -> Tensor:
         return scores if type(self).score is Router.score else normalized(scores)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
-        """bfloat16 would round the bias's small steps away."""
+        """Keep the selection bias in float32 through a cast: bfloat16 would round its small steps away."""
         before = self.selection_bias
         super()._apply(fn, recurse)
         if before is not None and (after := self.selection_bias) is not None and after.itemsize < 4:
@@ -144,21 +143,21 @@ def normalized(values: Tensor) -> Tensor:
 
 
 def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
-    """Padding may hold NaN, which would reach a weight's gradient."""
+    """Set the padding to 0. It may hold NaN, which would reach a weight's gradient."""
     return x if mask is None else x.masked_fill(~mask[..., None], 0)
 
 
-def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """In at least float32, also under autocast: bfloat16 logits tie often, and ties skew the load."""
-    wide = at_least_float32(x.dtype)
+def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` in at least float32, also under autocast: bfloat16 logits tie often, which skews load."""
+    dtype = at_least_float32(x.dtype)
     if not any_autocast_enabled():
-        return F.linear(x.to(wide), weight.to(wide))
+        return F.linear(x.to(dtype), weight.to(dtype))
     with torch.autocast(x.device.type, enabled=False):
-        return F.linear(x.to(wide), weight.to(wide))
+        return F.linear(x.to(dtype), weight.to(dtype))
 
 
 class TopKRouter(Router):
-    """p = softmax(W·x). Each token takes its `top_k` likeliest experts, with their p as gates."""
+    """Each token takes its `top_k` likeliest experts under p = softmax(W·x), with their p as gates."""
 
     @property
     def rule(self) -> str:  # type: ignore[override]

@@ -18,18 +18,18 @@ class Routing:
     Every tensor keeps the leading shape of the layer's input.
 
     Attributes:
-        logits: the router's raw scores, in float32 or wider.
+        logits: the router's raw scores, in at least float32.
         probs: each token's distribution over the experts.
         experts: the chosen experts, before any capacity limit. Padding has -1. Turnout's routers
             put the best first. Expert choice has a slot for every expert, and -1 in those not taken.
         gates: the weight applied to each choice, and 0 for one that did not run.
         mask: True for real tokens. None if there is no padding.
-        dropped: True for choices that did not run, because of a capacity limit or GShard's lottery.
-            None if there is neither.
+        dropped: True for choices that did not run, because of a capacity limit or GShard's random
+            skipping of second choices. None if there is neither.
         rule: the name of the routing rule.
         ranking: the scores with their selection bias, if there is one. A router may also limit its
             choice to some groups of experts, which this does not show.
-        smooth_load: each expert's chance of being chosen under fresh noise, if the router adds noise.
+        smooth_load: each expert's probability of being chosen under fresh noise, if the router adds noise.
         replayed: whether the choices were given by `replay`.
     """
 
@@ -61,7 +61,7 @@ class Routing:
 
 
 def with_padding(routing: Routing, real: Bool[Tensor, "*tokens"]) -> Routing:
-    """All but the `real` tokens become padding."""
+    """Mark all but the `real` tokens as padding, with no experts and gates of 0."""
     padding = ~real[..., None] if routing.mask is None else ~(real & routing.mask)[..., None]
     return replace(
         routing,
@@ -88,7 +88,7 @@ def check_mask(mask: Tensor | None, token_shape: tuple[int, ...]) -> None:
 
 
 def check_expert_range(experts: Tensor, num_experts: int) -> None:
-    """Raise for a number that names no expert. Where reading it would stall, assert on the device."""
+    """Raise for a number that names no expert. To avoid a host sync, a GPU asserts on the device."""
     wrong = (experts < NO_EXPERT) | (experts >= num_experts)
     if torch.compiler.is_compiling() or not experts.is_cpu:
         assert_on_device(~wrong.any(), "an expert number is out of range")

@@ -13,9 +13,9 @@ from turnout.routing.router import Router, RouterOptions
 
 
 class SigmoidRouter(Router):
-    """s = σ(W·x). Each token takes the `top_k` largest s + b, with gates `scale`·s / Σs.
+    """Each token takes the `top_k` experts of largest s + b, where s = σ(W·x), with gates `scale`·s / Σs.
 
-    It has the selection bias b unless that is turned off.
+    b is the selection bias of aux-loss-free balancing, which is on by default.
 
     Args:
         groups: the experts lie in this many equal groups of neighbours.
@@ -70,6 +70,5 @@ class SigmoidRouter(Router):
         return super()._probs(logits, scores)
 
     def extra_repr(self) -> str:
-        return (
-            f"{super().extra_repr()}, groups={self.groups}, top_groups={self.top_groups}, scale={self.scale}"
-        )
+        base = super().extra_repr()
+        return f"{base}, groups={self.groups}, top_groups={self.top_groups}, scale={self.scale}"

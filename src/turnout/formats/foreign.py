@@ -1,4 +1,4 @@
-"""Weights that another program has quantised, read where they lie: GGUF's block formats, and block FP8."""
+"""Weights quantised by other programs, used without a copy: GGUF's block formats, and block FP8."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -24,8 +24,8 @@ def from_gguf(
 
     Args:
         format: the name of the tensor's type, such as "Q4_K", "Q8_0" or "MXFP4".
-        dtype: that of the tokens that the weights will meet.
-        activations: "int8" rounds those tokens, as llama.cpp does. "exact" does not, and is slower.
+        dtype: that of the activations that the weights will multiply.
+        activations: "int8" quantises them, as llama.cpp does. "exact" does not, and is slower.
     """
     if not isinstance(format, str):
         raise TypeError(f"format must be a name, such as tensor.tensor_type.name, got {format!r}")
@@ -34,13 +34,9 @@ def from_gguf(
     check_activations(activations, [format])
     _check_weights(blocks, torch.uint8, dtype)
     values, block_bytes = BLOCK_FORMATS[format].values, sum(BLOCK_FORMATS[format].fields)
-    if blocks.shape[-1] % block_bytes:
-        raise ValueError(
-            f"a {format} block has {block_bytes} bytes, which does not divide a row of {blocks.shape[-1]}"
-        )
-    return QuantizedTensor(
-        blocks, format, blocks.shape[-1] // block_bytes * values, dtype, False, activations
-    )
+    if (size := blocks.shape[-1]) % block_bytes:
+        raise ValueError(f"a {format} block has {block_bytes} bytes, which does not divide a row of {size}")
+    return QuantizedTensor(blocks, format, size // block_bytes * values, dtype, activations=activations)
 
 
 def from_block_fp8(
@@ -56,7 +52,7 @@ def from_block_fp8(
         values: in `torch.float8_e4m3fn`. They must hold no NaN, which the kernel reads as 480.
         scales: what each block is multiplied by. Checkpoints call them `weight_scale_inv`.
         block_shape: a block's outputs and inputs. The inputs are a multiple of 32, or a whole row.
-        dtype: that of the tokens that the weights will meet.
+        dtype: that of the activations that the weights will multiply.
     """
     _check_weights(values, torch.float8_e4m3fn, dtype)
     if not (isinstance(scales, Tensor) and scales.is_floating_point()):
@@ -66,10 +62,8 @@ def from_block_fp8(
         raise TypeError(f"block_shape must be two integers, got {block_shape!r}")
     width, (rows, columns) = values.shape[-1], block_shape
     if rows < 1 or columns < 1 or (columns % BLOCK and columns < width):
-        raise ValueError(
-            f"a block needs a row or more, and a multiple of {BLOCK} columns or all {width}, "
-            f"got {block_shape}"
-        )
+        needed = f"at least one row, and a multiple of {BLOCK} columns or all {width}"
+        raise ValueError(f"block_shape must have {needed}, got {block_shape}")
     packed, scales = values.detach().view(torch.uint8), scales.detach().float()
     return QuantizedTensor(packed, "fp8", width, dtype, block_shape=(rows, columns), scales=scales)
 
@@ -79,9 +73,7 @@ def _check_weights(stored: Tensor, stored_dtype: torch.dtype, dtype: torch.dtype
         found = stored.dtype if isinstance(stored, Tensor) else type(stored).__name__
         raise TypeError(f"the stored weights must be a tensor of {stored_dtype}, got {found}")
     if stored.dim() < 2 or 0 in stored.shape:
-        raise ValueError(
-            f"the stored weights need two axes or more, and no size of 0, got {list(stored.shape)}"
-        )
+        raise ValueError(f"the weights need two axes or more, and no size of 0, got {list(stored.shape)}")
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
 
@@ -102,15 +94,15 @@ def join_gate_up(
 
 
 class GateAndUp(PackedWeights):
-    """The gate rows and then the up rows of each expert, which stay two tensors."""
+    """A `w_in` whose gate rows and up rows are stored as two separate quantised tensors."""
 
     gate: QuantizedTensor
     up: QuantizedTensor
 
     def __new__(cls, gate: QuantizedTensor, up: QuantizedTensor) -> Self:
         *experts, d_hidden, d_model = gate.shape
-        form = torch.empty(*experts, 2 * d_hidden, d_model, device="meta")
-        self = cls._shaped_like(form, gate.dtype, gate.device)
+        meta = torch.empty(*experts, 2 * d_hidden, d_model, device="meta")
+        self = cls._shaped_like(meta, gate.dtype, gate.device)
         self.gate, self.up = gate, up
         return self
 

@@ -1,4 +1,4 @@
-"""E4M3 values, with a scale for each block of 32 (MXFP8) or one for the whole tensor."""
+"""FP8 (E4M3) tensors, with a scale for each block of 32 (MXFP8) or one for the whole tensor."""
 
 from dataclasses import dataclass
 from typing import Literal, Self, get_args
@@ -18,7 +18,7 @@ _BIAS, _NAN_SCALE = 127, 255  # of E8M0
 
 @dataclass(frozen=True, eq=False)
 class MXFP8:
-    """Each 32 values along the last axis share a power of two (OCP Microscaling Formats 1.0).
+    """An FP8 tensor with a power-of-two scale for each 32 values of a row (OCP Microscaling Formats 1.0).
 
     That is 8.25 bits for a value. A width that 32 does not divide ends in a shorter block.
 
@@ -32,7 +32,7 @@ class MXFP8:
 
     @classmethod
     def quantize(cls, x: Float[Tensor, "*rows width"], *, rule: ScaleRule = "ceil") -> Self:
-        """Round to the nearest value, ties to even.
+        """Quantise to the nearest MXFP8 values, with ties to even.
 
         Args:
             rule: a block's exponent is ceil(log₂(max/448)), NVIDIA's rule. With "floor" it is the
@@ -44,7 +44,7 @@ class MXFP8:
             raise ValueError("MXFP8 needs an axis to cut into blocks, got a tensor of no dimensions")
         blocks = in_blocks(as_float32(x))
         scales, exponents = _scales(blocks.abs().amax(-1), rule)
-        values = _rounded(blocks * (-exponents).exp2()[..., None])
+        values = _to_e4m3(blocks * (-exponents).exp2()[..., None])
         return cls(values.flatten(-2)[..., : x.shape[-1]], scales)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Float[Tensor, "*rows width"]:
@@ -53,21 +53,21 @@ class MXFP8:
         return blocks.flatten(-2)[..., : self.values.shape[-1]].to(dtype)
 
     def to_bytes(self) -> UInt8[Tensor, "*rows bytes"]:
-        """Each row's values, and then its scales."""
+        """Pack each row into bytes: its values, and then its scales."""
         return torch.cat([self.values.view(torch.uint8), self.scales], -1)
 
     @classmethod
     def from_bytes(cls, packed: UInt8[Tensor, "*rows bytes"]) -> Self:
         size = packed.shape[-1]
         if packed.dtype != torch.uint8 or size % (BLOCK + 1) == 1:
-            raise ValueError(f"rows of {size} in {packed.dtype} are not what `to_bytes` gives")
+            raise ValueError(f"{packed.dtype} rows of length {size} are not what `to_bytes` gives")
         width = size * BLOCK // (BLOCK + 1)
         return cls(packed[..., :width].view(_E4M3), packed[..., width:])
 
 
 @dataclass(frozen=True, eq=False)
 class FP8:
-    """One scale takes the tensor's largest value to 448. Rows far smaller than that round to zero."""
+    """An FP8 tensor with one scale, which maps its largest value to 448. Far smaller rows round to zero."""
 
     values: Float[Tensor, "*shape"]
     scale: Float[Tensor, ""]
@@ -77,14 +77,14 @@ class FP8:
         x = as_float32(x)
         peak = x.abs().amax() if x.numel() else x.new_zeros(())
         scale = (peak / _LARGEST).clamp(min=torch.finfo(x.dtype).tiny)
-        return cls(_rounded(x / scale), scale)
+        return cls(_to_e4m3(x / scale), scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Float[Tensor, "*shape"]:
         return (self.values.float() * self.scale).to(dtype)
 
 
 def rounded_to_mxfp8(x: Tensor, axis: int) -> Tensor:
-    """What `MXFP8.quantize(x).dequantize(x.dtype)` gives, with the blocks along any axis.
+    """Fake-quantise as `MXFP8.quantize(x).dequantize(x.dtype)` does, with the blocks along any axis.
 
     It rounds in float32, because a CPU casts to float8 one value at a time.
     """
@@ -99,7 +99,7 @@ def rounded_to_mxfp8(x: Tensor, axis: int) -> Tensor:
 
 
 def _scales(peaks: Tensor, rule: ScaleRule) -> tuple[Tensor, Tensor]:
-    """Each block's byte, and the exponent by which its values are scaled down."""
+    """Return each block's E8M0 scale, and the exponent by which its values are scaled down."""
     if rule == "ceil":
         exponents = (peaks / _LARGEST).log2().ceil()
     else:
@@ -122,5 +122,5 @@ def in_blocks(x: Tensor, axis: int = -1) -> Tensor:
     return x.unflatten(axis, (x.shape[axis] // BLOCK, BLOCK))
 
 
-def _rounded(scaled: Tensor) -> Tensor:
+def _to_e4m3(scaled: Tensor) -> Tensor:
     return scaled.clamp_(-_LARGEST, _LARGEST).to(_E4M3)  # before torch 2.12 the cast overflows to NaN

@@ -14,7 +14,7 @@ _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 class BlockFormat(NamedTuple):
-    """`unpack_block` takes the fields of a block, whose sizes in bytes are `fields`, and gives its values."""
+    """A GGUF block: its number of values, the bytes of each field, and how the fields are dequantised."""
 
     values: int
     fields: tuple[int, ...]
@@ -22,7 +22,7 @@ class BlockFormat(NamedTuple):
 
     def row_bytes(self, width: int) -> int:
         if width % self.values:
-            raise ValueError(f"a row of {width} weights is no whole number of blocks of {self.values}")
+            raise ValueError(f"a row of {width} weights does not split into blocks of {self.values}")
         return width // self.values * sum(self.fields)
 
     def unpack(self, packed: UInt8[Tensor, "*rows bytes"], width: int) -> Float[Tensor, "*rows width"]:
@@ -45,7 +45,7 @@ def _looked_up(codes: Tensor, values: tuple[int, ...]) -> Tensor:
 
 
 def _scaled(codes: Tensor, scales: Tensor, minima: Tensor | None = None) -> Tensor:
-    """scale · code − minimum, where each scale has an equal share of the codes."""
+    """Compute scale · code − minimum, where each scale covers an equal share of the codes."""
     groups = codes.unflatten(-1, (scales.shape[-1], codes.shape[-1] // scales.shape[-1])) * scales[..., None]
     return (groups if minima is None else groups - minima[..., None]).flatten(-2)
 

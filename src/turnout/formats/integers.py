@@ -1,4 +1,4 @@
-"""int8 with a scale for each row, and int4 with one for each 32 values. A row's scales follow its values."""
+"""Packs int8 (a scale for each row) and int4 (one for each 32 values). A row's scales follow its values."""
 
 import torch
 from jaxtyping import Float, UInt8
@@ -8,7 +8,7 @@ from turnout.formats.fp8 import BLOCK, in_blocks
 
 INT4_RANGE = (-8, 7)
 _GROUP_BYTES = BLOCK // 2
-# What a group's largest magnitude is taken to. Past the range it is clipped, for finer steps elsewhere.
+# Candidate codes for a group's largest magnitude. Past the range it is clipped, for finer steps elsewhere.
 _PEAK_CODES = (-9, -8.75, -8.5, -8.25, -7.75, -7.5, -7.25, -7, 7, -8)
 
 
@@ -23,7 +23,7 @@ def unpack_int8(packed: UInt8[Tensor, "*rows bytes"], width: int) -> Float[Tenso
 
 
 def int4_scales(groups: Tensor, axis: int, importance: Tensor | float = 1.0) -> Tensor:
-    """Of a few scales for the groups along `axis`, that with the least weighted squared error.
+    """Choose each group's scale from a few candidates, by the least weighted squared error along `axis`.
 
     A scale may be negative, so that the largest magnitude has the longer side of the range.
     """
@@ -51,7 +51,7 @@ def pack_int4(x: Float[Tensor, "*rows width"]) -> UInt8[Tensor, "*rows bytes"]:
 def int4_bytes(
     codes: Float[Tensor, "*rows groups 32"], scales: Float[Tensor, "*rows groups"]
 ) -> UInt8[Tensor, "*rows bytes"]:
-    """A group is four 32-bit words. Nibble n of word w holds value 4n + w, plus 8. Scales are bfloat16."""
+    """Pack groups as four 32-bit words (nibble n of word w is value 4n + w, plus 8), then bf16 scales."""
     low, high = (codes - INT4_RANGE[0]).to(torch.uint8).unflatten(-1, (4, 2, 4)).unbind(-2)
     return torch.cat([(low | high << 4).mT.flatten(-3), _as_bytes(scales.bfloat16())], -1)
 

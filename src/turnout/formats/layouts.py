@@ -10,7 +10,7 @@ from turnout.formats.fp8 import BLOCK, MXFP8
 from turnout.formats.gguf_blocks import BLOCK_FORMATS
 from turnout.formats.integers import pack_int4, pack_int8, unpack_int4, unpack_int8
 
-WeightFormat = Literal["int8", "int4", "mxfp8"]  # those that Turnout can round to
+WeightFormat = Literal["int8", "int4", "mxfp8"]  # those that Turnout can quantise to
 Activations = Literal["exact", "int8"]
 
 
@@ -47,13 +47,13 @@ def layout_of(format: str) -> Layout:
 
 
 def packer_of(format: str) -> Callable[[Tensor], Tensor]:
-    """The function that rounds float32 rows to this format."""
+    """Return the function that quantises float32 rows to this format."""
     if format in LAYOUTS and (pack := LAYOUTS[format].pack):
         return pack
-    problem = (
-        f"{format} can be read but not written" if format in LAYOUTS else f"unknown weight format {format!r}"
-    )
-    raise ValueError(f"{problem}: choose from {', '.join(get_args(WeightFormat))}")
+    choices = ", ".join(get_args(WeightFormat))
+    if format in LAYOUTS:
+        raise ValueError(f"{format} can be read but not written: choose from {choices}")
+    raise ValueError(f"unknown weight format {format!r}: choose from {choices}")
 
 
 def check_activations(activations: str, formats: Sequence[str]) -> None:
@@ -62,11 +62,9 @@ def check_activations(activations: str, formats: Sequence[str]) -> None:
         raise ValueError(f"unknown activations {activations!r}: choose 'exact' or 'int8'")
     if activations == "int8" and not any(layout_of(format).takes_int8_activations for format in formats):
         found = " and ".join(sorted(set(formats))) or "unquantised"
-        raise ValueError(
-            f"int8 activations need integer weights, such as int8 or int4, and these are {found}"
-        )
+        raise ValueError(f"int8 activations need integer weights (such as int4), and these are {found}")
 
 
 def activations_for(format: str, wanted: Activations) -> Activations:
-    """`wanted`, or "exact" for a format that has no integer arithmetic."""
+    """Return `wanted`, or "exact" for a format that has no integer arithmetic."""
     return wanted if layout_of(format).takes_int8_activations else "exact"

@@ -1,4 +1,4 @@
-"""At least float32: the precision of decisions, sums and states, whatever the model's own."""
+"""Upcasting to at least float32, for routing decisions, sums and states, whatever the model's dtype."""
 
 import torch
 from torch import Tensor

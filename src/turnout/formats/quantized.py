@@ -1,4 +1,4 @@
-"""`QuantizedTensor`: packed weights that stand where a floating-point tensor stood."""
+"""`QuantizedTensor`: a tensor subclass of packed weights, a drop-in for floating-point ones."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -15,16 +15,9 @@ from turnout._torch_internals import (
     tree_map_only,
 )
 from turnout.formats.fp8 import as_float32
-from turnout.formats.layouts import (
-    LAYOUTS,
-    Activations,
-    WeightFormat,
-    check_activations,
-    layout_of,
-    packer_of,
-)
+from turnout.formats.layouts import Activations, WeightFormat, check_activations, layout_of, packer_of
 
-_VALUES_AT_ONCE = 1 << 19  # their float32 copies stay in the cache
+_VALUES_AT_ONCE = 1 << 19  # their float32 copies stay in the CPU cache
 
 aten = torch.ops.aten
 
@@ -35,47 +28,47 @@ def quantize(
     *,
     activations: Activations = "exact",
 ) -> Float[Tensor, "*experts outputs inputs"]:
-    """Round each weight to the nearest value of a format.
+    """Quantise weights by rounding each to the nearest value of a format.
 
     "int8" has a scale for each row. "int4" and "mxfp8" have one for each 32 inputs, which makes 4.5
     and 8.25 bits for a weight.
 
     Args:
-        activations: with "int8" the CPU kernel also rounds the tokens that meet these weights, and
+        activations: with "int8" the CPU kernel also quantises the inputs of these weights, and
             multiplies integers (W8A8, W4A8). That is faster, and adds an error of about 1%.
     """
     pack = packer_of(format)
     check_activations(activations, [format])
     if weights.dim() < 2 or 0 in weights.shape:
-        raise ValueError(
-            f"weights must be [..., outputs, inputs] with no size of 0, got {list(weights.shape)}"
-        )
-    width, result = weights.shape[-1], unfilled(weights, format).with_activations(activations)
-    rows, at_once = weights.detach().reshape(-1, width), -(-_VALUES_AT_ONCE // width)
-    for values, packed in zip(rows.split(at_once), result.packed.flatten(0, -2).split(at_once), strict=True):
-        if not (values := as_float32(values)).abs().amax().isfinite():
+        raise ValueError(f"weights must be non-empty and [..., outputs, inputs], got {list(weights.shape)}")
+    result = unfilled(weights, format).with_activations(activations)
+    rows, packed_rows = weights.detach().reshape(-1, result.width), result.packed.flatten(0, -2)
+    rows_at_once = -(-_VALUES_AT_ONCE // result.width)
+    for chunk, packed in zip(rows.split(rows_at_once), packed_rows.split(rows_at_once), strict=True):
+        values = as_float32(chunk)
+        if not values.abs().amax().isfinite():
             raise ValueError("weights that are not finite cannot be quantised")
         packed.copy_(pack(values))
     return result
 
 
 class PackedWeights(Tensor):
-    """Quantised weights, with the shape and dtype of those that they stand for. They cannot be changed.
+    """Read-only quantised weights, which report the shape and dtype of the unquantised ones.
 
     `apply_experts`, embeddings and Turnout's dense layers read them packed. Any other operation gets
     a dequantised copy.
     """
 
-    # The operations that leave them packed. Each gives None where it cannot.
+    # The operations that leave them packed. Each returns None where it cannot.
     _on_packed: ClassVar[dict[Any, Callable[..., Tensor | None]]]
 
     @classmethod
-    def _shaped_like(cls, form: Tensor, dtype: torch.dtype, device: torch.device) -> Self:
+    def _shaped_like(cls, meta: Tensor, dtype: torch.dtype, device: torch.device) -> Self:
         with torch.inference_mode(False):  # autograd shares a version counter between a view and its base
-            return make_wrapper_subclass(cls, form.shape, form.stride(), dtype=dtype, device=device)
+            return make_wrapper_subclass(cls, meta.shape, meta.stride(), dtype=dtype, device=device)
 
     def stored(self) -> list[Tensor]:
-        """The plain tensors that hold the weights."""
+        """Return the plain tensors that hold the weights."""
         raise NotImplementedError
 
     def map(self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "PackedWeights":
@@ -99,12 +92,12 @@ class PackedWeights(Tensor):
 
 
 class QuantizedTensor(PackedWeights):
-    """Weights in one format.
+    """Quantised weights in one format.
 
     Attributes:
         packed: the bytes of each row.
         is_transposed: whether it stands for the transpose of those rows.
-        activations: whether the CPU kernel may round the tokens to int8.
+        activations: whether the CPU kernel may quantise its inputs to int8.
         scales: only for "fp8", whose rows hold none: one for each block of `block_shape`.
     """
 
@@ -142,12 +135,11 @@ class QuantizedTensor(PackedWeights):
         return self
 
     def dequantize(self) -> Tensor:
-        rows = LAYOUTS[self.format].unpack(self.packed, self.width)
+        rows = layout_of(self.format).unpack(self.packed, self.width)
         if (scales := self.scales) is not None:
             for axis, block in zip((-2, -1), self.block_shape, strict=True):
-                scales = scales.index_select(
-                    axis, torch.arange(rows.shape[axis], device=rows.device) // block
-                )
+                block_ids = torch.arange(rows.shape[axis], device=rows.device) // block
+                scales = scales.index_select(axis, block_ids)
             rows *= scales
         rows = rows.to(self.dtype).contiguous()
         return rows.mT if self.is_transposed else rows
@@ -166,8 +158,8 @@ class QuantizedTensor(PackedWeights):
         return self._replace(activations=activations)
 
     def _replace(self, **changes: Any) -> "QuantizedTensor":
-        own: dict[str, Any] = {name: getattr(self, name) for name in ("packed", *_DESCRIPTION, "scales")}
-        return QuantizedTensor(**own | changes)
+        fields: dict[str, Any] = {name: getattr(self, name) for name in ("packed", *_DESCRIPTION, "scales")}
+        return QuantizedTensor(**fields | changes)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         inner = ["packed"] if self.scales is None else ["packed", "scales"]
@@ -196,16 +188,15 @@ def _check_scales(scales: Tensor, packed: Tensor, block_shape: tuple[int, int]) 
 
 
 def unfilled(weights: Tensor, format: WeightFormat) -> QuantizedTensor:
-    """Allocate what these weights would become in a format. Its bytes are undefined."""
+    """Allocate an uninitialised `QuantizedTensor` like these weights, as `torch.empty_like` would."""
     *rows, width = weights.shape
     packed = torch.empty(*rows, layout_of(format).row_bytes(width), dtype=torch.uint8, device=weights.device)
     return QuantizedTensor(packed, format, width, weights.dtype)
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    return (
-        sum(part.nbytes for part in tensor.stored()) if isinstance(tensor, PackedWeights) else tensor.nbytes
-    )
+    parts = tensor.stored() if isinstance(tensor, PackedWeights) else [tensor]
+    return sum(part.nbytes for part in parts)
 
 
 def _moved(
@@ -214,7 +205,7 @@ def _moved(
     return self.map(lambda part: part.to(device), dtype) if (dtype or self.dtype).is_floating_point else None
 
 
-def _of_experts(operation: Any) -> Callable[..., Tensor | None]:
+def _along_expert_axis(operation: Any) -> Callable[..., Tensor | None]:
     def run(self: PackedWeights, axis: int, *rest: Any) -> Tensor | None:
         return self.map(lambda part: operation(part, 0, *rest)) if axis == 0 and self.dim() > 2 else None
 
@@ -230,7 +221,7 @@ def _transposed(self: QuantizedTensor, first: int = 0, second: int = 1) -> Tenso
 def _embedded(self: QuantizedTensor, tokens: Tensor, *_: Any) -> Tensor | None:
     if self.is_transposed or self.scales is not None:
         return None
-    rows = LAYOUTS[self.format].unpack(aten.embedding(self.packed, tokens), self.width)
+    rows = layout_of(self.format).unpack(aten.embedding(self.packed, tokens), self.width)
     return rows.to(self.dtype).contiguous()
 
 
@@ -240,9 +231,9 @@ PackedWeights._on_packed = {
     aten.clone.default: lambda self, **_: self.map(Tensor.clone),
     CONVERTING_COPY: _moved,
     aten.unsqueeze.default: lambda self, axis: self.map(lambda part: part[None]) if axis == 0 else None,
-    aten.select.int: _of_experts(aten.select.int),
-    aten.slice.Tensor: _of_experts(aten.slice.Tensor),
-    aten.index_select.default: _of_experts(aten.index_select.default),
+    aten.select.int: _along_expert_axis(aten.select.int),
+    aten.slice.Tensor: _along_expert_axis(aten.slice.Tensor),
+    aten.index_select.default: _along_expert_axis(aten.index_select.default),
 }
 QuantizedTensor._on_packed = PackedWeights._on_packed | {
     aten.t.default: _transposed,

@@ -1,4 +1,4 @@
-"""The activations that every back end fuses."""
+"""The activation functions that every back end implements."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Activation:
     up_function: Callable[[Tensor], Tensor] = lambda up: up
 
     def width(self, d_hidden: int) -> int:
-        """The number of pre-activations behind `d_hidden` hidden units."""
+        """Count the pre-activations (rows of `w_in`) that give `d_hidden` hidden units."""
         return 2 * d_hidden if self.gated else d_hidden
 
     def __call__(self, preactivations: Tensor) -> Tensor:
@@ -25,10 +25,6 @@ class Activation:
             return self.function(preactivations)
         gate, up = preactivations.chunk(2, dim=-1)
         return self.function(gate) * self.up_function(up)
-
-
-def _squared_relu(x: Tensor) -> Tensor:
-    return F.relu(x).square()
 
 
 def _soft_cap(x: Tensor, cap: float) -> Tensor:
@@ -44,7 +40,7 @@ ACTIVATIONS = {
     "geglu": Activation(F.gelu, gated=True, native_code=1),
     "gelu": Activation(F.gelu, gated=False, native_code=2),
     "relu": Activation(F.relu, gated=False, native_code=3),
-    "relu2": Activation(_squared_relu, gated=False, native_code=4),
+    "relu2": Activation(lambda x: F.relu(x).square(), gated=False, native_code=4),
     "capped_swiglu": Activation(
         _capped_silu, gated=True, native_code=5, up_function=partial(_soft_cap, cap=25)
     ),

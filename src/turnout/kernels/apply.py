@@ -7,7 +7,7 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from turnout._torch_internals import any_autocast_enabled
-from turnout.kernels.autocast import autocast_dtype, narrow, narrow_bank
+from turnout.kernels.autocast import autocast_dtype, cast_bank, narrow
 from turnout.kernels.backend import ProductFormat, check_inputs
 from turnout.kernels.backends import NATIVE, backend_for
 from turnout.kernels.grouped import RowFunction, unfused_experts
@@ -46,7 +46,7 @@ def apply_experts(
         if y is not None:
             return y
     if any_autocast_enabled() and (dtype := autocast_dtype(x)):
-        experts, bank = narrow_bank(experts, (w_in, w_out, b_in, b_out), dtype)
+        experts, bank = cast_bank(experts, (w_in, w_out, b_in, b_out), dtype)
         operands = (narrow(x, dtype), experts, gates, *bank)
         with torch.autocast(x.device.type, enabled=False):
             return apply_experts(*operands, activation=activation, backend=backend)  # type: ignore[arg-type]
@@ -68,13 +68,12 @@ def apply_unfused(
     backend: str = "auto",
     product_format: ProductFormat | None = None,
 ) -> Tensor:
-    """`apply_experts` with the caller's own functions around the GEMMs. Weights may be transposed."""
-    bank, renumbered, numbers = [w_in, w_out, b_in, b_out], experts, None
+    """Run the experts with the caller's functions after each grouped GEMM. Weights may be transposed."""
+    bank, renumbered, original_ids = [w_in, w_out, b_in, b_out], experts, None
     if dtype := autocast_dtype(x):
         x = narrow(x, dtype)
-        renumbered, bank = narrow_bank(experts, bank, dtype)
-        numbers = experts
+        renumbered, bank = cast_bank(experts, bank, dtype)
+        original_ids = experts
     operands: Any = (x, renumbered, gates, *bank, activate, finish)
-    return unfused_experts(
-        *operands, backend=backend_for(backend, x), numbers=numbers, product_format=product_format
-    )
+    chosen = backend_for(backend, x)
+    return unfused_experts(*operands, backend=chosen, original_ids=original_ids, format=product_format)

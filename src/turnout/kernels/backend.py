@@ -1,4 +1,4 @@
-"""`Backend`: one way to run the experts, and the checks of the inputs that every back end gets."""
+"""The base class of the back ends, and the input checks that they share."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal
@@ -12,14 +12,14 @@ ProductFormat = Literal["mxfp8"]
 
 
 class Backend(ABC):
-    """Its inputs have been checked. They may have no tokens, idle experts, and the expert -1."""
+    """A way to run the experts. Its checked inputs may have no tokens, idle experts, and the expert -1."""
 
     name: ClassVar[str]
     description: ClassVar[str]
     works_under_torch_func: ClassVar[bool] = False
 
     def obstacle(self, x: Tensor) -> str | None:
-        """Say why it cannot run on tokens of this device and dtype, or give None if it can."""
+        """Say why it cannot run on tokens of this device and dtype, or return None if it can."""
         return None
 
     @abstractmethod
@@ -37,28 +37,23 @@ class Backend(ABC):
         """Compute `apply_experts`, differentiably."""
 
     def grouped_gemm(
-        self,
-        rows: Tensor,
-        weights: Tensor,
-        bias: Tensor | None,
-        ends: Tensor,
-        product_format: ProductFormat | None,
+        self, rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, format: ProductFormat | None
     ) -> Tensor:
         """Multiply [pairs, in] by [experts, out, in], differentiably, for activations that are not fused.
 
-        Group e ends at row `ends[e]`. Later rows give zeros.
+        Group e ends at row `ends[e]`. Later rows give zeros. `format` asks for emulated MXFP8.
         """
-        raise RuntimeError(f"the {self.name} back end runs only the activations of apply_experts")
+        raise RuntimeError(f"the {self.name} back end has no grouped GEMM, which custom activations need")
 
     def kernels(self, operand: Tensor) -> Any:
-        """The module that computes on real tensors like this one, inside the torch operations.
+        """Return the module of kernels that the custom ops call for tensors like this one.
 
         It has `linear`, `packed_linear` and `outer`, and if it fuses the experts `forward` and `backward`.
         """
         raise NotImplementedError(f"the {self.name} back end has no kernels of its own")
 
 
-# A torch operation takes no objects, so it gets a back end's name and looks it up here.
+# A torch custom op takes no objects, so it gets a back end's name and looks it up here.
 BACKENDS: dict[str, Backend] = {}
 
 

@@ -27,7 +27,7 @@ class NativeBackend(FusedBackend):
         if not x.is_cpu:
             return f"the compiled kernel runs on the CPU, not on {x.device}"
         if x.dtype not in DTYPE_CODES:
-            return f"the compiled kernel has no {x.dtype}"
+            return f"the compiled kernel does not support {x.dtype}"
         return missing_kernel()
 
     def kernels(self, operand: Tensor) -> Any:
@@ -43,7 +43,7 @@ class TritonBackend(FusedBackend):
 
     def obstacle(self, x: Tensor) -> str | None:
         if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            return f"its kernels have no {x.dtype}"
+            return f"its kernels do not support {x.dtype}"
         return missing_triton(x.device)
 
     def kernels(self, operand: Tensor) -> Any:
@@ -66,14 +66,14 @@ def choose_backend(
     experts: Int64[Tensor, "tokens top_k"],
     w_out: Float[Tensor, "num_experts d_model d_hidden"],
 ) -> Choice:
-    """The back end that `apply_experts(..., backend="auto")` runs for these inputs, and why."""
+    """Name the back end that `apply_experts(..., backend="auto")` runs for these inputs, and why."""
     backend, reason = _automatic(x)
     return Choice(backend.name, reason)
 
 
 def _automatic(x: Tensor) -> tuple[Backend, str]:
     if is_transformed():
-        return REFERENCE, "only it works under torch.func and forward-mode differentiation"
+        return REFERENCE, "no other back end works under torch.func and forward-mode differentiation"
     if x.is_cuda:
         return TORCH, "the Triton kernels have not yet been run on a GPU, so they run only by name"
     if obstacle := NATIVE.obstacle(x):
@@ -102,10 +102,10 @@ def backend_for(name: str, x: Tensor) -> Backend:
     return backend
 
 
-# The compiler must call these as they are, and not trace into imports, ctypes or the caches.
+# torch.compile must call these as they are, and not trace into imports, ctypes or the caches.
 @torch.compiler.assume_constant_result
 def missing_triton(device: torch.device) -> str | None:
-    """Why the Triton kernels cannot run on this device, or None if they can."""
+    """Say why the Triton kernels cannot run on this device, or return None if they can."""
     return _missing_triton(device)
 
 

@@ -1,4 +1,4 @@
-"""Large CPU tensors whose memory is used again at the next step.
+"""A memory pool for large CPU tensors, so that each step reuses the memory of the last.
 
 The C allocator returns large blocks to the system, so each step would fault its weight gradients
 in anew, page by page. With many experts that takes longer than computing them.
@@ -19,7 +19,7 @@ LARGEST_RECYCLED = 32 << 20  # glibc maps larger blocks afresh every time
 
 
 class BufferPool:
-    """Keeps idle at most as many bytes as were ever in use at once.
+    """Reuses freed memory blocks, and keeps at most as many bytes idle as were ever in use at once.
 
     Idle blocks are marked free, so the system takes them back when memory runs short.
     """
@@ -48,7 +48,7 @@ class BufferPool:
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload]
 
     def empty_like(self, x: Tensor) -> Tensor:
-        """For short-lived tensors, which the allocator itself recycles up to a size."""
+        """Allocate a short-lived tensor. Only those too large for malloc to recycle come from the pool."""
         if x.nbytes < LARGEST_RECYCLED:
             return torch.empty_like(x, memory_format=torch.contiguous_format)
         return self.empty(x.shape, x.dtype)

@@ -1,4 +1,4 @@
-"""A dense linear map on the compiled kernel, which is a grouped one with a single group."""
+"""Dense linear layers on the C++ kernel, as a grouped GEMM with a single group."""
 
 from typing import Any
 
@@ -22,13 +22,12 @@ def linear(
     weight: Float[Tensor, "outputs inputs"],
     bias: Float[Tensor, " outputs"] | None = None,
 ) -> Float[Tensor, "*tokens outputs"]:
-    """`F.linear`, which also takes whatever the kernel does not cover, and reports bad input."""
+    """Compute `F.linear` on the C++ kernel. `F.linear` itself takes other cases, and reports bad input."""
     if (shortcuts := usable_shortcuts()) and (y := shortcuts.linear(x, weight, bias)) is not None:
         return y
     if isinstance(weight, QuantizedTensor):
         return _quantized(x, weight, bias)
-    operands = (x, weight, bias)
-    if any_autocast_enabled() or not can_bypass_torch(operands) or not _fits(x, weight, bias):
+    if any_autocast_enabled() or not can_bypass_torch((x, weight, bias)) or not _fits(x, weight, bias):
         return F.linear(x, weight, bias)
     if weight.requires_grad and torch.is_grad_enabled():
         return F.linear(x, weight, bias)  # for one large group, each of the kernel's threads would copy dY
@@ -38,7 +37,7 @@ def linear(
 
 
 def _quantized(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-    """`F.linear` would keep the dequantised weights for backward."""
+    """Multiply by packed weights. `F.linear` would keep a dequantised copy for backward."""
     if any_autocast_enabled() and (dtype := autocast_dtype(x)):
         x, weight = narrow(x, dtype), narrow(weight, dtype)
         bias = None if bias is None else narrow(bias, dtype)

@@ -1,4 +1,4 @@
-"""Back ends with one kernel for the whole of the experts, wrapped for autograd and the compiler."""
+"""Back ends with one fused kernel for all of `apply_experts`, wrapped for autograd and torch.compile."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -42,12 +42,12 @@ class FusedBackend(GroupedBackend):
                 return _PackedExperts.apply(*inputs, activation, self.name, save)[0]
         elif save or not can_bypass_torch(inputs):
             return experts_forward(*inputs, activation, self.name, save)[0]
-        # The dispatcher would take a good part of the time of decoding one token.
+        # torch's op dispatcher would take a good part of the time of decoding one token.
         return self.kernels(x).forward(*inputs, activation)
 
 
 def _fused_kernel_can_read(inputs: Sequence[Tensor | None], activation: str) -> bool:
-    """Whether packed weights lie in rows and are frozen, and nothing in torch needs to see the call."""
+    """Whether the packed weights are frozen and not transposed, and torch does not need to see the call."""
     w_in, w_out = inputs[3:5]
     if isinstance(w_out, GateAndUp) or (isinstance(w_in, GateAndUp) and not ACTIVATIONS[activation].gated):
         return False  # it takes two tensors only as the gate and the up rows
@@ -144,7 +144,7 @@ def _gradients(
     create_graph, batched = torch.is_grad_enabled(), is_batched_gradient(grad_y)
     if create_graph or batched:
         # The kernels have no second derivative and no rule for `is_grads_batched`, so PyTorch steps in.
-        # Aliases keep these derivatives partial where one input, such as the gates, derives from another.
+        # Views keep these derivatives partial where one input, such as the gates, derives from another.
         with torch.enable_grad():
             inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
             y = BACKENDS["reference" if batched else "torch"].experts(*inputs, ctx.activation)  # type: ignore[call-arg]
@@ -160,7 +160,7 @@ experts_forward.register_autograd(partial(_gradients, experts_backward), setup_c
 
 
 class _PackedExperts(torch.autograd.Function):
-    """The same two passes without the torch operations, which would dequantise the weights."""
+    """Runs the fused forward and backward without the custom ops, which would dequantise the weights."""
 
     forward = staticmethod(_forward)
     setup_context = staticmethod(_save_for_backward)

@@ -1,4 +1,4 @@
-"""Experts as two grouped GEMMs over pairs sorted by expert. Any function can run between them."""
+"""Experts as two grouped GEMMs over (token, expert) pairs sorted by expert, with any function between."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from turnout.kernels.mxfp8 import mxfp8_linear
 from turnout.kernels.packed_gemm import quantized_linear
 from turnout.routing.routing import NO_EXPERT, check_expert_range
 
-RowFunction = Callable[[Tensor, Tensor], Tensor]  # of [pairs, width] rows, and the expert of each
+RowFunction = Callable[[Tensor, Tensor], Tensor]  # takes [pairs, width] rows, and the expert of each
 
 
 class GroupedBackend(Backend):
@@ -37,16 +37,11 @@ class GroupedBackend(Backend):
         return unfused_experts(*operands, lambda rows, _: ACTIVATIONS[activation](rows), backend=self)
 
     def grouped_gemm(
-        self,
-        rows: Tensor,
-        weights: Tensor,
-        bias: Tensor | None,
-        ends: Tensor,
-        product_format: ProductFormat | None,
+        self, rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, format: ProductFormat | None
     ) -> Tensor:
         if isinstance(weights, PackedWeights):
             return quantized_linear(rows, weights, bias, ends, self.name)
-        return (mxfp8_linear if product_format else grouped_linear)(rows, weights, bias, ends, self.name)
+        return (mxfp8_linear if format else grouped_linear)(rows, weights, bias, ends, self.name)
 
 
 class TorchBackend(GroupedBackend):
@@ -69,12 +64,12 @@ def unfused_experts(
     finish: RowFunction | None = None,
     *,
     backend: Backend,
-    numbers: Tensor | None = None,
-    product_format: ProductFormat | None = None,
+    original_ids: Tensor | None = None,
+    format: ProductFormat | None = None,
 ) -> Tensor:
-    """`finish` gets the experts' outputs before the gates apply.
+    """Sort the pairs by expert, run GEMM, `activate`, GEMM and `finish`, and sum with the gates.
 
-    `numbers` is `experts` as the two functions know them, if the weights are those of a renumbered few.
+    If `cast_bank` has renumbered `experts`, the two functions get the experts of `original_ids` instead.
     """
     (tokens, top_k), (num_experts, d_model, _) = experts.shape, w_out.shape
     check_expert_range(experts, num_experts)
@@ -83,16 +78,16 @@ def unfused_experts(
     sorted_experts, order = experts.masked_fill(empty, num_experts).flatten().sort(stable=True)
     groups = torch.arange(num_experts, device=x.device)
     ends = torch.searchsorted(sorted_experts, groups, right=True, out_int32=True)
-    owners = (experts if numbers is None else numbers).flatten()[order].clamp(min=0)
+    row_experts = (experts if original_ids is None else original_ids).flatten()[order].clamp(min=0)
 
     # Both moves are permutations of the slots. No gradient is scattered onto another, so the
     # order of every sum is fixed, also on a GPU.
     rows = x[:, None].expand(-1, top_k, -1).reshape(-1, d_model).index_select(0, order)
-    hidden = activate(backend.grouped_gemm(rows, w_in, b_in, ends, product_format), owners)
-    outputs = backend.grouped_gemm(hidden.to(x.dtype), w_out, b_out, ends, product_format)
+    hidden = activate(backend.grouped_gemm(rows, w_in, b_in, ends, format), row_experts)
+    outputs = backend.grouped_gemm(hidden.to(x.dtype), w_out, b_out, ends, format)
     if finish is not None:
-        outputs = finish(outputs, owners)
+        outputs = finish(outputs, row_experts)
     outputs = outputs.index_select(0, order.argsort())
 
-    wide_gates = gates.masked_fill(empty, 0).to(at_least_float32(x.dtype))
-    return (outputs.view(tokens, top_k, d_model) * wide_gates[..., None]).sum(1).to(x.dtype)
+    upcast_gates = gates.masked_fill(empty, 0).to(at_least_float32(x.dtype))
+    return (outputs.view(tokens, top_k, d_model) * upcast_gates[..., None]).sum(1).to(x.dtype)

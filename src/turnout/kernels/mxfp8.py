@@ -1,4 +1,4 @@
-"""A grouped linear map as MXFP8 training computes it, emulated: operands are rounded and multiplied wide."""
+"""The grouped GEMM of MXFP8 training, emulated: operands are rounded, then multiplied in their own dtype."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from turnout.kernels.gemm import grouped_linear, grouped_outer, grouped_sum
 
 
 def mxfp8_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, backend: str) -> Tensor:
-    """As `grouped_linear`. Each of its three products rounds both operands along the axis that it sums."""
-    return _RoundedProducts.apply(rows, weights, bias, ends, backend)
+    """Run `grouped_linear` with the operands of all three GEMMs rounded along the axis that each sums."""
+    return _MXFP8Linear.apply(rows, weights, bias, ends, backend)
 
 
-class _RoundedProducts(torch.autograd.Function):
+class _MXFP8Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, backend: str
@@ -35,19 +35,19 @@ class _RoundedProducts(torch.autograd.Function):
                 rounded_to_mxfp8(grad, 1), rounded_to_mxfp8(weights, 1).mT, None, ends, backend
             )
         if needs_weights:
-            places, padded_ends, size = _in_whole_blocks(ends, rows.shape[0])
+            places, padded_ends, size = _pad_groups_to_blocks(ends, rows.shape[0])
             left, right = (
-                rounded_to_mxfp8(one.new_zeros(size, one.shape[1]).index_copy_(0, places, one), 0)
-                for one in (grad, rows)
+                rounded_to_mxfp8(matrix.new_zeros(size, matrix.shape[1]).index_copy_(0, places, matrix), 0)
+                for matrix in (grad, rows)
             )
             grad_weights = grouped_outer(left, right, padded_ends, backend)
         return grad_rows, grad_weights, grouped_sum(grad, ends, backend) if needs_bias else None, None, None
 
 
-def _in_whole_blocks(ends: Tensor, pairs: int) -> tuple[Tensor, Tensor, int]:
-    """Each row's place once every group starts a block, so that no scale spans two experts.
+def _pad_groups_to_blocks(ends: Tensor, pairs: int) -> tuple[Tensor, Tensor, int]:
+    """Pad each group of rows to whole blocks, so that no scale spans two experts.
 
-    It also gives the new ends, and a size that holds any routing.
+    Return each row's new index, the new ends, and a number of rows that holds any routing.
     """
     zero, rows = ends.new_zeros(1), torch.arange(pairs, device=ends.device, dtype=ends.dtype)
     shifts = torch.cat([zero, (-ends.diff(prepend=zero) % BLOCK).cumsum(0, dtype=ends.dtype)])

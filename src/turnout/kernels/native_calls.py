@@ -1,4 +1,4 @@
-"""Calls into the compiled kernel. Their callers have checked shapes, dtypes and devices."""
+"""ctypes calls into the C++ kernel. Their callers have checked shapes, dtypes and devices."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -35,7 +35,7 @@ def forward(
     activation: str,
     preactivations: Tensor | None = None,
 ) -> Tensor:
-    """Return y, and fill `preactivations` if it is given."""
+    """Return the experts' output y, and fill `preactivations` if it is given."""
     call, _alive = _pack(x, experts, gates, w_in, w_out, b_in, b_out, activation, preactivations)
     y = POOL.empty_like(x)
     if status := load_library().functions.turnout_forward(call, y.data_ptr()):
@@ -72,7 +72,7 @@ def backward(
 
 
 def linear(x: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor | None) -> Tensor:
-    """[..., in] times [groups, out, in], or times [out, in] with no `ends`. Either axis may be dense."""
+    """Multiply [..., in] by [groups, out, in], or by [out, in] with no `ends`, transposed or not."""
     *groups, outputs, inputs = weights.shape
     if isinstance(weights, QuantizedTensor):
         transposed = weights.is_transposed
@@ -104,7 +104,7 @@ packed_linear = linear
 
 
 def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """[rows, m] and [rows, n] to [groups, m, n]."""
+    """Compute leftᵀ·right for each group (TN GEMM): [rows, m] and [rows, n] to [groups, m, n]."""
     left, right = left.contiguous(), right.contiguous()
     out = POOL.empty((len(ends), left.shape[1], right.shape[1]), left.dtype)
     library = load_library()
@@ -126,7 +126,7 @@ def _pack(
     activation: str,
     preactivations: Tensor | None,
 ) -> tuple[bytes, object]:
-    """A TurnoutCall, and the tensors that must outlive it."""
+    """Build the C struct TurnoutCall. Also return the tensors that must outlive it."""
     x, experts, gates = x.contiguous(), experts.contiguous(), gates.float().contiguous()
     (packed_in, stored_in), (packed_out, stored_out) = _pack_weights(w_in), _pack_weights(w_out)
     b_in = None if b_in is None else b_in.contiguous()
@@ -151,24 +151,23 @@ def _pack(
 
 
 def _pack_weights(weights: Tensor) -> tuple[bytes, object]:
-    """A TurnoutWeights, or two for separate gate and up rows, and the tensors that must outlive them."""
+    """Build a TurnoutWeights struct (two for `GateAndUp`). Also return the tensors that must outlive it."""
     if isinstance(weights, GateAndUp):
         (gate, stored_gate), (up, stored_up) = _pack_weights(weights.gate), _pack_weights(weights.up)
         return gate + up, (stored_gate, stored_up)
     rows = weights.packed if isinstance(weights, QuantizedTensor) else weights
     rows = rows if rows.stride(-1) == 1 else rows.contiguous()
-    place = (rows.data_ptr(), rows.stride(0), rows.stride(-2))
+    location = (rows.data_ptr(), rows.stride(0), rows.stride(-2))
     if not isinstance(weights, QuantizedTensor):
-        return UNQUANTISED_WEIGHTS.pack(*place), rows
+        return UNQUANTISED_WEIGHTS.pack(*location), rows
     scales = None if weights.scales is None else weights.scales.contiguous()
     encoding = (_format_number(weights.format), weights.activations == "int8")
-    packed = WEIGHTS.pack(*place, *encoding, 0 if scales is None else scales.data_ptr(), *weights.block_shape)
-    return packed, (rows, scales)
+    scales_pointer = 0 if scales is None else scales.data_ptr()
+    return WEIGHTS.pack(*location, *encoding, scales_pointer, *weights.block_shape), (rows, scales)
 
 
 @cache
 def _format_number(format: str) -> int:
-    """The kernel's number for a quantised format."""
     return load_library().functions.turnout_format_number(format.encode())
 
 

@@ -1,4 +1,4 @@
-"""The grouped GEMM on quantised weights, as a torch operation. Gradients reach the rows and the bias."""
+"""The grouped GEMM on quantised weights, as a torch custom op. Gradients reach the rows and the bias."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -16,20 +16,15 @@ from turnout.kernels.gemm import check_linear, grouped_sum
 def quantized_linear(
     rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, backend: str
 ) -> Tensor:
-    """`grouped_linear` on packed weights, of which it keeps no dequantised copy for backward."""
+    """Run `grouped_linear` on packed weights, without keeping a dequantised copy for backward."""
     if isinstance(weights, GateAndUp):
         gate_bias, up_bias = (None, None) if bias is None else bias.chunk(2, -1)
         gate = quantized_linear(rows, weights.gate, gate_bias, ends, backend)
         return torch.cat([gate, quantized_linear(rows, weights.up, up_bias, ends, backend)], -1)
     assert isinstance(weights, QuantizedTensor)
-    encoding = (
-        weights.format,
-        weights.width,
-        weights.activations,
-        weights.block_shape,
-        weights.is_transposed,
-    )
-    return _packed_linear(rows, weights.packed, weights.scales, bias, ends, backend, *encoding)
+    operands = (rows, weights.packed, weights.scales, bias, ends, backend)
+    encoding = (weights.format, weights.width, weights.activations, weights.block_shape)
+    return _packed_linear(*operands, *encoding, weights.is_transposed)
 
 
 @torch.library.custom_op("turnout::packed_linear", mutates_args=())
@@ -61,25 +56,19 @@ def _(rows: Tensor, packed: Tensor, *rest: Any) -> Tensor:
 
 
 def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, packed, scales, _, ends, ctx.backend, ctx.format, ctx.width, _, ctx.block_shape, ctx.is_transposed = (
-        inputs
-    )
+    _rows, packed, scales, _bias, ends, ctx.backend, *encoding = inputs
+    ctx.format, ctx.width, _activations, ctx.block_shape, ctx.is_transposed = encoding
     ctx.save_for_backward(packed, scales, ends)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (packed, scales, ends), (needs_rows, _, _, needs_bias, *others) = ctx.saved_tensors, ctx.needs_input_grad
-    grad, encoding = (
-        grad.contiguous(),
-        (ctx.format, ctx.width, "exact", ctx.block_shape, not ctx.is_transposed),
-    )
-    return (
-        _packed_linear(grad, packed, scales, None, ends, ctx.backend, *encoding) if needs_rows else None,
-        None,
-        None,
-        grouped_sum(grad, ends, ctx.backend) if needs_bias else None,
-        *[None] * len(others),
-    )
+    packed, scales, ends = ctx.saved_tensors
+    needs_rows, _, _, needs_bias, *others = ctx.needs_input_grad
+    grad, groups = grad.contiguous(), (ends, ctx.backend)
+    transposed = (ctx.format, ctx.width, "exact", ctx.block_shape, not ctx.is_transposed)
+    grad_rows = _packed_linear(grad, packed, scales, None, *groups, *transposed) if needs_rows else None
+    grad_bias = grouped_sum(grad, *groups) if needs_bias else None
+    return grad_rows, None, None, grad_bias, *[None] * len(others)
 
 
 _packed_linear.register_autograd(_backward, setup_context=_save_operands)

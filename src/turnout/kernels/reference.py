@@ -1,4 +1,4 @@
-"""The definition of the operation, in plain PyTorch. It runs on any device, and in float64."""
+"""The `reference` back end: `apply_experts` in plain PyTorch. It runs on any device, and in float64."""
 
 import torch
 import torch.nn.functional as F
@@ -27,33 +27,29 @@ class ReferenceBackend(Backend):
         activation: str,
     ) -> Tensor:
         check_expert_range(experts, len(w_in))
-        wide = at_least_float32(x.dtype)
-        wide_x = x.to(wide)
-        y = torch.zeros_like(wide_x)
+        dtype = at_least_float32(x.dtype)
+        upcast_x = x.to(dtype)
+        y = torch.zeros_like(upcast_x)
         # Idle experts run too, on no tokens, so that their gradients are zero and not missing.
         for expert, (expert_in, expert_out) in enumerate(zip(w_in.unbind(), w_out.unbind(), strict=True)):
             token, choice = torch.where(experts == expert)
-            bias_in = None if b_in is None else b_in[expert].to(wide)
-            bias_out = None if b_out is None else b_out[expert].to(wide)
-            hidden = ACTIVATIONS[activation](F.linear(wide_x[token], expert_in.to(wide), bias_in))
-            output = F.linear(hidden, expert_out.to(wide), bias_out)
-            y = y.index_add(0, token, gates[token, choice, None].to(wide) * output)
+            bias_in = None if b_in is None else b_in[expert].to(dtype)
+            bias_out = None if b_out is None else b_out[expert].to(dtype)
+            hidden = ACTIVATIONS[activation](F.linear(upcast_x[token], expert_in.to(dtype), bias_in))
+            output = F.linear(hidden, expert_out.to(dtype), bias_out)
+            y = y.index_add(0, token, gates[token, choice, None].to(dtype) * output)
         return y.to(x.dtype)
 
     def grouped_gemm(
-        self,
-        rows: Tensor,
-        weights: Tensor,
-        bias: Tensor | None,
-        ends: Tensor,
-        product_format: ProductFormat | None,
+        self, rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, format: ProductFormat | None
     ) -> Tensor:
-        """Run every expert on every row. `torch.func` can see through this, and not a custom operation."""
-        if product_format is not None:
+        """Run every expert on every row. `torch.func` can transform this, unlike a custom op."""
+        if format is not None:
             raise RuntimeError("MXFP8 GEMMs run neither on the reference back end nor under torch.func")
         position = torch.arange(len(rows), device=rows.device, dtype=ends.dtype)
-        owners = torch.searchsorted(ends, position, right=True)[:, None]
+        row_experts = torch.searchsorted(ends, position, right=True)[:, None]
         out = rows.new_zeros(len(rows), weights.shape[1])
         for expert, weight in enumerate(weights):
-            out = F.linear(rows, weight, None if bias is None else bias[expert]).where(owners == expert, out)
+            output = F.linear(rows, weight, None if bias is None else bias[expert])
+            out = output.where(row_experts == expert, out)
         return out

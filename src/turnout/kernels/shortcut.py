@@ -1,4 +1,4 @@
-"""The shortest way to the CPU kernel, for inference. csrc/shortcut.cpp reads and checks the tensors."""
+"""The inference fast path to the CPU kernel: csrc/shortcut.cpp checks the tensors instead of Python."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -18,9 +18,9 @@ from turnout.kernels.buffers import LARGEST_RECYCLED
 
 
 class Shortcuts(NamedTuple):
-    """`apply_experts` and `F.linear`, on positional arguments that have not been checked.
+    """C++ versions of `apply_experts` and `F.linear`, which take unchecked positional arguments.
 
-    Each gives None for anything unusual or wrong, which the ordinary way then converts or reports.
+    Each returns None for anything unusual or wrong, which the Python path then converts or reports.
     """
 
     experts: Callable[..., Tensor | None]
@@ -28,7 +28,7 @@ class Shortcuts(NamedTuple):
 
 
 def usable_shortcuts() -> Shortcuts | None:
-    """The shortcuts, unless they were not built or torch has to see the call."""
+    """Return the fast paths, or None if they were not built or torch must see the call, as when tracing."""
     if is_observed() or any_autocast_enabled() or missing_kernel():
         return None
     return _bound_to(load_library())

@@ -28,7 +28,7 @@ def linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor) -> 
 
 
 def packed_linear(rows: Tensor, weights: QuantizedTensor, bias: Tensor | None, ends: Tensor) -> Tensor:
-    """Dequantise one busy expert at a time. The activations stay exact."""
+    """Multiply by packed weights, dequantising one busy expert at a time. Activations stay unquantised."""
     out = rows.new_zeros(len(rows), weights.shape[1])
     for expert, group in enumerate(_group_slices(ends)):
         if group.stop > group.start:
@@ -65,11 +65,10 @@ def _suits_grouped_mm(groups: int, *operands: Tensor) -> bool:
 
 
 def _is_aligned(matrix: Tensor) -> bool:
-    """`grouped_mm` wants dense rows or columns that start on multiples of 16 bytes."""
-    widths = matrix.shape[1:]
+    """Whether its rows or columns are contiguous and start on multiples of 16 bytes, for `grouped_mm`."""
     return (
         matrix.numel() > 0
         and (matrix.is_contiguous() or (matrix.dim() == 3 and matrix.mT.is_contiguous()))
         and matrix.data_ptr() % 16 == 0
-        and all(size * matrix.itemsize % 16 == 0 for size in (*widths, max(matrix.stride()[-2:])))
+        and all(size * matrix.itemsize % 16 == 0 for size in (*matrix.shape[1:], max(matrix.stride()[-2:])))
     )

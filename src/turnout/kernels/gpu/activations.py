@@ -1,4 +1,4 @@
-"""Each activation of `kernels/activations.py` with its slope. The compiler drops a slope that is not used."""
+"""The activations in Triton, each with its derivative (slope). The compiler drops one that is unused."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def activate(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Of a gated activation, this is the function of its gate."""
+    """Return the activation's value and slope. For a gated one, this is the factor from its gate."""
     if NAME == "swiglu":
         sigmoid = 1 / (1 + tl.exp(-x))
         value, slope = x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))
@@ -15,8 +15,8 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         capped, capped_slope = _soft_cap(x, 4.0)
         value, slope = capped * sigmoid, sigmoid * (capped_slope + capped * (1 - sigmoid))
     elif NAME == "gelu" or NAME == "geglu":
-        below = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        value, slope = x * below, below + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        value, slope = x * cdf, cdf + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
     elif NAME == "relu":
         value, slope = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)  # `maximum` would drop a NaN
     else:
@@ -28,7 +28,7 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def activate_up(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The other factor of a gated activation."""
+    """Return the value and slope of a gated activation's other factor, from its up projection."""
     if NAME == "capped_swiglu":
         value, slope = _soft_cap(x, 25.0)
     else:

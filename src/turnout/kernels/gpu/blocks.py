@@ -1,4 +1,4 @@
-"""What the kernels share: conversions, and the product of a tile of rows with a block of weights."""
+"""What the Triton kernels share: casts, and the matmul of a tile of rows with a block of weights."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ NEIGHBOURS = tl.constexpr(8)  # tiles that run together, and so share the weight
 
 @triton.jit
 def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Round float32 `values` to the nearest of the pointers' dtype."""
+    """Store float32 `values`, rounded to the nearest value of the pointers' dtype."""
     if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # the interpreter would truncate
         bits = values.to(tl.uint32, bitcast=True)
         nearest = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16)
@@ -28,7 +28,7 @@ def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION:
 def store_tiles(
     tiles: tl.tensor, tile: tl.tensor, expert: tl.tensor, first: tl.tensor, end: tl.tensor, mask: tl.tensor
 ) -> None:
-    """The entries that `own_tile` reads."""
+    """Write entries of the tile table, which `load_tile` reads."""
     entry = tiles + 3 * tile
     tl.store(entry, expert, mask)
     tl.store(entry + 1, first, mask)
@@ -36,8 +36,8 @@ def store_tiles(
 
 
 @triton.jit
-def own_tile(tiles: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, ...]:
-    """This program's expert, first row and end of rows, and which of the `blocks` of columns it takes."""
+def load_tile(tiles: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Return this program's expert, first row, end of rows, and which of the `blocks` of columns it takes."""
     program, count = tl.program_id(0), tl.num_programs(0) // blocks
     tile, block = tl.swizzle2d(program // blocks, program % blocks, count, blocks, NEIGHBOURS)
     entry = tiles + 3 * tile
@@ -45,7 +45,7 @@ def own_tile(tiles: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def product(
+def matmul(
     inputs: tl.tensor,
     rows: tl.tensor,
     is_row: tl.tensor,
@@ -58,7 +58,7 @@ def product(
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """inputs[rows] @ weights[columns].T in float32. The inputs' rows are dense, and `depth` long."""
+    """Compute inputs[rows] @ weights[columns].T in float32. Input rows are contiguous, and `depth` long."""
     steps = tl.arange(0, DEPTH)
     left = inputs + rows.to(tl.int64)[:, None] * depth + steps[None, :]
     right = weights + columns.to(tl.int64)[None, :] * column_stride

@@ -1,11 +1,11 @@
-"""The passes of the `triton` back end, in the form of `native_calls`. The inputs have been checked."""
+"""The `triton` back end's entry points, which mirror `native_calls`. The inputs have been checked."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from turnout.kernels.gpu import linear as products
+from turnout.kernels.gpu import linear as gemm
 from turnout.kernels.gpu.hidden import hidden_gradients, hidden_units
 from turnout.kernels.gpu.linear import combine
 from turnout.kernels.gpu.pairs import cut_into_tiles, sort_pairs
@@ -23,15 +23,15 @@ def forward(
     activation: str,
     preactivations: Tensor | None = None,
 ) -> Tensor:
-    """Return y, and fill `preactivations` if it is given."""
+    """Return the experts' output y, and fill `preactivations` if it is given."""
     if not experts.numel():
         return x.new_zeros(x.shape)
     if experts.is_cpu:  # the interpreter skips the kernels' assertion
         check_expert_range(experts, len(w_in))
-    with _launching_beside(x):
+    with _on_device_of(x):
         pairs = sort_pairs(experts, len(w_in), x.dtype)
         hidden = hidden_units(x.contiguous(), pairs, w_in, b_in, activation, preactivations)
-        outputs = products.linear(hidden, w_out, b_out, pairs.tiles)
+        outputs = gemm.linear(hidden, w_out, b_out, pairs.tiles)
         return combine(outputs, pairs.rows, gates.contiguous(), len(x))
 
 
@@ -56,27 +56,25 @@ def backward(
     if not experts.numel():
         return [like.new_zeros(like.shape) for like in asked.values()]
     grad_y, gates, grads = grad_y.contiguous(), gates.contiguous(), {}
-    with _launching_beside(x):
+    with _on_device_of(x):
         pairs = sort_pairs(experts, len(w_in), x.dtype)
         grad_h, gated_hidden, grad_gates = hidden_gradients(
             grad_y, preactivations.contiguous(), pairs, gates, w_out, activation
         )
         # This has the largest scratch tensor, which is free again before the weights' gradients need memory.
         if "x" in asked:
-            grads["x"] = combine(
-                products.linear(grad_h, w_in.mT, None, pairs.tiles), pairs.rows, None, len(x)
-            )
+            grads["x"] = combine(gemm.linear(grad_h, w_in.mT, None, pairs.tiles), pairs.rows, None, len(x))
         if "w_out" in asked:
-            grads["w_out"] = products.outer(grad_y, gated_hidden, pairs.ends, left_rows=pairs.tokens)
+            grads["w_out"] = gemm.outer(grad_y, gated_hidden, pairs.ends, left_rows=pairs.tokens)
         del gated_hidden
         if "w_in" in asked:
-            grads["w_in"] = products.outer(grad_h, x, pairs.ends, right_rows=pairs.tokens)
+            grads["w_in"] = gemm.outer(grad_h, x, pairs.ends, right_rows=pairs.tokens)
         if "b_in" in asked:
-            grads["b_in"] = products.outer(grad_h, x.new_ones(len(grad_h), 1), pairs.ends)[..., 0]
+            grads["b_in"] = gemm.outer(grad_h, x.new_ones(len(grad_h), 1), pairs.ends)[..., 0]
         if "b_out" in asked:
             slots = pairs.slots.clamp(0, gates.numel() - 1)  # those after the last group hold anything
             by_row = gates.view(-1, 1)[slots].to(x.dtype)
-            grads["b_out"] = products.outer(grad_y, by_row, pairs.ends, left_rows=pairs.tokens)[..., 0]
+            grads["b_out"] = gemm.outer(grad_y, by_row, pairs.ends, left_rows=pairs.tokens)[..., 0]
     if "gates" in asked:
         if b_out is not None:
             # `out` keeps autocast off.
@@ -87,21 +85,21 @@ def backward(
 
 
 def linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
-    """Rows after the last group give zeros."""
-    with _launching_beside(rows):
-        out = products.linear(rows, weights, bias, cut_into_tiles(ends, len(rows), rows.dtype))
+    """Run the grouped GEMM. Rows after the last group give zeros."""
+    with _on_device_of(rows):
+        out = gemm.linear(rows, weights, bias, cut_into_tiles(ends, len(rows), rows.dtype))
     return out.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= ends[-1], 0)
 
 
 def packed_linear(*_: object) -> Tensor:
-    raise RuntimeError("the triton back end cannot run: its kernels read no quantised weights")
+    raise RuntimeError("the triton back end cannot run: its kernels do not support quantised weights")
 
 
 def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    with _launching_beside(left):
-        return products.outer(left, right, ends)
+    with _on_device_of(left):
+        return gemm.outer(left, right, ends)
 
 
-def _launching_beside(tensor: Tensor) -> torch.cuda.device:
-    """Triton launches on the current device, wherever its arguments lie."""
+def _on_device_of(tensor: Tensor) -> torch.cuda.device:
+    """Make this tensor's device current: Triton launches there, wherever its arguments are."""
     return torch.cuda.device(tensor.get_device())

@@ -1,4 +1,4 @@
-"""The two products that gather tokens, and meet the activation in their epilogue."""
+"""The two grouped GEMMs that gather tokens, and fuse the activation or its gradient in their epilogue."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.gpu.activations import activate, activate_up
-from turnout.kernels.gpu.blocks import own_tile, product, store
+from turnout.kernels.gpu.blocks import load_tile, matmul, store
 from turnout.kernels.gpu.linear import with_strides
 from turnout.kernels.gpu.pairs import Pairs
 from turnout.kernels.gpu.tuning import PRODUCT, PRODUCT_WITH_SUMS, launch
@@ -16,7 +16,7 @@ from turnout.kernels.gpu.tuning import PRODUCT, PRODUCT_WITH_SUMS, launch
 def hidden_units(
     x: Tensor, pairs: Pairs, w_in: Tensor, b_in: Tensor | None, activation: str, preactivations: Tensor | None
 ) -> Tensor:
-    """A = act(H) for every row, where H = w_in·x + b_in. It also fills `preactivations` with H."""
+    """Compute A = act(H) for every row, where H = w_in·x + b_in. Also fill `preactivations` with H."""
     (_, width, d_model), gated = w_in.shape, ACTIVATIONS[activation].gated
     hidden = x.new_empty(len(pairs.tokens), width // 2 if gated else width)
     launch(
@@ -42,7 +42,7 @@ def hidden_units(
 def hidden_gradients(
     grad_y: Tensor, preactivations: Tensor, pairs: Pairs, gates: Tensor, w_out: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With G = dY·w_out: the gradient of H and gate·A for every row, and ⟨G, A⟩ for every slot."""
+    """Return the gradient of H and gate·A for every row, and ⟨dY·w_out, A⟩ for every slot."""
     _, d_model, d_hidden = w_out.shape
     candidates = PRODUCT_WITH_SUMS[grad_y.itemsize, pairs.tiles.height]
     blocks = triton.cdiv(d_hidden, candidates[0].columns)
@@ -94,17 +94,17 @@ def _hidden_units(
     DEPTH: tl.constexpr,
 ) -> None:
     UNITS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
-    expert, first, end, block = own_tile(tiles, (d_hidden + UNITS - 1) // UNITS)
+    expert, first, end, block = load_tile(tiles, (d_hidden + UNITS - 1) // UNITS)
     if first >= end:
         return
     width = 2 * d_hidden if GATED else d_hidden
     rows, columns = first + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS)
     is_row, is_column = rows < end, columns < width
-    if GATED:  # one wide product then leaves a unit's gate and up in the same thread
+    if GATED:  # one GEMM over both then leaves a unit's gate and up in the same thread
         columns = columns // 2 + columns % 2 * d_hidden
     token = tl.load(tokens + rows, is_row, other=0)
     weights += expert * expert_stride
-    total = product(
+    total = matmul(
         x, token, is_row, weights, columns, is_column, d_model, column_stride, depth_stride, DEPTH, PRECISION
     )
     if bias is not None:
@@ -150,14 +150,14 @@ def _hidden_gradients(
     DEPTH: tl.constexpr,
 ) -> None:
     blocks = (d_hidden + COLUMNS - 1) // COLUMNS
-    expert, first, end, block = own_tile(tiles, blocks)
+    expert, first, end, block = load_tile(tiles, blocks)
     if first >= end:
         return
     rows, units = first + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS)
     is_row, is_unit = rows < end, units < d_hidden
     token = tl.load(tokens + rows, is_row, other=0)
     weights += expert * expert_stride
-    total = product(
+    total = matmul(
         grad_y, token, is_row, weights, units, is_unit, d_model, column_stride, depth_stride, DEPTH, PRECISION
     )
 

@@ -1,10 +1,10 @@
-"""The grouped GEMM, the gradient of its weights, and the sum of each token's results."""
+"""Triton kernels for the grouped GEMM, its weight gradient, and the sum of each token's results."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from turnout.kernels.gpu.blocks import NEIGHBOURS, multiply_add, own_tile, product, store
+from turnout.kernels.gpu.blocks import NEIGHBOURS, load_tile, matmul, multiply_add, store
 from turnout.kernels.gpu.pairs import Tiles
 from turnout.kernels.gpu.tuning import OUTER_PRODUCT, PRODUCT, launch, tile_height
 
@@ -12,7 +12,7 @@ _TOKENS, _COLUMNS = 8, 256
 
 
 def linear(inputs: Tensor, weights: Tensor, bias: Tensor | None, tiles: Tiles) -> Tensor:
-    """[rows, depth] times [experts, width, depth] of any strides. A row in no tile is not written."""
+    """Multiply [rows, depth] by [experts, width, depth] of any strides. A row in no tile is not written."""
     _, width, depth = weights.shape
     out = inputs.new_empty(len(inputs), width)
     launch(
@@ -39,25 +39,23 @@ def outer(
     left_rows: Tensor | None = None,
     right_rows: Tensor | None = None,
 ) -> Tensor:
-    """[experts, m, n]: each group's sum of outer products. One side may be gathered by its `rows`."""
-    left_width, right_width = left.shape[1], right.shape[1]
-    out = left.new_empty(len(ends), left_width, right_width)
+    """Compute leftᵀ·right for each group, as [experts, m, n]. One side may be gathered by its `rows`."""
+    m, n = left.shape[1], right.shape[1]
+    out = left.new_empty(len(ends), m, n)
     height = tile_height(len(right if right_rows is None else left), len(ends), left.dtype)
     launch(
         _outer,
         OUTER_PRODUCT[left.itemsize, height],
-        left_width * right_width,
-        lambda sizes: (
-            len(ends) * triton.cdiv(left_width, sizes["ROWS"]) * triton.cdiv(right_width, sizes["COLUMNS"])
-        ),
+        m * n,
+        lambda sizes: len(ends) * triton.cdiv(m, sizes["ROWS"]) * triton.cdiv(n, sizes["COLUMNS"]),
         left=left.contiguous(),
         left_rows=left_rows,
         right=right.contiguous(),
         right_rows=right_rows,
         out=out,
         ends=ends,
-        left_width=left_width,
-        right_width=right_width,
+        left_width=m,
+        right_width=n,
     )
     return out
 
@@ -84,13 +82,13 @@ def _linear(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    expert, first, end, block = own_tile(tiles, (width + COLUMNS - 1) // COLUMNS)
+    expert, first, end, block = load_tile(tiles, (width + COLUMNS - 1) // COLUMNS)
     if first >= end:
         return
     rows, columns = first + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS)
     is_row, is_column = rows < end, columns < width
     weights += expert * expert_stride
-    total = product(
+    total = matmul(
         inputs,
         rows,
         is_row,
@@ -127,7 +125,7 @@ def _outer(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One program adds all of an expert's pairs into its block, in order. An idle expert's is zeros."""
+    """One program adds all of an expert's pairs into its block, in order. An idle expert gets zeros."""
     down, across = (left_width + ROWS - 1) // ROWS, (right_width + COLUMNS - 1) // COLUMNS
     expert, block = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     row_block, column_block = tl.swizzle2d(block // across, block % across, down, across, NEIGHBOURS)

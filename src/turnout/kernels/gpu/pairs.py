@@ -1,6 +1,6 @@
-"""The (token, expert) pairs as rows sorted by expert, and cut into tiles, without waiting for the device.
+"""Sorts the (token, expert) pairs by expert and cuts them into tiles, without waiting for the device.
 
-A slot is an index into the flattened choices. The sort is stable, and leaves the empty slots out.
+A slot indexes the flattened choices, and a row the sorted pairs. The sort is stable, and omits empty slots.
 """
 
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _CHUNK = tl.constexpr(64)
 
 
 class Tiles(NamedTuple):
-    """Each has up to `height` rows of one expert. The host cannot count them, so some are empty."""
+    """Tiles of up to `height` rows of one expert each. The host cannot count them, so some are empty."""
 
     table: Tensor  # [tiles, 3]: the expert, the first row, and the end of the expert's rows
     height: int
@@ -36,18 +36,16 @@ class Pairs(NamedTuple):
 def sort_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> Pairs:
     count = experts.numel()
     if count > _MOST_SLOTS:
-        raise ValueError(
-            f"the triton back end takes at most {_MOST_SLOTS:,} choices in a call, not {count:,}"
-        )
+        raise ValueError(f"the triton back end takes at most {_MOST_SLOTS:,} choices a call, not {count:,}")
     experts = experts.contiguous()
-    # With higher tiles, a table that has an entry for every slot would be nearly empty.
+    # With taller tiles, a table that has an entry for every slot would be nearly empty.
     if count <= _FEW_SLOTS and tile_height(count, num_experts, dtype) == LOWEST_TILE:
         return sort_few_pairs(experts, num_experts)
     return sort_many_pairs(experts, num_experts, dtype)
 
 
 def sort_many_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> Pairs:
-    """A counting sort with no atomics."""
+    """Sort the pairs by a counting sort, with no atomics."""
     count, top_k = experts.numel(), experts.shape[1]
     chunks = triton.cdiv(count, _CHUNK.value)
     counts = experts.new_zeros(num_experts * chunks, dtype=torch.int32)
@@ -60,7 +58,7 @@ def sort_many_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> Pa
 
 
 def sort_few_pairs(experts: Tensor, num_experts: int) -> Pairs:
-    """The same order in one launch, by comparing every slot with every other. It is for decoding."""
+    """Sort the pairs in one launch, for decoding, by comparing every slot with every other."""
     count, top_k = experts.numel(), experts.shape[1]
     indices = _new_indices(experts)
     ends, table = (experts.new_empty(shape, dtype=torch.int32) for shape in ((num_experts,), (count, 3)))
@@ -86,7 +84,7 @@ def _new_indices(experts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _choices(
     experts: tl.tensor, chunk: tl.tensor, count: tl.tensor, num_experts: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A chunk's slots and their experts. An empty one has `num_experts`, and so sorts last."""
+    """Load a chunk's slots and their experts. An empty slot gets `num_experts`, and so sorts last."""
     slots = chunk * _CHUNK + tl.arange(0, _CHUNK)
     chosen = tl.load(experts + slots, slots < count, other=-1)
     tl.device_assert((chosen >= -1) & (chosen < num_experts), "an expert number is out of range")
@@ -94,16 +92,16 @@ def _choices(
 
 
 @triton.jit
-def _alike(
+def _count_same(
     slots: tl.tensor, chosen: tl.tensor, other_slots: tl.tensor, others: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """How many of the others chose each slot's expert: in all, and before it."""
+    """Count the other slots that chose each slot's expert: in all, and before it."""
     same = (chosen[:, None] == others[None, :]).to(tl.int32)
     return tl.sum(same, 1), tl.sum(tl.where(other_slots[None, :] < slots[:, None], same, 0), 1)
 
 
 @triton.jit
-def _seat(
+def _store_indices(
     tokens: tl.tensor,
     slots: tl.tensor,
     rows: tl.tensor,
@@ -122,7 +120,7 @@ def _seat(
 @triton.jit(debug=True, do_not_specialize=["count", "num_experts"])
 def _count(experts: tl.tensor, counts: tl.tensor, count: tl.tensor, num_experts: tl.tensor) -> None:
     slot, chosen = _choices(experts, tl.program_id(0), count, num_experts)
-    same, earlier = _alike(slot, chosen, slot, chosen)
+    same, earlier = _count_same(slot, chosen, slot, chosen)
     cell = chosen.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
     tl.store(counts + cell, same, (chosen < num_experts) & (earlier == 0))
 
@@ -139,10 +137,10 @@ def _place(
     top_k: tl.tensor,
 ) -> None:
     slot, chosen = _choices(experts, tl.program_id(0), count, num_experts)
-    same, earlier = _alike(slot, chosen, slot, chosen)
+    same, earlier = _count_same(slot, chosen, slot, chosen)
     is_pair = chosen < num_experts
     end = tl.load(totals + chosen.to(tl.int64) * tl.num_programs(0) + tl.program_id(0), is_pair, other=0)
-    _seat(tokens, slots, rows, slot, end - same + earlier, is_pair, count, top_k)
+    _store_indices(tokens, slots, rows, slot, end - same + earlier, is_pair, count, top_k)
 
 
 @triton.jit(debug=True, do_not_specialize=["count", "num_experts", "top_k"])
@@ -164,13 +162,13 @@ def _place_few(
     expert = tl.program_id(0) * _CHUNK + tl.arange(0, _CHUNK)
     for chunk in range((count + _CHUNK - 1) // _CHUNK):
         other_slots, others = _choices(experts, chunk, count, num_experts)
-        more_same, more_earlier = _alike(slot, chosen, other_slots, others)
+        more_same, more_earlier = _count_same(slot, chosen, other_slots, others)
         same, earlier = same + more_same, earlier + more_earlier
         start += tl.sum((others[None, :] < chosen[:, None]).to(tl.int32), 1)
         expert_end += tl.sum((others[None, :] <= expert[:, None]).to(tl.int32), 1)
     tl.store(ends + expert, expert_end, expert < num_experts)
     row, is_pair = start + earlier, chosen < num_experts
-    _seat(tokens, slots, rows, slot, row, is_pair, count, top_k)
+    _store_indices(tokens, slots, rows, slot, row, is_pair, count, top_k)
     # Every row has an entry, which is empty unless a tile begins there.
     end = tl.where(is_pair & (earlier % HEIGHT == 0), start + same, 0)
     store_tiles(tiles, row, chosen, row, end, slot < count)
@@ -178,7 +176,7 @@ def _place_few(
 
 @triton.jit(do_not_specialize=["count"])
 def _cut(ends: tl.tensor, tiles: tl.tensor, count: tl.tensor, HEIGHT: tl.constexpr) -> None:
-    """Expert e's entries begin at start // HEIGHT + e. That leaves room enough, and needs no running sum."""
+    """Fill the tile table. Expert e begins at start // HEIGHT + e: room enough, with no running sum."""
     expert = tl.program_id(0)
     start, end = tl.load(ends + expert - 1, expert > 0, other=0), tl.load(ends + expert)
     first = start // HEIGHT + expert

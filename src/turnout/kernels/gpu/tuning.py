@@ -1,6 +1,6 @@
-"""Block sizes, and launching a product with the fastest of them.
+"""Candidate block sizes for the Triton GEMMs, and autotuned launches.
 
-The candidates of one list add in the same order, so which of them wins should not change a bit.
+The candidates of one list add in the same order, so which of them wins should change no bit of the result.
 They were chosen from the compiler's output, and have not been timed.
 """
 
@@ -15,9 +15,9 @@ from turnout.kernels.gpu.blocks import INTERPRETED
 
 LOWEST_TILE = 16
 _FULL_GRID = 512  # programs. With fewer, multiprocessors stand idle and smaller blocks win.
-_WORTH_TUNING = 1 << 16  # weights in one matrix. Below that the launch takes longer than the product.
+_WORTH_TUNING = 1 << 16  # weights in one matrix. Below that the launch takes longer than the GEMM.
 _SIZES = ("width", "depth", "d_model", "d_hidden", "left_width", "right_width")
-_FORMS = ("depth_stride", "ACTIVATION", "PRECISION")
+_TUNING_KEYS = (*_SIZES, "depth_stride", "ACTIVATION", "PRECISION")
 
 
 class Blocks(NamedTuple):
@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
         return triton.Config(sizes, num_warps=self.warps, num_stages=self.stages, maxnreg=self.registers)
 
 
-# By the bytes of a value, and the height of a tile. The first of each fits any GPU since Ampere.
+# Keyed by (bytes of a value, height of a tile). The first of each fits any GPU since Ampere.
 Candidates = Mapping[tuple[int, int], tuple[Blocks, ...]]
 
 PRODUCT: Candidates = {
@@ -43,7 +43,7 @@ PRODUCT: Candidates = {
     (4, 16): (Blocks(16, 64, 32, 4, 3),),
     (4, 64): (Blocks(64, 64, 32, 4, 3),),
 }
-# It sums along its columns, so their number and the warps are the same in all of a list.
+# This GEMM also sums along its columns, so the candidates of a list share their columns and warps.
 PRODUCT_WITH_SUMS: Candidates = {
     (2, 16): (Blocks(16, 64, 128, 4, 3),),
     (2, 64): (Blocks(64, 64, 64, 4, 3), Blocks(64, 64, 128, 4, 3)),
@@ -71,7 +71,7 @@ OUTER_PRODUCT: Candidates = {
 
 
 def tile_height(pairs: int, num_experts: int, dtype: torch.dtype) -> int:
-    """Tuning is repeated for each height, and not for each number of tokens."""
+    """Choose the rows in a tile. Tuning is repeated for each height, and not for each number of tokens."""
     if pairs <= 12 * num_experts:
         return LOWEST_TILE
     return 64 if pairs <= 96 * num_experts or dtype.itemsize > 2 else 128
@@ -99,6 +99,6 @@ def _worth_trying(candidates: tuple[Blocks, ...], weights_per_expert: int) -> tu
 def _tuned(
     kernel: triton.JITFunction, candidates: tuple[Blocks, ...], is_full: bool
 ) -> triton.runtime.Autotuner:
-    """Small grids get a tuner of their own."""
-    key = [name for name in kernel.arg_names if name in _SIZES + _FORMS]
+    """Wrap the kernel in an autotuner. `is_full` only keys the cache, so that small grids get their own."""
+    key = [name for name in kernel.arg_names if name in _TUNING_KEYS]
     return triton.autotune([blocks.config() for blocks in candidates], key)(kernel)

@@ -1,4 +1,4 @@
-"""The text of a compression: windows to calibrate on, tokens to heal on, and windows that neither sees."""
+"""The text for compressing a model: calibration windows, training tokens for healing, held-out windows."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _FEWEST_TOKENS = 4  # two windows, with something to predict in each
 
 @dataclass(frozen=True)
 class CalibrationText:
-    """`calibration`, of which there are at least two, and `held_out` are batches without padding."""
+    """Tokens for compression. `calibration` (at least two) and `held_out` are batches without padding."""
 
     calibration: list[Tensor]
     held_out: list[Tensor]
@@ -38,7 +38,7 @@ class CalibrationText:
         max_tokens: int,
         eval_tokens: int,
     ) -> "CalibrationText":
-        """Each domain gives an equal share from its start. Without `held_out`, that is its last tenth."""
+        """Read an equal share from each domain's start. Without `held_out`, its last tenth is held out."""
         corpus = Corpus.build(find_domains(texts), tokenizer, scratch)
         if held_out:
             training = list(corpus.domains.values())
@@ -46,28 +46,20 @@ class CalibrationText:
         else:
             training, others = corpus.split()
         # The first token of each is the end of a document, or the last of the training text.
-        calibration, measured = (
-            _starts(own, count) for own, count in ((training, max_tokens), (others.values(), eval_tokens))
-        )
+        calibration, measured = _starts(training, max_tokens), _starts(others.values(), eval_tokens)
         for name, parts in (("calibrate", calibration), ("measure", measured)):
             if (longest := max(map(len, parts))) < _FEWEST_TOKENS:
-                raise ValueError(
-                    f"the text is too short: it leaves {longest} tokens to {name} on, "
-                    f"and that needs {_FEWEST_TOKENS}"
-                )
+                reason = f"it leaves {longest} tokens to {name} on, and that needs {_FEWEST_TOKENS}"
+                raise ValueError(f"the text is too short: {reason}")
         opening = list(tokenizer.opening)
         half = sum(map(len, calibration)) // 2
         size = min(context, len(opening) + max(map(len, calibration)) // 2) if half < context else context
-        return cls(
-            _batches(calibration, opening, size, min(_BATCH_TOKENS, half)),
-            _batches(measured, opening, context, _BATCH_TOKENS),
-            training,
-            opening,
-        )
+        batches = _batches(calibration, opening, size, min(_BATCH_TOKENS, half))
+        return cls(batches, _batches(measured, opening, context, _BATCH_TOKENS), training, opening)
 
 
 def _starts(domains: Iterable[Tokens], count: int) -> list[Tokens]:
-    """Where there are too many for each to get a passage, some are taken, spread evenly."""
+    """Take `count` tokens from the domains' starts, skipping domains evenly if shares would be too short."""
     parts = [tokens[1:] for tokens in domains]
     while len(parts) > 2 and count < _SHORTEST_SHARE * len(parts) and sum(map(len, parts[::2])) >= count:
         parts = parts[::2]

@@ -1,4 +1,4 @@
-"""Tokenised text in a memory-mapped file, and the windows that are cut from it."""
+"""Tokenised text in a memory-mapped file, and its split into training and validation tokens."""
 
 import hashlib
 import tempfile
@@ -17,7 +17,7 @@ Tokens = NDArray[np.integer]
 
 @dataclass(frozen=True)
 class Corpus:
-    """In each domain the end-of-document token comes before every document, so all text is predicted."""
+    """Each domain's tokens. The end-of-document token precedes every document, so all text is predicted."""
 
     domains: dict[str, Tokens]
     fingerprint: str
@@ -26,7 +26,7 @@ class Corpus:
 
     @classmethod
     def build(cls, domains: Sequence[Domain], tokenizer: Tokenizer, scratch: Path | None = None) -> "Corpus":
-        """The tokens go to a temporary file in the folder `scratch`, which the system removes."""
+        """Tokenise the domains into a temporary file in the folder `scratch`. The system removes the file."""
         dtype = np.min_scalar_type(tokenizer.vocabulary - 1)
         digest, spans = hashlib.sha256(), {}
         with tempfile.TemporaryFile(dir=scratch) as file:
@@ -46,7 +46,7 @@ class Corpus:
         return cls(by_name, digest.hexdigest(), tokenizer.end_of_document, tokenizer.opening)
 
     def split(self) -> tuple[list[Tokens], dict[str, Tokens]]:
-        """Each domain's training tokens, and its last tenth for validation, led by one token as context."""
+        """Split each domain into training tokens and a last tenth to validate on, led by a context token."""
         cuts = {name: len(tokens) - max(1, len(tokens) // 10) for name, tokens in self.domains.items()}
         training = [tokens[: cuts[name]] for name, tokens in self.domains.items()]
         return training, {name: tokens[cuts[name] - 1 :] for name, tokens in self.domains.items()}

@@ -20,7 +20,7 @@ _BATCH_TOKENS = 2048
 
 @dataclass(frozen=True)
 class TokenizedDomain:
-    """`is_whole` says whether `tokens` are all that the domain has."""
+    """A domain's first `tokens` tokens, stored in a file. `is_whole` says whether it has no more."""
 
     name: str
     tokens: int
@@ -29,7 +29,7 @@ class TokenizedDomain:
     start: int
 
     def batches(self, *, can_pad: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        """Tokens, and a mask that is True for the real ones."""
+        """Yield batches of tokens, each with a mask that is True for the real ones."""
         rows: list[Tokens] = []
         longest = 0
         for row in self._windows():
@@ -54,7 +54,7 @@ class TokenizedDomain:
 def tokenized(
     domains: Sequence[Domain], tokenizer: Tokenizer, context: int, max_tokens: int
 ) -> Iterator[list[TokenizedDomain]]:
-    """The domains share `max_tokens` equally. What a short one cannot use goes to the others."""
+    """Tokenise an equal share of `max_tokens` from each domain. What a short one leaves goes to others."""
     if max_tokens < len(domains):
         raise ValueError(f"--max-tokens must be at least {len(domains)}, one for each domain")
     with tempfile.TemporaryFile() as file:
@@ -69,12 +69,8 @@ def tokenized(
                     break
             if not sizes[-1]:
                 raise ValueError(f"{domain.name} holds no text")
-        yield [
-            TokenizedDomain(domain.name, share, share == size, file, start)
-            for domain, share, size, start in zip(
-                domains, shares(sizes, max_tokens), sizes, starts, strict=True
-            )
-        ]
+        rows = zip(domains, shares(sizes, max_tokens), sizes, starts, strict=True)
+        yield [TokenizedDomain(domain.name, n, n == size, file, start) for domain, n, size, start in rows]
 
 
 def _windows(domain: Domain, tokenizer: Tokenizer, context: int) -> Iterator[Tokens]:

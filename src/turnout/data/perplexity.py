@@ -1,4 +1,4 @@
-"""A model's loss on some text, and where it sent that text's tokens."""
+"""Evaluating a model on text: its loss and perplexity, and a record of how it routed the tokens."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -66,43 +66,36 @@ def evaluate(
     max_tokens: int | None = None,
     on_progress: Callable[[int], object] = lambda tokens: None,
 ) -> Evaluation:
-    """Predict each token but a domain's first, once, in windows that do not overlap. `opening` starts each.
+    """Measure loss and routing on every token but a domain's first, in disjoint windows led by `opening`.
 
     With `max_tokens`, about that many are taken, in windows spread evenly over all the text. So each
     domain weighs what it does in the whole, and one that is too small to get a window is left out.
     Several ranks share out each batch, and all get the result. It leaves the model in evaluation mode.
     """
-    context, ranks, is_sparse = context - len(opening), Ranks(), has_moe_layers(model.eval())
+    context, ranks, is_moe = context - len(opening), Ranks(), has_moe_layers(model.eval())
     losses: dict[str, Loss] = {}
     records: dict[str, Record] = {}
-    for name, starts in zip(
-        domains, spread_window_starts(domains.values(), context, max_tokens), strict=True
-    ):
+    all_starts = spread_window_starts(domains.values(), context, max_tokens)
+    for (name, tokens), starts in zip(domains.items(), all_starts, strict=True):
         for first in range(0, len(starts), batch_size):
-            rows = (
-                domains[name][start : start + context + 1] for start in starts[first : first + batch_size]
-            )
+            rows = (tokens[start : start + context + 1] for start in starts[first : first + batch_size])
             windows = padded_batch(rows, NO_TARGET)
-            loss, record = _measure(model, ranks.share(windows).to(device_of(model)), opening, is_sparse)
+            loss, record = _measure(model, ranks.share(windows).to(device_of(model)), opening, is_moe)
             losses[name] = losses.get(name, Loss()) + loss
             records[name] = records[name] + record if name in records else record
             on_progress(loss.tokens)
     all_losses, all_records = zip(*ranks.gather((losses, records)), strict=True)
-    return Evaluation(
-        {name: sum((own[name] for own in all_losses), Loss()) for name in losses},
-        by_domain({name: pool(own[name] for own in all_records) for name in records}),
-    )
+    totals = {name: sum((on_rank[name] for on_rank in all_losses), Loss()) for name in losses}
+    pooled = {name: pool(on_rank[name] for on_rank in all_records) for name in records}
+    return Evaluation(totals, by_domain(pooled))
 
 
-def _measure(
-    model: nn.Module, windows: Tensor, opening: Sequence[int], is_sparse: bool
-) -> tuple[Loss, Record]:
+def _measure(model: nn.Module, windows: Tensor, opening: Sequence[int], is_moe: bool) -> tuple[Loss, Record]:
     targets = windows[:, 1:]
-    inputs = torch.cat(
-        [windows.new_tensor(opening).expand(len(windows), -1), windows[:, :-1].clamp(min=0)], 1
-    )
+    prefix = windows.new_tensor(opening).expand(len(windows), -1)
+    inputs = torch.cat([prefix, windows[:, :-1].clamp(min=0)], 1)
     mask = F.pad(targets != NO_TARGET, (len(opening), 0), value=True)
-    if is_sparse:
+    if is_moe:
         with watch(model) as seen:
             logits, *_ = logits_of(model, inputs, mask, with_mtp=True)  # so that MTP layers are recorded too
         record = seen.record()

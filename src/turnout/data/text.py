@@ -13,9 +13,8 @@ from pydantic import BaseModel
 from turnout._folder import Folder
 from turnout._validation import reading
 
-_PIECE_CHARACTERS = 1 << 20
+_PIECE_LENGTH = 1 << 20  # characters
 _LONGEST_JSON_LINE = 1 << 28
-_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 _BUILTIN_CODE_CHARACTERS = 400_000  # about as long as the prose
 
 Document = Iterable[str]  # its consecutive pieces
@@ -28,7 +27,7 @@ class Domain:
 
 
 def find_domains(paths: Sequence[Path]) -> list[Domain]:
-    """One domain for each file or folder, or the built-in ones for none."""
+    """Make one domain of each file or folder. With no paths, return the built-in domains."""
     if not paths:
         return [Domain("python-docs", _python_prose), Domain("python-code", _python_source)]
     resolved = Counter(path.resolve() for path in paths)
@@ -37,19 +36,17 @@ def find_domains(paths: Sequence[Path]) -> list[Domain]:
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-    return [
-        Domain(name, partial(_documents, list(_files(path, set()))))
-        for name, path in zip(_names(paths), paths, strict=True)
-    ]
+    named = zip(_names(paths), paths, strict=True)
+    return [Domain(name, partial(_documents, list(_files(path, set())))) for name, path in named]
 
 
 def absolute(path: Path) -> Path:
-    """Unlike `resolve`, it keeps the name of a link."""
+    """Make a path absolute. Unlike `resolve`, this keeps the name of a symbolic link."""
     return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
 
 
 def _names(paths: Sequence[Path]) -> list[str]:
-    """They do not depend on the working folder, so a resumed run has the same ones."""
+    """Name the domains, independently of the working folder, so that a resumed run has the same names."""
     paths = list(map(absolute, paths))
     names = [path.name for path in paths]
     if len(set(names)) < len(names):
@@ -60,7 +57,7 @@ def _names(paths: Sequence[Path]) -> list[str]:
 
 
 def _files(path: Path, visited: set[Path]) -> Iterator[Path]:
-    """Follows links, and reads each folder once. What Turnout has written is not text."""
+    """List the files under a path, but not Turnout's outputs. Follow links, and visit each folder once."""
     if not path.is_dir():
         yield path
         return
@@ -78,7 +75,7 @@ def _files(path: Path, visited: set[Path]) -> Iterator[Path]:
 
 def _documents(files: Sequence[Path]) -> Iterator[Document]:
     for file in files:
-        if file.suffix.lower() in _JSON_LINES_SUFFIXES:
+        if file.suffix.lower() in (".jsonl", ".ndjson"):
             yield from _json_documents(file)
         else:
             yield _pieces(file)
@@ -87,7 +84,7 @@ def _documents(files: Sequence[Path]) -> Iterator[Document]:
 def _pieces(path: Path) -> Iterator[str]:
     with reading(path), path.open(encoding="utf-8-sig") as file:
         # Pieces end with a line where they can, so that a tokenizer seldom sees half a word.
-        while piece := file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS):
+        while piece := file.read(_PIECE_LENGTH) + file.readline(_PIECE_LENGTH):
             if "\0" in piece:
                 raise ValueError(f"{path} is not UTF-8 text: it holds NUL bytes")
             yield piece
@@ -101,16 +98,12 @@ def _json_documents(path: Path) -> Iterator[Document]:
     with reading(path), path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(iter(partial(file.readline, _LONGEST_JSON_LINE), ""), start=1):
             if len(line) == _LONGEST_JSON_LINE:
-                raise ValueError(
-                    f"{path}, line {number} is past the limit of {_LONGEST_JSON_LINE:,} characters"
-                )
+                raise ValueError(f"{path}, line {number} is past the limit of {len(line):,} characters")
             if line.isspace():
                 continue
             with reading(f'{path}, line {number} is not like {{"text": "..."}}'):
                 text = _JsonLine.model_validate_json(line).text
-            yield (
-                text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS)
-            )
+            yield (text[start : start + _PIECE_LENGTH] for start in range(0, len(text), _PIECE_LENGTH))
 
 
 def _python_prose() -> Iterator[Document]:

@@ -1,4 +1,4 @@
-"""Text to token numbers and back: bytes, or a Hugging Face tokenizer."""
+"""Tokenizers behind one interface: raw bytes, or a Hugging Face tokenizer."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ class SavedTokenizer(Settings):
 
 
 class Tokenizer(Protocol):
-    """`opening` are the tokens that its model expects at the start of every sequence."""
+    """Converts text to token ids and back. `opening` holds the tokens, such as BOS, that start a sequence."""
 
     opening: Sequence[int]
     vocabulary: int
@@ -30,7 +30,7 @@ class Tokenizer(Protocol):
     def decode(self, tokens: Sequence[int]) -> str: ...
 
     def pieces(self) -> dict[str, int]:
-        """Each token's number. Those of two models are equal if they can teach each other."""
+        """Map each token to its id. Distillation needs the teacher's and the student's maps to be equal."""
 
 
 class ByteTokenizer:
@@ -42,7 +42,8 @@ class ByteTokenizer:
         return np.frombuffer(text.encode(), np.uint8)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        pieces = (END_OF_DOCUMENT.encode() if one == self.end_of_document else bytes([one]) for one in tokens)
+        marker = END_OF_DOCUMENT.encode()
+        pieces = (marker if token == self.end_of_document else bytes([token]) for token in tokens)
         return b"".join(pieces).decode(errors="replace")
 
     def pieces(self) -> dict[str, int]:
@@ -74,7 +75,7 @@ class HuggingFaceTokenizer:
 
 
 class PretrainedTokenizer:
-    """That of a transformers model. Text that spells a special token is that token, as in a chat."""
+    """A transformers model's tokenizer. Text that spells a special token is that token, as in a chat."""
 
     saved: SavedTokenizer | None = None  # transformers saves it
 
@@ -98,7 +99,7 @@ class PretrainedTokenizer:
         return self.original.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def pieces(self) -> dict[str, int]:
-        """Without the added ones, which a chat model often has more of than its base."""
+        """Map tokens to ids, without added tokens, of which a chat model often has more than its base."""
         added = self.original.get_added_vocab()
         return {piece: number for piece, number in self.original.get_vocab().items() if piece not in added}
 
@@ -108,7 +109,7 @@ def restore_tokenizer(saved: SavedTokenizer | None) -> Tokenizer:
 
 
 def tokenizer_named(name: str, trust_remote_code: bool = False) -> Tokenizer:
-    """ "bytes", a Hugging Face name or folder, or a tokenizer.json."""
+    """Load a tokenizer from "bytes", a Hugging Face name or folder, or the path of a tokenizer.json."""
     if name == "bytes":
         return ByteTokenizer()
     if name.endswith(".json") and not Path(name).is_file():

@@ -39,7 +39,7 @@ def spread_window_starts(
 
 
 class TrainingWindows:
-    """An endless shuffle in which window n depends on n and the seed alone, so resuming needs no state.
+    """Endless shuffled training windows. Window n depends only on n and the seed, so resuming needs no state.
 
     Each epoch cuts the text at a new offset and visits every window once. `opening` starts each.
     """
@@ -66,12 +66,11 @@ class TrainingWindows:
         end = begin + self._context + 1
         first, last = np.searchsorted(self._starts, [begin, end - 1], side="right") - 1
         pieces = zip(self._parts[first : last + 1], self._starts[first:], strict=False)
-        return np.concatenate(
-            [self._opening, *(part[max(begin - start, 0) : end - start] for part, start in pieces)]
-        )
+        slices = [part[max(begin - start, 0) : end - start] for part, start in pieces]
+        return np.concatenate([self._opening, *slices])
 
     def _shuffled(self, index: int, epoch: int) -> int:
-        """A permutation with no table, which would grow with the text: a Feistel network on a square."""
+        """Permute an index by a Feistel network on a square, as a table would grow with the text."""
         side = math.isqrt(self._per_epoch - 1) + 1
         while True:
             row, column = divmod(index, side)

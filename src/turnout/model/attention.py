@@ -1,4 +1,4 @@
-"""Grouped-query attention, and what every kind of attention shares."""
+"""Grouped-query attention, and the rotary embedding and KV caching that all attention layers share."""
 
 import math
 
@@ -16,13 +16,13 @@ ROPE_BASE = 10_000.0
 
 
 class Rotation:
-    """Feature i pairs with feature i + width/2."""
+    """Rotary position embedding (RoPE) at these positions. Feature i pairs with feature i + width/2."""
 
     def __init__(
         self, positions: Int64[Tensor, "rows length"], width: int, base: float, dtype: torch.dtype
     ) -> None:
-        wide = at_least_float32(dtype)
-        frequencies = base ** (torch.arange(0, width, 2, device=positions.device, dtype=wide) / -width)
+        features = torch.arange(0, width, 2, device=positions.device, dtype=at_least_float32(dtype))
+        frequencies = base ** (features / -width)
         angles = positions[..., None, None] * torch.cat([-frequencies, frequencies])
         self._cos, self._signed_sin = angles.cos(), angles.sin()
 
@@ -33,7 +33,7 @@ class Rotation:
 
 
 class RotaryMixer(Mixer[AttentionCache]):
-    """It rotates `d_rotary` features by position, and caches `cached_values` for each token."""
+    """Base of attention layers, with RoPE on `d_rotary` features and `cached_values` cached per token."""
 
     def __init__(
         self, d_model: int, d_rotary: int, cached_values: int, window: int | None, rope_base: float
@@ -67,14 +67,9 @@ class RotaryMixer(Mixer[AttentionCache]):
         return entries, Span(cache.position, first_key, self.window)
 
     def _attend(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        counts: Counts,
-        cache: AttentionCache | None,
+        self, queries: Tensor, keys: Tensor, values: Tensor, counts: Counts, cache: AttentionCache | None
     ) -> Tensor:
-        """For the kinds that cache keys and values as they are, and rotate all of a query."""
+        """Attend with a plain KV cache, for layers that apply RoPE to the whole of each query."""
         span = Span(0, 0, self.window)
         if cache is not None:
             entries, span = self._with_past(torch.cat([keys, values], -1), counts, cache)
@@ -86,11 +81,11 @@ class RotaryMixer(Mixer[AttentionCache]):
 
 
 class Attention(RotaryMixer):
-    """Causal attention with rotary positions. It caches 2·`kv_heads`·`d_head` values for each token.
+    """Causal grouped-query attention with RoPE. Its KV cache has 2·`kv_heads`·`d_head` values per token.
 
     Args:
-        kv_heads: neighbouring heads share this many keys and values. By default each has its own.
-        window: a token sees this many, itself included. By default it sees all before it.
+        kv_heads: the number of key/value heads, which neighbouring heads share. By default `heads`.
+        window: a sliding window: a token sees this many, itself included. By default it sees all before it.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""`Block`: a mixer, an FFN, and a residual rule around each."""
+"""The decoder's block, and the dense feed-forward network (FFN) that it can hold instead of an MoE."""
 
 from typing import Any
 
@@ -33,11 +33,11 @@ class DenseFFN(nn.Module):
 
 
 class Block(nn.Module):
-    """Both parts read a normalised input, and know nothing of each other or of the streams.
+    """A pre-norm block: a mixer (attention or Mamba-2), then an FFN, each inside a residual connection.
 
     Args:
-        ffn: it takes (x, mask), as `turnout.MoE` does.
-        residuals: the rules around the mixer and around the FFN. By default both are the plain residual.
+        ffn: a module that takes (x, mask), as `turnout.MoE` does. Like the mixer, it sees only one stream.
+        residuals: the connections around the mixer and the FFN. By default both are the plain residual.
     """
 
     def __init__(
@@ -50,9 +50,8 @@ class Block(nn.Module):
         super().__init__()
         self.mixer_norm, self.mixer = Norm(mixer.d_model), mixer
         self.ffn_norm, self.ffn = Norm(mixer.d_model), ffn
-        self.mixer_residual, self.ffn_residual = residuals or [
-            HyperConnection(mixer.d_model, 1) for _ in range(2)
-        ]
+        residuals = residuals or (HyperConnection(mixer.d_model, 1), HyperConnection(mixer.d_model, 1))
+        self.mixer_residual, self.ffn_residual = residuals
 
     def forward(
         self,
@@ -62,5 +61,5 @@ class Block(nn.Module):
     ) -> Float[Tensor, "batch length streams_by_d_model"]:
         check_mask(mask, x.shape[:-1])
         x = zero_padding(x, mask)
-        x = self.mixer_residual(x, lambda entering: self.mixer(self.mixer_norm(entering), mask, cache))
-        return self.ffn_residual(x, lambda entering: self.ffn(self.ffn_norm(entering), mask))
+        x = self.mixer_residual(x, lambda hidden: self.mixer(self.mixer_norm(hidden), mask, cache))
+        return self.ffn_residual(x, lambda hidden: self.ffn(self.ffn_norm(hidden), mask))

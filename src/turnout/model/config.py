@@ -1,4 +1,4 @@
-"""The decoder's shape."""
+"""The decoder's configuration, which builds its layers and counts their parameters and KV cache."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,29 +22,16 @@ from turnout.routing.rules import router_named
 _Part = TypeVar("_Part")
 
 _WIDTH_PER_LAYER = 32
-_MOE_FIELDS = {
-    "d_model",
-    "d_hidden",
-    "num_experts",
-    "top_k",
-    "activation",
-    "shared_experts",
-    "d_latent",
-    "latent_norm",
-    "capacity_factor",
-    "drop_order",
-    "renormalize_after_drop",
-}
-
-
+_MOE_SIZES = {"d_model", "d_hidden", "num_experts", "top_k", "shared_experts", "d_latent"}
+_MOE_OPTIONS = {"activation", "latent_norm", "capacity_factor", "drop_order", "renormalize_after_drop"}
 _LATENTS = ("d_kv_latent", "d_rotary", "d_query_latent")
 
 
 def _attention(
-    kind: Callable[..., Mixer[Any]], config: "DecoderConfig", layer: int, /, *fields: str, **more: int
+    build: Callable[..., Mixer[Any]], config: "DecoderConfig", layer: int, /, *fields: str, **more: int
 ) -> Mixer[Any]:
     options = config.model_dump(include={"d_model", "heads", "d_head", "rope_base", *fields})
-    return kind(**options, **more, window=config.window_of(layer))
+    return build(**options, **more, window=config.window_of(layer))
 
 
 MIXERS: dict[str, Callable[["DecoderConfig", int], Mixer[Any]]] = {
@@ -67,7 +54,7 @@ def _half_if_even(number: int) -> int:
 
 
 class DecoderConfig(Settings):
-    """`depth` is the one dial: every width that is left out follows from it."""
+    """The architecture of a `Decoder`. Every width that is left out follows from `depth`."""
 
     depth: PositiveInt = 4
     d_model: PositiveInt = Field(default_factory=lambda given: _WIDTH_PER_LAYER * given["depth"])
@@ -77,7 +64,7 @@ class DecoderConfig(Settings):
     context: PositiveInt = 64
     rope_base: PositiveFloat = 10_000.0
 
-    # They are repeated over the layers.
+    # This pattern of mixers repeats over the layers.
     mixers: list[str] = Field(default=["attention"], min_length=1, max_length=1024)
     window: PositiveInt | None = None
     global_every: PositiveInt | None = None  # layers 0, n, 2n, ... have no window
@@ -106,7 +93,7 @@ class DecoderConfig(Settings):
     shared_experts: NonNegativeInt = 0
     d_latent: PositiveInt | None = None
     latent_norm: bool = False
-    dense_layers: NonNegativeInt = 0  # the first ones; each is as wide as the experts that a token takes
+    dense_layers: NonNegativeInt = 0  # the first layers; each FFN is as wide as a token's experts together
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -120,12 +107,12 @@ class DecoderConfig(Settings):
             raise ValueError("global_every needs a window: without one every layer is global")
         if self.mtp_modules >= self.context:
             raise ValueError(f"mtp_modules ({self.mtp_modules}) must be below the context ({self.context})")
-        self.parameters(1)  # it builds each part, and they know best what they take
+        self.parameters(1)  # this builds each part, whose constructor checks its arguments
         return self
 
     @property
     def moe_layers(self) -> int:
-        """Those of the MTP modules included."""
+        """The number of MoE layers, including those of the multi-token prediction (MTP) modules."""
         return self.depth - self.dense_layers + self.mtp_modules if self.dense_layers < self.depth else 0
 
     @property
@@ -157,35 +144,34 @@ class DecoderConfig(Settings):
             if not options:
                 raise
             raise ValueError(f"router_options does not suit the {self.router} router: {error}") from error
-        return MoE(**self.model_dump(include=_MOE_FIELDS), router=router)
+        return MoE(**self.model_dump(include=_MOE_SIZES | _MOE_OPTIONS), router=router)
 
     def parameters(self, vocabulary: int, *, active: bool = False, ranks: int = 1) -> int:
-        """Those on each of `ranks` that share out the experts, or with `active` those that one token uses.
+        """Count the parameters on each of `ranks` expert-parallel ranks, or with `active` those of one token.
 
-        Embedding and head count in both, and the MTP modules only in the first.
+        Embedding and head always count. The multi-token prediction modules are not active.
         """
-        layer, dense = _skeleton(self.new_moe), _count(_skeleton(self.new_dense))
+        layer, dense = _on_meta(self.new_moe), _count(_on_meta(self.new_dense))
         counted = self.top_k if active else self.num_experts // ranks
         moe = _count(layer) - _count(layer.experts) // self.num_experts * (self.num_experts - counted)
         period = len(self.mixers)
-        mixers = [_count(_skeleton(partial(self.new_mixer, first))) for first in range(period)]
+        mixers = [_count(_on_meta(partial(self.new_mixer, first))) for first in range(period)]
         rounds, rest = divmod(self.depth, period)
-        around = 2 * (self.d_model + _count(_skeleton(self.new_residual)))  # a block's norms and residuals
+        around = 2 * (self.d_model + _count(_on_meta(self.new_residual)))  # a block's norms and residuals
         last_block = around + mixers[rest - 1] + (moe if self.moe_layers else dense)
-        return (
-            (2 * vocabulary + 1) * self.d_model
-            + (self.depth * around + rounds * sum(mixers) + sum(mixers[:rest]))
-            + (self.dense_layers * dense + (self.depth - self.dense_layers) * moe)
-            + (0 if active else self.mtp_modules) * (last_block + (2 * self.d_model + 3) * self.d_model)
-        )
+        ends = (2 * vocabulary + 1) * self.d_model  # the embedding, the last norm and the head
+        all_mixers = rounds * sum(mixers) + sum(mixers[:rest])
+        all_ffns = self.dense_layers * dense + (self.depth - self.dense_layers) * moe
+        mtp = 0 if active else self.mtp_modules * (last_block + (2 * self.d_model + 3) * self.d_model)
+        return ends + self.depth * around + all_mixers + all_ffns + mtp
 
     def cache_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        """Of one sequence of this many tokens, without speculation."""
-        mixers = (_skeleton(partial(self.new_mixer, layer)) for layer in range(self.depth))
+        """Count the bytes of KV cache and state for one sequence of `tokens`, with no speculative drafts."""
+        mixers = (_on_meta(partial(self.new_mixer, layer)) for layer in range(self.depth))
         return sum(mixer.cache_bytes(tokens, dtype) for mixer in mixers)
 
 
-def _skeleton(build: Callable[[], _Part]) -> _Part:
+def _on_meta(build: Callable[[], _Part]) -> _Part:
     try:
         with torch.device("meta"):
             return build()

@@ -1,4 +1,4 @@
-"""The decoder: an embedding, blocks, a head, and any modules that predict further ahead."""
+"""The decoder: an embedding, blocks, a head, and any multi-token prediction (MTP) modules."""
 
 from typing import TYPE_CHECKING, Literal, cast, overload
 
@@ -23,7 +23,7 @@ Logits = Float[Tensor, "batch length vocabulary"]
 
 
 class Decoder(nn.Module):
-    """The model that `turnout train` trains."""
+    """A decoder-only language model with MoE layers, which `turnout train` trains."""
 
     def __init__(self, config: "DecoderConfig", vocabulary: int) -> None:
         super().__init__()
@@ -37,12 +37,13 @@ class Decoder(nn.Module):
         self.mtp = nn.ModuleList(MTPModule(config.new_block(last)) for _ in range(config.mtp_modules))
 
     def new_cache(self, capacity: int | None = None, *, undo: int = 0) -> DecoderCache:
-        """For `capacity` tokens in each row, by default the context. `rewind` can take back `undo`."""
+        """Make a KV cache of `capacity` tokens a row (by default the context) that can `rewind` `undo`."""
         capacity = self.config.context if capacity is None else capacity
-        return DecoderCache([cast(Block, one).mixer.new_cache(capacity, undo=undo) for one in self.blocks])
+        mixers = (cast(Block, block).mixer for block in self.blocks)
+        return DecoderCache([mixer.new_cache(capacity, undo=undo) for mixer in mixers])
 
     def drop_nothing(self) -> None:
-        """Lift the layers' capacity. Under one, a token's result depends on the others in its call."""
+        """Remove the experts' capacity limit, under which a token's result depends on its batch."""
         for layer in self.modules():
             if isinstance(layer, MoE):
                 layer.capacity_factor = None
@@ -56,12 +57,12 @@ class Decoder(nn.Module):
     def forward(
         self, tokens: Tokens, mask: Mask = None, cache: DecoderCache | None = None, *, with_mtp: bool = False
     ) -> Logits | list[Logits]:
-        """The next token's logits at every column. `mask` is True for this call's real tokens.
+        """Compute the next token's logits at every position. `mask` is True for this call's real tokens.
 
-        `with_mtp` gives a list: those logits, and then each module's for the same tokens. See `mtp_targets`.
+        `with_mtp` gives a list: those logits, then each MTP module's for the same tokens. See `mtp_targets`.
         """
         if with_mtp and cache is not None:
-            raise ValueError("with_mtp takes no cache: Sampler(drafts=...) decodes with the modules")
+            raise ValueError("with_mtp takes no cache: to decode with MTP modules, use Sampler(drafts=...)")
         hidden = self.hidden_states(tokens, mask, cache)
         logits = self.head(self.norm(hidden))
         return [logits, *self._mtp_logits(hidden, tokens, mask)] if with_mtp else logits
@@ -69,14 +70,14 @@ class Decoder(nn.Module):
     def hidden_states(
         self, tokens: Tokens, mask: Mask = None, cache: DecoderCache | None = None
     ) -> Float[Tensor, "batch length d_model"]:
-        """Before the last norm."""
+        """Compute the last block's output, before the final norm."""
         if tokens.dim() != 2:
             raise ValueError(f"tokens must be [batch, length], got {list(tokens.shape)}")
-        rule = cast(Block, self.blocks[0]).mixer_residual
-        x = rule.expand(self._embedded(tokens, mask))
+        residual = cast(Block, self.blocks[0]).mixer_residual
+        x = residual.expand(self._embedded(tokens, mask))
         for layer, block in enumerate(self.blocks):
             x = self._run(block, x, mask, cache=None if cache is None else cache.layers[layer])
-        return rule.collapse(x)
+        return residual.collapse(x)
 
     def _embedded(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         check_mask(mask, tokens.shape)

@@ -14,15 +14,15 @@ from turnout.model.norm import EPSILON
 
 
 class DifferentialAttention(RotaryMixer):
-    """Each head gives (1 − λ₀)·rms((A₁ − λ·A₂)·V), of a signal map A₁ and a noise map A₂.
+    """Attention that subtracts a noise map A₂ from a signal map A₁: (1 − λ₀)·rms((A₁ − λ·A₂)·V) per head.
 
     λ = exp(q₁·k₁) − exp(q₂·k₂) + λ₀, of four learned vectors, and λ₀ = 0.8 − 0.6·exp(−0.3·`layer`).
-    Each map's queries and keys are `d_head`/2 wide, so the projections and the cache are `Attention`'s.
+    Each map's queries and keys are `d_head`/2 wide, so the projections and KV cache match `Attention`'s.
 
     Args:
-        noise_heads: neighbouring heads share this many noise maps. By default each has its own.
-        kv_heads: neighbouring noise heads share this many keys and values. By default each has its own.
-        layer: its place in the model, from 0.
+        noise_heads: the number of noise maps, which neighbouring heads share. By default `heads`.
+        kv_heads: the number of key/value heads, which neighbouring noise heads share. By default one each.
+        layer: the layer's index in the model, from 0.
     """
 
     def __init__(

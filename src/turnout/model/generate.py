@@ -1,4 +1,4 @@
-"""Generating tokens, plainly or speculatively (Leviathan et al. 2023, arXiv:2211.17192)."""
+"""Sampling tokens, with optional speculative decoding (Leviathan et al. 2023, arXiv:2211.17192)."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,12 +14,12 @@ from turnout.layer.moe import MoE
 from turnout.model.decoder import Decoder
 from turnout.model.mtp import MTPModule
 
-Draw = Callable[[Tensor], tuple[int, Tensor]]  # from logits: a token, and the probabilities that it had
+Draw = Callable[[Tensor], tuple[int, Tensor]]  # samples from logits: a token, and its distribution
 
 
 @dataclass
 class Speculation:
-    """The decoder's passes so far, and the drafts that they judged: none behind a rejected one."""
+    """Statistics of speculative decoding. Drafts that follow a rejected one do not count as judged."""
 
     drafts: int
     passes: int = 0
@@ -41,14 +41,14 @@ class Speculation:
 
 
 class Sampler:
-    """`sampler(prompt)` continues the tokens without end.
+    """Samples from a `Decoder`: `sampler(prompt)` yields tokens without end.
 
     When the context is full, it starts again from the latter half.
 
     Args:
         temperature: 0 always takes the likeliest token.
-        top_p: only the fewest likeliest tokens that hold this share can be drawn.
-        drafts: so many of the model's MTP modules each propose a token, and one pass checks them all.
+        top_p: nucleus sampling: draw from the fewest tokens that hold this share of the probability.
+        drafts: speculative decoding: this many MTP modules each propose a token, and one pass checks them.
             The text has the same distribution. `speculation` counts what is accepted.
     """
 
@@ -65,7 +65,7 @@ class Sampler:
                 f"each draft needs a multi-token prediction module, and the model has {len(model.mtp)}: "
                 f"for {drafts}, train with mtp_modules = {drafts}"
             )
-        if drafts and any(isinstance(one, MoE) and one.capacity_factor for one in model.modules()):
+        if drafts and any(isinstance(layer, MoE) and layer.capacity_factor for layer in model.modules()):
             raise ValueError(
                 "drafts would compete for capacity and change the text: call model.drop_nothing()"
             )
@@ -85,7 +85,7 @@ class Sampler:
             text = text[-max(1, self._model.config.context // 2) :]
 
     def _until_full(self, text: list[int]) -> Iterator[int]:
-        """It appends to `text`."""
+        """Yield tokens, and append them to `text`, until the context is full."""
         model, context, most = self._model, self._model.config.context, self.speculation.drafts
         cache, drafter = model.new_cache(undo=most), Drafter(model, most)
         while len(text) <= context:
@@ -103,14 +103,14 @@ class Sampler:
     def _verified(
         self, drafts: list[int], proposals: list[Tensor], logits: Float[Tensor, "drafts_and_one vocabulary"]
     ) -> list[int]:
-        """The drafts up to the first that is rejected, and one token more."""
+        """Return the drafts before the first rejected one, and one newly sampled token."""
         tally, all_probs = self.speculation, self._probs(logits)
         tally.passes += 1
         for index, (draft, proposal) in enumerate(zip(drafts, proposals, strict=True)):
             tally.judged += 1
             probs = all_probs[index]
-            chance = float(torch.rand((), generator=self._generator))
-            if chance * float(proposal[draft]) >= float(probs[draft]):
+            uniform = float(torch.rand((), generator=self._generator))
+            if uniform * float(proposal[draft]) >= float(probs[draft]):
                 excess = (probs - proposal).clamp(min=0)
                 return [*drafts[:index], self._draw(excess if excess.any() else probs)]
             tally.accepted += 1
@@ -131,7 +131,7 @@ def next_token_probs(
     logits: Float[Tensor, "*tokens vocabulary"], temperature: float, top_p: float
 ) -> Float[Tensor, "*tokens vocabulary"]:
     if not logits.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite: try a wider dtype")
+        raise FloatingPointError("the model's logits are not finite: try a higher-precision dtype")
     if temperature == 0:
         return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1)
     probs = ((logits - logits.amax(-1, keepdim=True)).double() / temperature).softmax(-1)
@@ -143,22 +143,22 @@ def next_token_probs(
 
 
 class Drafter:
-    """For one sequence. At position i, module j reads the state that j − 1 left there, and token i + j."""
+    """Drafts tokens for one sequence. At position i, MTP module j reads j − 1's state and token i + j."""
 
     def __init__(self, model: Decoder, modules: int) -> None:
         context = model.config.context
-        self._model, self._mtp = model, [cast(MTPModule, one) for one in model.mtp][:modules]
-        self._caches = [one.block.mixer.new_cache(context, undo=n) for n, one in enumerate(self._mtp)]
-        # What each module reads, by position. The first reads the decoder's own.
+        self._model, self._mtp = model, [cast(MTPModule, module) for module in model.mtp][:modules]
+        self._caches = [module.block.mixer.new_cache(context, undo=n) for n, module in enumerate(self._mtp)]
+        # The hidden states that each module reads, by position. The first reads the decoder's.
         self._states = model.head.weight.new_empty(modules, 1, context, model.config.d_model)
 
     def remember(self, hidden: Float[Tensor, "1 length d_model"], start: int) -> None:
-        """Those of rejected drafts are overwritten before they are read."""
+        """Store the decoder's hidden states. Those of rejected drafts are overwritten before any read."""
         if self._mtp:
             self._states[0, :, start : start + hidden.shape[1]] = hidden
 
     def propose(self, text: list[int], count: int, draw: Draw) -> tuple[list[int], list[Tensor]]:
-        """`count` drafts and their distributions. The decoder has read all of `text` but its last token."""
+        """Return `count` drafts and their distributions. The decoder has read `text` but its last token."""
         drafts: list[int] = []
         proposals, end = [], len(text) - 1
         for index, (module, cache) in enumerate(zip(self._mtp[:count], self._caches, strict=False)):
@@ -178,8 +178,8 @@ class TokenChooser:
     """Draws the next token of each row from its logits, and keeps the tokens so far.
 
     Args:
-        vocabulary: only the first so many tokens can be drawn.
-        should_stop: it sees each column of tokens before that is kept.
+        vocabulary: only token ids below this can be drawn.
+        should_stop: called with each step's tokens. If it returns true, they are dropped and decoding stops.
     """
 
     def __init__(

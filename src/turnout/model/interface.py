@@ -34,7 +34,7 @@ class AttentionShape(NamedTuple):
 
 
 class LanguageModel:
-    """A view of a module, which users keep as it is. `language_model` picks the subclass for its origin.
+    """One interface to a Turnout or transformers model, left unchanged. `language_model` picks the subclass.
 
     This class itself stands for a user's own module, which can be sized and quantised but not run.
     """
@@ -89,7 +89,7 @@ class LanguageModel:
         return None
 
     def hybrid_mixers(self, mambas: list[str]) -> list[tuple[str, int | None, bool]]:
-        """List each mixer of a hybrid model: its name, its place in the cache, and whether it may go."""
+        """List each mixer of a hybrid model: its name, its index in the cache, and if it is removable."""
         return []
 
     def rebuilt(self, num_experts: int, top_k: int) -> nn.Module:

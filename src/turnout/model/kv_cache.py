@@ -1,4 +1,4 @@
-"""What mixers keep between calls. Tensors are [batch, length, ...], and a row's padding comes last.
+"""KV caches, which mixers keep between calls. Tensors are [batch, length, ...], with each row's padding last.
 
 `counts` is each row's number of real tokens in a call, or None if all are real.
 """
@@ -23,11 +23,9 @@ def positions_from(first: Position, length: int, device: torch.device) -> Int64[
 
 
 class Cache(ABC):
-    """One mixer's memory of a batch. Its tensors are made at the first call, in that call's dtype.
+    """One mixer's KV cache or state for a batch. Its tensors are made at the first call, in its dtype.
 
-    Attributes:
-        length: the tokens so far, padding included.
-        position: the real ones among them.
+    `length` counts the tokens so far, padding included, and `position` the real ones among them.
     """
 
     def __init__(self, capacity: int, undo: int) -> None:
@@ -35,14 +33,14 @@ class Cache(ABC):
         check_sizes(undo=undo, least=0)
         self.capacity, self.undo, self.length = capacity, undo, 0
         self.position: Position = 0
-        self.made_for = ""  # the kind of mixer
+        self.made_for = ""  # the mixer's class and window
         self._batch: int | None = None
         self._undoable = 0
 
     @property
     @abstractmethod
     def nbytes(self) -> int:
-        """Of the memory that it holds."""
+        """The bytes of memory that the cache holds."""
 
     def rewind(self, tokens: int) -> None:
         """Forget the last `tokens`: at most `undo` of them, and none that came with a mask."""
@@ -74,7 +72,7 @@ class Cache(ABC):
 
 
 class Tail:
-    """Each row's last `size` real entries, oldest first. Zeros stand for those before its start."""
+    """A buffer of each row's last `size` real entries, oldest first, with zeros before the row's start."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -85,7 +83,7 @@ class Tail:
         return held_bytes(self._stored)
 
     def extend(self, entries: Tensor, counts: Counts, *, earlier: int) -> Tensor:
-        """Keep `entries`, and return them behind the last `earlier` that were there."""
+        """Store `entries`, and return the last `earlier` old entries followed by the new ones."""
         batch, length, *shape = entries.shape
         stored = entries.new_zeros(batch, self.size, *shape) if self._stored is None else self._stored
         joined = torch.cat([stored, entries], 1)
@@ -96,7 +94,7 @@ class Tail:
         return joined[:, self.size - earlier :]
 
     def forget(self, tokens: int) -> None:
-        """They wrap around to the front, which lies beyond what `extend` is asked for."""
+        """Drop the last `tokens`. They wrap around to the front, further back than `extend` ever reads."""
         assert self._stored is not None
         self._stored = self._stored.roll(tokens, 1)
 
@@ -104,11 +102,11 @@ class Tail:
 class AttentionCache(Cache):
     @abstractmethod
     def extend(self, entries: Tensor, counts: Counts) -> tuple[Tensor, Position]:
-        """Keep `entries`. Return all that their queries may see, and the position of the first."""
+        """Store `entries`. Return all the entries that their queries may see, and the first's position."""
 
 
 class GlobalCache(AttentionCache):
-    """A token's entry lies at its position, so later tokens overwrite padding and what was rewound."""
+    """A full KV cache, indexed by position, so that later tokens overwrite padding and rewound tokens."""
 
     _stored: Tensor | None = None
 

@@ -13,14 +13,14 @@ _LATENT_EPSILON = 1e-6  # transformers has no setting for it, so an exported mod
 
 
 class LatentAttention(RotaryMixer):
-    """Head h scores (q·K_h c + q_r·k_r) / √(`d_head` + `d_rotary`), and its values are V_h c.
+    """Multi-head latent attention (MLA), whose KV cache has `d_kv_latent` + `d_rotary` values per token.
 
-    It caches only the normalised latent c and the rotated key k_r, which all heads share:
-    `d_kv_latent` + `d_rotary` values for each token.
+    It caches only the normalised latent c and the rotated key k_r, which all heads share.
+    Head h scores (q·K_h c + q_r·k_r) / √(`d_head` + `d_rotary`), and its values are V_h c.
 
     Args:
         d_query_latent: the queries pass through a normalised latent of this width too.
-        kv_heads: neighbouring heads share this many K and V. By default each has its own.
+        kv_heads: the number of K and V projections, which neighbouring heads share. By default `heads`.
         absorb: whether decoding folds K into the query, and applies V after the sum over the latents.
             Otherwise it rebuilds every key and value at each step, as a prompt always does once.
     """
@@ -76,7 +76,7 @@ class LatentAttention(RotaryMixer):
         return self.out(self._joined(form(plain, rotate(rotary), entries, span), x, query_latent))
 
     def _should_absorb(self, queries: int, keys: int) -> bool:
-        """Whether that takes fewer multiply-adds. A long continuation is cheaper expanded."""
+        """Say whether absorbing K and V takes fewer multiply-adds. Many queries are cheaper expanded."""
         projection, pairs = self.d_kv_latent * self.d_head, self._query_heads * queries * keys
         absorbed = self._query_heads * queries * projection + pairs * self.d_kv_latent
         expanded = self.kv_heads * keys * projection + pairs * self.d_head

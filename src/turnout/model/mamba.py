@@ -2,9 +2,11 @@
 
 import math
 from collections import deque
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from turnout._sizes import check_multiples, check_sizes
@@ -12,13 +14,27 @@ from turnout.formats.precision import upcast
 from turnout.model.kv_cache import Cache, Counts, Tail, held_bytes
 from turnout.model.mixer import Mixer
 from turnout.model.norm import EPSILON, full_precision
-from turnout.model.scan import ScanInputs, chunked_scan, step
 
-_FIRST_STEPS, _FIRST_RATES = (1e-3, 1e-1), (1.0, 16.0)  # the ranges of Δ and exp(A) at the start
+State = Float[Tensor, "batch groups heads d_head d_state"]
+
+_INITIAL_STEPS, _INITIAL_RATES = (1e-3, 1e-1), (1.0, 16.0)  # the ranges of Δ and exp(A)
+_MIN_LOG_DECAY = -40.0  # below float64's precision. Lower ones give subnormals, which are slow.
+
+
+class ScanInputs(NamedTuple):
+    """Inputs of S_t = exp(log_decay_t)·S_(t−1) + x_t B_tᵀ, y_t = S_t C_t. A group's heads share B and C."""
+
+    x: Float[Tensor, "batch length groups heads d_head"]
+    log_decay: Float[Tensor, "batch length groups heads"]
+    b: Float[Tensor, "batch length groups d_state"]
+    c: Float[Tensor, "batch length groups d_state"]
+
+    def at(self, index: int | slice) -> "ScanInputs":
+        return ScanInputs(*(tensor[:, index] for tensor in self))
 
 
 class StateCache(Cache):
-    """The convolution's last inputs, and the state after each of the last `undo` + 1 tokens."""
+    """Mamba-2's cache: the convolution's last inputs, and the states after the last `undo` + 1 tokens."""
 
     def __init__(self, capacity: int, undo: int, conv_width: int) -> None:
         super().__init__(capacity, undo)
@@ -36,16 +52,16 @@ class StateCache(Cache):
 
 
 class Mamba2(Mixer[StateCache]):
-    """S_t = exp(−exp(A)·Δ)·S_(t−1) + Δ·x_t B_tᵀ and y = S_t C_t + D·x_t, with Δ = softplus(dt + bias).
+    """The Mamba-2 state-space layer. Its state, in at least float32, does not grow with the tokens.
 
-    A causal convolution and SiLU come before it, and a gated RMSNorm after. Its cache does not grow
-    with the tokens. The state is at least float32.
+    S_t = exp(−exp(A)·Δ)·S_(t−1) + Δ·x_t B_tᵀ and y = S_t C_t + D·x_t, with Δ = softplus(dt + bias).
+    A causal convolution and SiLU come before that, and a gated RMSNorm after.
 
     Args:
         heads, d_head: their product is the inner width, commonly 2·`d_model`.
         d_state: the columns of each head's state.
-        groups: neighbouring heads share this many B and C, and the norm covers each group alone.
-        chunk: the tokens that training takes at once. It changes the speed, and not the result.
+        groups: the number of B and C, which neighbouring heads share. Each group is normalised alone.
+        chunk: the tokens per chunk of the parallel scan. It changes the speed, and not the result.
     """
 
     def __init__(
@@ -75,8 +91,8 @@ class Mamba2(Mixer[StateCache]):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.step_bias.uniform_(*map(math.log, _FIRST_STEPS)).exp_().expm1_().log_()  # softplus, inverted
-        self.log_rate.uniform_(*_FIRST_RATES).log_()
+        self.step_bias.uniform_(*map(math.log, _INITIAL_STEPS)).exp_().expm1_().log_()  # softplus, inverted
+        self.log_rate.uniform_(*_INITIAL_RATES).log_()
         self.skip.fill_(1)
         self.norm_weight.fill_(1)
 
@@ -133,7 +149,45 @@ class Mamba2(Mixer[StateCache]):
             outputs.append(y)
             states.append(state)
         for token in range(chunked, length):
-            y, state = step(inputs.at(token), states[-1])
+            y, state = scan_step(inputs.at(token), states[-1])
             outputs.append(y)
             states.append(state)
         return torch.cat(outputs, 1) if outputs[1:] else outputs[0]
+
+
+def scan_step(token: ScanInputs, state: State) -> tuple[Float[Tensor, "batch 1 groups heads d_head"], State]:
+    """Advance the recurrence by one token, whose tensors have no length axis."""
+    x, log_decay, b, c = token
+    state = torch.addcmul(state * log_decay.exp()[..., None, None], x[..., None], b[:, :, None, None])
+    return (state @ c[:, :, None, :, None]).squeeze(-1).unsqueeze(1), state
+
+
+def chunked_scan(
+    inputs: ScanInputs, state: State, chunk: int
+) -> tuple[Float[Tensor, "batch length groups heads d_head"], State]:
+    """Run the recurrence in chunks: attention with decaying weights inside each, and a state between."""
+    length = inputs.x.shape[1]
+    x, log_decay, b, c = (_in_chunks(tensor, min(chunk, length)) for tensor in inputs)
+    x, log_decay = x.movedim(2, -2), log_decay.movedim(2, -1)  # [batch, chunks, groups, heads, chunk, ...]
+    b, c = b.transpose(2, 3), c.transpose(2, 3)
+    # [t, s] sums the tokens after s up to t. A difference of running sums would cancel.
+    spans = log_decay[..., None].expand(*log_decay.shape, log_decay.shape[-1]).tril(-1).cumsum(-2)
+    decays = spans.clamp(min=_MIN_LOG_DECAY).exp()
+    from_start = log_decay.cumsum(-1).clamp(min=_MIN_LOG_DECAY).exp()
+    y = ((c @ b.mT).tril().unsqueeze(3) * decays) @ x
+
+    added = torch.einsum("bcghsp,bcgsn->bcghpn", x * decays[..., -1, :, None], b)
+    starts = []
+    for update, kept in zip(added.unbind(1), from_start[..., -1:, None].unbind(1), strict=True):
+        starts.append(state)
+        state = torch.addcmul(update, kept, state)
+    from_earlier_chunks = torch.einsum("bcgtn,bcghpn->bcghtp", c, torch.stack(starts, 1))
+    y = torch.addcmul(y, from_start[..., None], from_earlier_chunks)
+    return y.movedim(-2, 2).flatten(1, 2)[:, :length], state.contiguous()
+
+
+def _in_chunks(tensor: Tensor, chunk: int) -> Tensor:
+    """Split the length axis into chunks. Zeros pad the last one, and leave the state as it is."""
+    if spare := -tensor.shape[1] % chunk:
+        tensor = F.pad(tensor, (0, 0) * (tensor.dim() - 2) + (0, spare))
+    return tensor.unflatten(1, (-1, chunk))

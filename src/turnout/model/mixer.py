@@ -1,4 +1,4 @@
-"""`Mixer`: the part of a block through which a token sees earlier ones."""
+"""`Mixer`: the base of attention and Mamba-2, the layers through which a token sees earlier ones."""
 
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
@@ -12,10 +12,10 @@ from turnout.model.kv_cache import Cache, Counts
 from turnout.routing.router import zero_padding
 from turnout.routing.routing import check_mask
 
-OwnCache = TypeVar("OwnCache", bound=Cache)
+CacheT = TypeVar("CacheT", bound=Cache)
 
 
-class Mixer(nn.Module, ABC, Generic[OwnCache]):
+class Mixer(nn.Module, ABC, Generic[CacheT]):
     def __init__(self, d_model: int) -> None:
         super().__init__()
         check_sizes(d_model=d_model)
@@ -25,9 +25,9 @@ class Mixer(nn.Module, ABC, Generic[OwnCache]):
         self,
         x: Float[Tensor, "batch length d_model"],
         mask: Bool[Tensor, "batch length"] | None = None,
-        cache: OwnCache | None = None,
+        cache: CacheT | None = None,
     ) -> Float[Tensor, "batch length d_model"]:
-        """`mask` is True for this call's real tokens. Padding may stand anywhere, and gives zeros."""
+        """Mix tokens causally. `mask` is True for this call's real ones. Padding, anywhere, gives zeros."""
         if x.dim() != 3 or x.shape[-1] != self.d_model:
             raise ValueError(f"x must be [batch, length, {self.d_model}], got {list(x.shape)}")
         check_mask(mask, x.shape[:-1])
@@ -35,11 +35,11 @@ class Mixer(nn.Module, ABC, Generic[OwnCache]):
         if length == 0:
             return torch.zeros_like(x)
         if cache is not None:
-            cache.check_call(self._kind(), batch, length)
+            cache.check_call(self._description(), batch, length)
         if mask is None:
             counts, y = None, self._mix(x, None, cache)
         else:
-            # Behind its row's real tokens, causality hides the padding from every kind of mixer.
+            # Move the padding after each row's real tokens, where causality hides it from any mixer.
             counts, order = mask.sum(1), (~mask).argsort(dim=1, stable=True)
             y = self._mix(_reordered(zero_padding(x, mask), order), counts, cache)
             y = zero_padding(_reordered(y, order.argsort(1)), mask)
@@ -48,24 +48,24 @@ class Mixer(nn.Module, ABC, Generic[OwnCache]):
         return y
 
     @abstractmethod
-    def _mix(self, x: Tensor, counts: Counts, cache: OwnCache | None) -> Tensor:
-        """Each row of x has `counts` real tokens, and then zeros."""
+    def _mix(self, x: Tensor, counts: Counts, cache: CacheT | None) -> Tensor:
+        """Compute the output for an x whose rows have `counts` real tokens, and then zeros."""
 
-    def new_cache(self, capacity: int, *, undo: int = 0) -> OwnCache:
-        """For `capacity` tokens in each row, of which the last `undo` can be taken back."""
+    def new_cache(self, capacity: int, *, undo: int = 0) -> CacheT:
+        """Make a KV cache or state for `capacity` tokens in each row, which can `rewind` the last `undo`."""
         cache = self._new_cache(capacity, undo)
-        cache.made_for = self._kind()
+        cache.made_for = self._description()
         return cache
 
-    def _kind(self) -> str:
+    def _description(self) -> str:
         return f"{type(self).__name__}({self.extra_repr()})"
 
     @abstractmethod
-    def _new_cache(self, capacity: int, undo: int) -> OwnCache: ...
+    def _new_cache(self, capacity: int, undo: int) -> CacheT: ...
 
     @abstractmethod
     def cache_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        """By formula, for one sequence and no `undo`."""
+        """Compute the bytes of KV cache or state for one sequence of `tokens`, with `undo` = 0."""
 
 
 class _NoCache(Cache):
@@ -76,7 +76,7 @@ class _NoCache(Cache):
 
 
 class NoMixer(Mixer[Cache]):
-    """It stands where compression has removed a mixer."""
+    """A placeholder that outputs zeros, where compression has removed a mixer."""
 
     def _mix(self, x: Tensor, counts: Counts, cache: Cache | None) -> Tensor:
         return torch.zeros_like(x)

@@ -14,9 +14,10 @@ NO_TARGET = -100  # the one that cross_entropy ignores
 
 
 class MTPModule(nn.Module):
-    """h′ = Block(M·[norm(h); norm(e)]), where e embeds the token that h predicts. h′ predicts the next.
+    """A multi-token prediction module, whose output h′ predicts one token further ahead than its input h.
 
-    The model's own head reads `norm`(h′), and the next module h′.
+    h′ = Block(M·[norm(h); norm(e)]), where e embeds the token that h predicts.
+    The model's head reads `norm`(h′), and the next module reads h′.
     """
 
     def __init__(self, block: Block) -> None:
@@ -34,8 +35,8 @@ class MTPModule(nn.Module):
     ) -> Float[Tensor, "batch length d_model"]:
         hidden, embedded = zero_padding(hidden, mask), zero_padding(embedded, mask)
         x = self.join(torch.cat([self.hidden_norm(hidden), self.embedding_norm(embedded)], -1))
-        rule = self.block.mixer_residual
-        return rule.collapse(self.block(rule.expand(x.to(hidden.dtype)), mask, cache))
+        residual = self.block.mixer_residual
+        return residual.collapse(self.block(residual.expand(x.to(hidden.dtype)), mask, cache))
 
 
 def mtp_targets(
@@ -46,22 +47,22 @@ def mtp_targets(
     mask: Bool[Tensor, "batch length"] | None = None,
     end_of_document: int | None = None,
 ) -> Int64[Tensor, "modules batch length"]:
-    """Each module's targets for the logits of `Decoder(tokens, mask, with_mtp=True)`.
+    """Build each MTP module's targets, for the logits of `Decoder(tokens, mask, with_mtp=True)`.
 
-    `targets` has the token after each. At column t, module j predicts it from the decoder's state j
+    `targets` holds the next tokens. At position t, module j predicts one from the decoder's state j
     tokens earlier. It gets −100 where there is none, or that would look past the end of a document.
     """
     real = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask
     continues = real if end_of_document is None else real & (tokens != end_of_document)
-    own, counted = targets.new_empty(modules, *targets.shape), real
+    result, counted = targets.new_empty(modules, *targets.shape), real
     for module in range(modules):
         counted = of_previous(counted, real) & continues
-        own[module] = targets.masked_fill(~counted, NO_TARGET)
-    return own
+        result[module] = targets.masked_fill(~counted, NO_TARGET)
+    return result
 
 
 def of_previous(tensor: Tensor, mask: Bool[Tensor, "batch length"]) -> Tensor:
-    """What [batch, length, ...] holds for the last real token before each column, or zeros."""
+    """Shift [batch, length, ...] so that each position holds the previous real token's value, or zeros."""
     numbers = torch.arange(1, mask.shape[1] + 1, device=mask.device) * mask  # 0 is the column of zeros
     previous = F.pad(numbers, (1, 0)).cummax(1).values[:, :-1]
     padded = F.pad(tensor, (0, 0) * (tensor.dim() - 2) + (1, 0))

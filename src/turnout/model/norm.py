@@ -1,4 +1,4 @@
-"""What must stay wide under autocast: norms, states and the residual streams."""
+"""Keeping norms, recurrent states and residual streams in full precision under autocast."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -11,7 +11,7 @@ EPSILON = 1e-5
 
 
 class Norm(nn.RMSNorm):
-    """It runs in its weight's dtype, also on a product that autocast has narrowed."""
+    """RMSNorm that runs in its weight's dtype, even on a matmul output that autocast has cast down."""
 
     def __init__(self, width: int, eps: float = EPSILON) -> None:
         super().__init__(width, eps)
@@ -21,5 +21,5 @@ class Norm(nn.RMSNorm):
 
 
 def full_precision(x: Tensor) -> AbstractContextManager[object]:
-    """Turns autocast off for x's device."""
+    """Turn autocast off for x's device."""
     return torch.autocast(x.device.type, enabled=False) if autocast_dtype(x) else nullcontext()

@@ -1,4 +1,4 @@
-"""The residual rule: manifold-constrained hyper-connections (Xie et al. 2025, arXiv:2512.24880)."""
+"""Residual connections: manifold-constrained hyper-connections (Xie et al. 2025, arXiv:2512.24880)."""
 
 import math
 from collections.abc import Callable
@@ -18,12 +18,12 @@ Matrices = Float[Tensor, "tokens streams streams"]
 
 _SINKHORN_ROUNDS = 20
 _LATER_AXES = (0, 1) * (_SINKHORN_ROUNDS - 1)
-_FIRST_SCALE = 0.01
-_FIRST_DIAGONAL = 3.0  # of the mixing logits: each of four streams starts by keeping 87% of itself
+_INITIAL_SCALE = 0.01
+_INITIAL_DIAGONAL = 3.0  # of the mixing logits: each of four streams starts by keeping 87% of itself
 
 
 def doubly_stochastic(logits: Matrices) -> Matrices:
-    """Sinkhorn's rounds on exp(logits): columns, then rows. The rows' sums are exact, the columns' close."""
+    """Normalise exp(logits) by Sinkhorn iterations. Rows sum to 1 exactly, and columns approximately."""
     # With the tokens last every sum runs over whole vectors. After a first round in logarithms, no row
     # or column can have underflowed as a whole.
     logs = logits.permute(1, 2, 0).contiguous().log_softmax(0).log_softmax(1)
@@ -31,7 +31,7 @@ def doubly_stochastic(logits: Matrices) -> Matrices:
 
 
 class _LaterRounds(torch.autograd.Function):
-    """Backward undoes the rounds from their sums. Autograd would keep every round's matrices."""
+    """Sinkhorn's rounds after the first. Backward undoes them from their sums, to save no other matrices."""
 
     @staticmethod
     def forward(ctx: Any, logs: Tensor) -> Tensor:
@@ -47,14 +47,14 @@ class _LaterRounds(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         result, *sums = ctx.saved_tensors
         matrix, grad_logs = result.clone(), result * grad
-        for axis, own in zip(_LATER_AXES[::-1], sums[::-1], strict=True):
+        for axis, divisor in zip(_LATER_AXES[::-1], sums[::-1], strict=True):
             grad_logs.addcmul_(matrix, grad_logs.sum(axis, keepdim=True), value=-1)
-            matrix *= own
+            matrix *= divisor
         return grad_logs
 
 
 def orthogonal(logits: Matrices) -> Matrices:
-    """The Cayley transform (I − A)⁻¹(I + A) of the logits' skew part A. I − A is never singular."""
+    """Take the Cayley transform (I − A)⁻¹(I + A) of the logits' skew part A. I − A is never singular."""
     skew = (logits - logits.mT) / 2
     identity = torch.eye(logits.shape[-1], device=logits.device, dtype=logits.dtype)
     return torch.linalg.solve_ex(identity - skew, identity + skew).result.contiguous()
@@ -64,7 +64,7 @@ MIXINGS = {"doubly_stochastic": doubly_stochastic, "orthogonal": orthogonal}
 
 
 class HyperConnection(nn.Module):
-    """X′ = R·X + post ⊗ F(preᵀX), around a function F of width `d_model`.
+    """A multi-stream residual connection around a layer F of width `d_model`: X′ = R·X + post ⊗ F(preᵀX).
 
     The `streams` rows of X lie side by side in the last axis. With v = rms(X), pre = σ(α₁Φ₁v + b₁),
     post = 2σ(α₂Φ₂v + b₂), and R is α₃Φ₃v + b₃ brought onto a manifold. One stream is the plain
@@ -93,27 +93,26 @@ class HyperConnection(nn.Module):
             return
         bound = self.weight.shape[1] ** -0.5
         self.weight.uniform_(-bound, bound)
-        self.scales.fill_(_FIRST_SCALE)
+        self.scales.fill_(_INITIAL_SCALE)
         pre, _, mixing = self.bias.zero_().split(self._sizes)
         # The streams start equal, and only a different share of each lets their gradients differ.
         pre.normal_().sub_(math.log(self.streams - 1))
-        mixing[:: self.streams + 1] = _FIRST_DIAGONAL
+        mixing[:: self.streams + 1] = _INITIAL_DIAGONAL
 
     def expand(self, x: Float[Tensor, "*tokens d_model"]) -> Float[Tensor, "*tokens streams_by_d_model"]:
-        """A copy in each stream, for the first block."""
+        """Copy x into each stream, before the first block."""
         return x if self.streams == 1 else x.tile(self.streams)
 
     def collapse(self, x: Float[Tensor, "*tokens streams_by_d_model"]) -> Float[Tensor, "*tokens d_model"]:
-        """The streams' mean, after the last block."""
+        """Average the streams, after the last block."""
         return x if self.streams == 1 else x.unflatten(-1, (self.streams, -1)).mean(-2)
 
     def forward(
         self, x: Float[Tensor, "*tokens streams_by_d_model"], function: Callable[[Tensor], Tensor]
     ) -> Float[Tensor, "*tokens streams_by_d_model"]:
-        if x.dim() == 0 or x.shape[-1] != self.streams * self.d_model:
-            raise ValueError(
-                f"x must be [..., {self.streams * self.d_model}], as `expand` gives it, got {list(x.shape)}"
-            )
+        width = self.streams * self.d_model
+        if x.dim() == 0 or x.shape[-1] != width:
+            raise ValueError(f"x must be [..., {width}], as `expand` gives it, got {list(x.shape)}")
         if self.streams == 1:
             return x + function(x)
         with full_precision(x):
@@ -122,7 +121,7 @@ class HyperConnection(nn.Module):
             entering = (pre[:, None] @ streams).view(*x.shape[:-1], self.d_model)
         y = function(entering.to(x.dtype)).reshape(-1, 1, self.d_model)
         with full_precision(x):
-            # As a product, so that backward makes no temporary as large as the streams.
+            # As a matmul, so that backward makes no temporary as large as the streams.
             mixed = torch.bmm(mixing, streams).baddbmm_(post[..., None], y.to(streams.dtype))
         return mixed.view(x.shape).to(x.dtype)
 
@@ -138,7 +137,7 @@ class HyperConnection(nn.Module):
 
 
 class _NormedLinear(torch.autograd.Function):
-    """W·rms(x). Autograd's would make five tensors as large as the streams, and this makes one."""
+    """A fused W·rms(x). It makes one tensor as large as the streams, where autograd would make five."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def language_model(model: nn.Module) -> LanguageModel:
 
 
 def use_kernels(model: Model) -> Model:
-    """Run the model's experts and projections on Turnout's kernels, which read any shape and format."""
+    """Run the model's experts and linear layers on Turnout's kernels, which read any shape and format."""
     for module in model.modules():
         if hasattr(module, "is_concatenated"):  # experts of transformers
             import_module("turnout.hf.internals").use_turnout_experts(module)
@@ -38,7 +38,7 @@ def use_kernels(model: Model) -> Model:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """The device for a model's input. It is the CPU if accelerate keeps the embedding on disk."""
+    """Find the device for a model's input. It is the CPU if accelerate keeps the embedding on disk."""
     weight = language_model(model).embedding.weight
     return torch.device("cpu") if weight.is_meta else weight.device
 
@@ -56,8 +56,9 @@ def logits_of(
 @torch.no_grad()
 def logit_error(model: nn.Module, reference: nn.Module, tokens: Int64[Tensor, "batch length"]) -> float:
     """Measure the error of a model's logits, relative to the norm of the reference's."""
-    ours, theirs = (logits_of(one, tokens.to(device_of(one)))[0].float().cpu() for one in (model, reference))
-    return float((ours - theirs).norm() / theirs.norm())
+    actual = logits_of(model, tokens.to(device_of(model)))[0].float().cpu()
+    expected = logits_of(reference, tokens.to(device_of(reference)))[0].float().cpu()
+    return float((actual - expected).norm() / expected.norm())
 
 
 @torch.no_grad()
@@ -98,15 +99,10 @@ class DecoderModel(LanguageModel):
             settings.on_token()
             return token != settings.end_token
 
-        self.drop_nothing()  # a short prompt would lose many of its choices
+        self.drop_nothing()  # under a capacity limit, a short prompt would have many tokens dropped
         drafts = len(self.mtp_modules) if settings.drafts is None else settings.drafts
-        sampler = Sampler(
-            self.module,
-            temperature=settings.temperature,
-            top_p=settings.top_p,
-            seed=settings.seed,
-            drafts=drafts,
-        )
+        temperature, top_p, seed = settings.temperature, settings.top_p, settings.seed
+        sampler = Sampler(self.module, temperature=temperature, top_p=top_p, seed=seed, drafts=drafts)
         return list(islice(takewhile(goes_on, sampler(prompt)), settings.max_tokens)), sampler.speculation
 
     def drop_nothing(self) -> None:
@@ -125,9 +121,8 @@ class DecoderModel(LanguageModel):
     def attention_shape(self) -> AttentionShape:
         config = self.module.config
         is_latent = any("latent" in name for name in config.mixers)
-        return AttentionShape(
-            config.heads, config.d_head, config.d_kv_latent + config.d_rotary if is_latent else None
-        )
+        d_cached = config.d_kv_latent + config.d_rotary if is_latent else None
+        return AttentionShape(config.heads, config.d_head, d_cached)
 
     def hybrid_mixers(self, mambas: list[str]) -> list[tuple[str, int | None, bool]]:
         mixers = ((name, module) for name, module in self.module.named_modules() if isinstance(module, Mixer))

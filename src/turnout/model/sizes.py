@@ -1,4 +1,4 @@
-"""How large a model is, from the model itself."""
+"""Counting a model's parameters, and the bytes of its weights and KV cache."""
 
 from torch import nn
 
@@ -17,13 +17,14 @@ def parameters(model: nn.Module) -> int:
 
 
 def layers_in_use(model: nn.Module) -> list[WatchedLayer]:
-    """The MoE layers that a token goes through, which those of MTP modules are not."""
+    """List the MoE layers that a token goes through, which leaves out those of MTP modules."""
     drafting = set(language_model(model).mtp_modules.modules())
-    return [one for one in find_layers(model) if one.module not in drafting] if has_moe_layers(model) else []
+    layers = find_layers(model) if has_moe_layers(model) else []
+    return [layer for layer in layers if layer.module not in drafting]
 
 
 def active_parameters(model: nn.Module) -> int:
-    """Those that one token uses. Embedding and head count whole, and MTP modules not at all."""
+    """Count the parameters that one token uses. Embedding and head count whole, MTP modules not at all."""
     idle = parameters(language_model(model).mtp_modules)
     for layer in layers_in_use(model):
         idle += idle_parameters(layer.module.get_submodule("experts"), layer.top_k, layer.num_experts)

@@ -35,11 +35,8 @@ class SavedDecoder(SavedModel):
     def upcycled(self, num_experts: int, top_k: int, split: int) -> Self:
         if self.config.activation == "polynorm" and split > 1:
             raise ValueError("--split cannot cut a PolyNorm FFN, which normalises over all its hidden units")
-        sizes = {
-            "num_experts": num_experts,
-            "top_k": top_k,
-            "d_hidden": slice_width(self.config.d_dense, split),
-        }
+        d_hidden = slice_width(self.config.d_dense, split)
+        sizes = {"num_experts": num_experts, "top_k": top_k, "d_hidden": d_hidden}
         router = {"router": "top_k", "router_options": {"renormalize": True}}
         plain = {"dense_layers": 0, "shared_experts": 0, "latent_norm": False}
         unset = dict.fromkeys(("d_latent", "capacity_factor", "drop_order"))
@@ -64,5 +61,5 @@ class SavedDecoder(SavedModel):
         return Exported(translation.model_type, error, left_out)
 
     def run_settings(self) -> dict[str, dict[str, Any]]:
-        # The default rate suits a model that knows nothing, and would wipe out what a trained one knows.
+        # The default learning rate is for training from scratch, and would wipe out what was learnt.
         return {"model": self.config.model_dump(), "training": {"learning_rate": 1e-3}}

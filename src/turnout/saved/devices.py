@@ -1,4 +1,4 @@
-"""Where a model runs, and whether it can fit there."""
+"""Choosing a device, and checking that a model fits in its memory."""
 
 import os
 
@@ -14,7 +14,7 @@ def available_devices() -> list[str]:
 
 
 def resolve_device(name: str) -> torch.device:
-    """The name "auto" stands for the accelerator, if there is one."""
+    """Return the named device if it is available. "auto" is the accelerator, or else the CPU."""
     devices = available_devices()
     if name != "auto" and name not in devices:
         raise ValueError(f"device {name!r} is not available: choose from auto, {', '.join(devices)}")
@@ -28,8 +28,7 @@ def memory_of(device: torch.device) -> int | None:
 
 
 def check_fits(size: int, device: torch.device, what: str) -> None:
-    """Refuse at once what the system would kill minutes later."""
+    """Raise if `size` bytes exceed the device's memory, rather than be killed minutes later."""
     if (memory := memory_of(device)) and size > memory:
-        raise MemoryError(
-            f"{what} needs at least {size // 2**30:,} GiB, and {device} has {memory / 2**30:.0f} GiB"
-        )
+        needed, present = size // 2**30, memory / 2**30
+        raise MemoryError(f"{what} needs at least {needed:,} GiB, and {device} has {present:.0f} GiB")

@@ -1,4 +1,4 @@
-"""The folder of a model that Turnout has made from another.
+"""Opening and writing the folder of a compressed, upcycled or distilled model.
 
 Where a transformers config can describe the model, it is a transformers folder. Otherwise the weights
 have a name that transformers does not look for, so that it cannot load them as something else.
@@ -24,11 +24,11 @@ from turnout.saved.models import Exported, Loading, SavedModel
 from turnout.saved.weights import read_weights, write_weights
 from turnout.surgery.changes import Changes, expert_shapes
 
-_PROBE_TOKENS, _LARGEST_ERROR = 64, 1e-3  # the same kernels run both, so it is nearly always 0
+_PROBE_TOKENS, _LARGEST_ERROR = 64, 1e-3  # reloading uses the same kernels, so the error is nearly always 0
 
 
 class Description(Settings):
-    """A transformers model has its config and tokenizer beside this, in their own files."""
+    """The contents of turnout.json. A transformers model keeps its config and tokenizer in other files."""
 
     format: FormatNumber = 1
     version: str = __version__
@@ -53,7 +53,7 @@ def open_folder(name: str, loading: Loading) -> SavedModel:
 
 
 def open_transformers(name: str, loading: Loading) -> Any:
-    """transformers is optional, and takes seconds to import."""
+    """Open a transformers model. The import is lazy, as that library is optional and slow to import."""
     return import_module("turnout.saved.transformers").SavedTransformersModel.open(name, loading)
 
 
@@ -61,20 +61,16 @@ def _description(name: str) -> Description | None:
     folder = Folder(Path(name))
     description, weights = folder.description, folder.weights
     if weights.is_file() and not description.is_file():
-        raise FileNotFoundError(
-            f"{name} holds {weights.name}, but not the {description.name} that describes it"
-        )
+        raise FileNotFoundError(f"{name} holds {weights.name}, but not the {description.name} describing it")
     return read_json(Description, description) if description.is_file() else None
 
 
 def _weights(name: str, description: Description) -> dict[str, Any]:
-    """The fields of a `SavedModel` that lead to the weights in Turnout's own file."""
+    """Return the `SavedModel` fields that load the weights from Turnout's own file."""
     folder = Folder(Path(name))
-    if not (weights := folder.weights).is_file():
-        raise FileNotFoundError(
-            f"{name} holds {folder.description.name}, but not the weights in {weights.name}"
-        )
-    return {"changes": description.changes, "read": partial(read_weights, weights)}
+    if not (path := folder.weights).is_file():
+        raise FileNotFoundError(f"{name} holds {folder.description.name}, but not the weights in {path.name}")
+    return {"changes": description.changes, "read": partial(read_weights, path)}
 
 
 def simplest(source: SavedModel, model: nn.Module) -> tuple[SavedModel, Changes]:
@@ -91,9 +87,7 @@ def simplest(source: SavedModel, model: nn.Module) -> tuple[SavedModel, Changes]
 def export(saved: SavedModel, out: Path) -> Exported:
     """Write a folder that stock transformers loads, or say why that cannot be done."""
     if simplest(saved, saved.meta_model())[1]:
-        reason = (
-            "it is quantised" if saved.changes.quantized else "no config describes the sizes of its layers"
-        )
+        reason = "it is quantised" if saved.changes.quantized else "no config describes its layer sizes"
         raise ValueError(f"transformers cannot load {saved.name}, because {reason}: use turnout.load")
     return saved.export(out)
 
@@ -105,23 +99,19 @@ def _shapes(model: nn.Module) -> dict[str, torch.Size]:
 def save_checked(
     folder: Path, source: SavedModel, model: nn.Module, probe: Tensor, *, for_transformers: bool = True
 ) -> nn.Module:
-    """Fill an empty folder, and give the model as it loads from there, once its logits have proved the same.
+    """Save a model into an empty folder, reload it, check that the logits match, and return the reloaded one.
 
     Without `for_transformers` the weights always go into Turnout's own file.
     """
     _save(folder, source, model, for_transformers)
-    in_one_file = Folder(folder).weights.exists()
-    loading = replace(
-        source.loading, dtype="auto", device_map=None if in_one_file else source.loading.device_map
-    )
-    saved = open_folder(str(folder), loading)
-    reloaded = saved.load() if in_one_file else saved.load_stock(probe)
-    for one in (model, reloaded):
-        language_model(use_kernels(one)).drop_nothing()
+    is_turnout_file = Folder(folder).weights.exists()
+    device_map = None if is_turnout_file else source.loading.device_map
+    saved = open_folder(str(folder), replace(source.loading, dtype="auto", device_map=device_map))
+    reloaded = saved.load() if is_turnout_file else saved.load_stock(probe)
+    for version in (model, reloaded):
+        language_model(use_kernels(version)).drop_nothing()
     if not (error := logit_error(reloaded, model, probe[:, :_PROBE_TOKENS])) <= _LARGEST_ERROR:
-        raise ValueError(
-            f"the saved model's logits differ by {error:.1%} when it is loaded, so nothing was written"
-        )
+        raise ValueError(f"the model's logits differ by {error:.1%} once reloaded, so nothing was written")
     return reloaded
 
 
@@ -129,9 +119,8 @@ def _save(folder: Path, source: SavedModel, model: nn.Module, for_transformers: 
     (source, changes), dtype = simplest(source, model), language_model(model).embedding.weight.dtype
     if for_transformers and not changes and source.save_stock(folder, model):
         return
-    own = source.save_config(folder, dtype)
+    fields = {"dtype": str(dtype).removeprefix("torch."), "changes": changes}
+    config_fields = source.save_config(folder, dtype)
     write_weights(Folder(folder).weights, model)
-    description = Description.model_validate(
-        {"dtype": str(dtype).removeprefix("torch."), "changes": changes, **own}
-    )
+    description = Description.model_validate({**fields, **config_fields})
     Folder(folder).description.write_text(description.model_dump_json(indent=1) + "\n", encoding="utf-8")

@@ -61,14 +61,14 @@ class Exported(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SavedModel(ABC):
-    """A model's config and tokenizer, and the way to its weights. `turnout.loading.open_model` makes one.
+    """A model's config and tokenizer, and how to load its weights. `turnout.loading.open_model` makes one.
 
     Attributes:
-        dtype: that of the saved weights.
+        dtype: the dtype of the saved weights.
         changes: how pruning and quantising have made it differ from its config.
-        read: None if the weights are in the files of the model's own library.
-        run: if it is a training run, its step and the coefficients that it was trained with.
-        batch_size: that of such a run. Under a capacity limit, the loss depends on it.
+        read: loads Turnout's weight file. None if the weights are in transformers' files.
+        run: if it is a training run, its step and its load-balancing and z-loss coefficients.
+        batch_size: the batch size of such a run. Under a capacity limit, the loss depends on it.
     """
 
     name: str
@@ -81,12 +81,12 @@ class SavedModel(ABC):
     run: dict[str, Any] = field(default_factory=dict)
     batch_size: int | None = None
 
-    distillation_rate: ClassVar[float]  # the default learning rate of such a student
+    distillation_rate: ClassVar[float]  # the default learning rate when it is distilled into
 
     def __post_init__(self) -> None:
         if self.read and self.loading.device_map:
-            raise ValueError(f"--device-map is for transformers' own files, and Turnout wrote {self.name}")
-        self.loading.chosen_device  # noqa: B018
+            raise ValueError(f"--device-map needs transformers' format, and {self.name} is in Turnout's")
+        self.loading.chosen_device  # noqa: B018 (raises if the device is not available)
         if self.loading.activations is not None:
             formats = [weight.format for weight in self.changes.quantized.values()]
             check_activations(self.loading.activations, formats)
@@ -128,33 +128,33 @@ class SavedModel(ABC):
 
     @abstractmethod
     def run_settings(self) -> dict[str, dict[str, Any]]:
-        """The sections of a run's config with which `train --init-from` starts."""
+        """Return the config sections with which `train --init-from` starts."""
 
     def save_stock(self, folder: Path, model: nn.Module) -> bool:
-        """Save a model that the config describes in its library's own files, and say whether it has such."""
+        """Save a model that the config describes in transformers' format. Return False if it has none."""
         return False
 
     def load_stock(self, probe: Int64[Tensor, "batch length"]) -> nn.Module:
-        """Load what `save_stock` wrote as its library alone would, and check that this can run it."""
+        """Load what `save_stock` wrote with plain transformers, and check that it runs."""
         raise NotImplementedError
 
     @property
     def loss_settings(self) -> dict[str, Any]:
-        """What a record should say about the load-balancing loss with which the model was trained."""
+        """The load-balancing loss settings that the model was trained with, for a routing record."""
         return self.run
 
     @property
     def masks_padding(self) -> bool:
-        """Whether all that `route` reports leaves padding out."""
+        """Whether everything that `route` reports ignores padding tokens."""
         return True
 
     @cached_property
     def structure(self) -> nn.Module:
-        """One shared result of `build`, to look at and never to change."""
+        """A cached model on the meta device, from `build`. Inspect it, but never change it."""
         return self.build()
 
     def changed(self, **fields: Any) -> Self:
-        """Copy it with other fields than the config, so that `structure` need not be built again."""
+        """Copy it with new values of fields other than `config`, keeping the cached `structure`."""
         copy = replace(self, **fields)
         vars(copy)["structure"] = self.structure
         return copy
@@ -181,23 +181,19 @@ class SavedModel(ABC):
         return self.load()
 
     def check_context(self, context: int) -> None:
-        if self.longest_context and context > self.longest_context:
-            raise ValueError(
-                f"--context is {context:,}, but {self.name} takes at most {self.longest_context:,}"
-            )
+        if (longest := self.longest_context) and context > longest:
+            raise ValueError(f"--context is {context:,}, but {self.name} takes at most {longest:,}")
         if context <= (opening := len(self.tokenizer.opening)):
-            raise ValueError(f"--context must be more than {opening}, the tokens that open a sequence")
+            raise ValueError(f"--context must be more than {opening}, the number of start (BOS) tokens")
 
     def check_sparse(self) -> None:
         if not has_moe_layers(self.structure):
-            kind = f"{getattr(self.config, 'model_type', '')} model".lstrip()
-            raise ValueError(f"{self.name} is a dense {kind}: it has no MoE layers")
+            family = f"{getattr(self.config, 'model_type', '')} model".lstrip()
+            raise ValueError(f"{self.name} is a dense {family}: it has no MoE layers")
 
     def check_unquantized(self) -> None:
         if self.changes.quantized:
-            raise ValueError(
-                f"{self.name} is quantised, so its weights cannot change: start from the unquantised model"
-            )
+            raise ValueError(f"{self.name} is quantised and cannot change: start from the unquantised model")
 
     def check_causal(self) -> None:  # noqa: B027
         """Raise unless it is a causal language model."""

@@ -1,4 +1,4 @@
-"""Experts that stay on the CPU, or on disk, while the rest of the model runs where it will."""
+"""Expert offloading: the experts stay on the CPU or on disk, whatever device runs the rest."""
 
 import json
 import mmap
@@ -15,46 +15,43 @@ from turnout.formats.quantized import QuantizedTensor
 from turnout.surgery.experts import expert_layers
 
 Offload = Literal["cpu", "disk"]
-_LENGTH_BYTES = 8  # before the header of a safetensors file
 
 
 class MappedFile:
-    """A safetensors file whose pages can be asked for and let go. The library keeps its own map private."""
+    """A memory-mapped safetensors file, for `madvise` on its pages. The library keeps its map private."""
 
     def __init__(self, path: Path) -> None:
         with open_tensors(path) as checked, path.open("rb") as file:
-            self._forms = {name: checked.get_tensor(name).to("meta") for name in checked.offset_keys()}
-            header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-            self._starts = {name: file.tell() + header[name]["data_offsets"][0] for name in self._forms}
+            self._meta = {name: checked.get_tensor(name).to("meta") for name in checked.offset_keys()}
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))  # its length comes first
+            self._starts = {name: file.tell() + header[name]["data_offsets"][0] for name in self._meta}
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         self._map.madvise(mmap.MADV_RANDOM)  # reading ahead would fetch experts that were not chosen
 
     def tensor(self, name: str) -> Tensor:
-        form = self._forms[name]
-        flat = torch.frombuffer(self._map, dtype=form.dtype, count=form.numel(), offset=self._starts[name])
-        return flat.view(form.shape)
+        meta = self._meta[name]
+        flat = torch.frombuffer(self._map, dtype=meta.dtype, count=meta.numel(), offset=self._starts[name])
+        return flat.view(meta.shape)
 
     def advise(self, advice: int, tensor: Tensor) -> None:
-        """`tensor` is a contiguous part of one of this file's."""
+        """Call `madvise` on the pages of `tensor`, a contiguous slice of a tensor in this file."""
         start = tensor.data_ptr() - torch.frombuffer(self._map, dtype=torch.uint8, count=1).data_ptr()
         self._map.madvise(advice, start - start % mmap.PAGESIZE, tensor.nbytes + start % mmap.PAGESIZE)
 
 
 def stacked_names(model: nn.Module) -> list[str]:
-    """Of the routed experts' matrices."""
+    """List the parameter names of the routed experts' stacked weight matrices."""
     return [f"{layer.name}.experts.{name}" for layer in expert_layers(model) for name in layer.bank.names[:2]]
 
 
 def run_experts_on_cpu(model: nn.Module, files: Mapping[str, MappedFile]) -> None:
-    """Tokens travel to the experts, which is far less than the other way. `files` hold those on disk."""
+    """Run the experts on the CPU, as tokens cost far less to move than weights. `files` map those on disk."""
     for layer in expert_layers(model):
         bank, mapped = layer.bank.module.cpu(), []
         for name in layer.bank.names[:2]:
             if file := files.get(f"{layer.name}.experts.{name}"):
-                stacked = getattr(bank, name).requires_grad_(False)  # a change would go with its page
-                mapped.append(
-                    (file, stacked.packed if isinstance(stacked, QuantizedTensor) else stacked.data)
-                )
+                weight = getattr(bank, name).requires_grad_(False)  # an update would be lost with its page
+                mapped.append((file, weight.packed if isinstance(weight, QuantizedTensor) else weight.data))
         bank.forward = partial(_on_cpu, bank.forward, layer.bank.w_in.dtype, mapped)
 
 

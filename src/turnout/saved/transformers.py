@@ -34,19 +34,18 @@ from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import expert_layers
 
 _USUAL_CONTEXT, _TRAINING_CONTEXT, _PROBE_TOKENS = 512, 256, 32
-_CAUSAL_LOADERS = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
-# The defaults suit a small model that knows nothing, and would wipe out what a trained one knows.
+# The usual defaults train a small model from scratch, and would wipe out what a pretrained one has learnt.
 _TRAINING = {"steps": 200, "batch_size": 4, "learning_rate": 1e-4, "beta1": 0.9, "weight_decay": 0.0}
 _VALIDATION = {"eval_tokens": 1 << 12, "final_eval_tokens": 1 << 14}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SavedTransformersModel(SavedModel):
-    """`base` has the config and weights, `adapter` any PEFT adapter, and `loader` is their Auto class."""
+    """A transformers model: `base` has its config and weights, and `loader` is its Auto class."""
 
     tokenizer: PretrainedTokenizer
     base: str
-    adapter: str | None
+    adapter: str | None  # the folder or name of a PEFT adapter
     loader: Any
 
     distillation_rate = 5e-6
@@ -67,9 +66,8 @@ class SavedTransformersModel(SavedModel):
         with quietly(f"cannot build {base}"), torch.device("meta"):
             structure = loader.from_config(config, trust_remote_code=trusted)
         structure.tie_weights()
-        tokenizer = opening.open_tokenizer(
-            name if Path(name, "tokenizer_config.json").exists() else base, trusted
-        )
+        has_tokenizer = Path(name, "tokenizer_config.json").exists()
+        tokenizer = opening.open_tokenizer(name if has_tokenizer else base, trusted)
         saved = cls(
             name=name,
             loading=loading,
@@ -92,25 +90,22 @@ class SavedTransformersModel(SavedModel):
         return min(_USUAL_CONTEXT, self.longest_context or _USUAL_CONTEXT)
 
     def check_causal(self) -> None:
-        if self.loader.__name__ not in _CAUSAL_LOADERS:
-            kind = self.config.model_type
-            raise ValueError(f"{self.name} does not continue text: this {kind} is no causal language model")
+        if self.loader.__name__ not in ("AutoModelForCausalLM", "AutoModelForImageTextToText"):
+            family = self.config.model_type
+            raise ValueError(f"{self.name} does not continue text: this {family} is no causal language model")
 
     def build(self, dtype: torch.dtype | None = None) -> Any:
-        """Buffers that are never saved, such as RoPE's frequencies, get their real values."""
+        """Build on the meta device. Buffers that are never saved, such as RoPE's, get their real values."""
+        dtype, trusted = dtype or self.dtype, self.loading.trust_remote_code
         with quietly(f"cannot build {self.base}"), torch.device("meta"):
-            model = self.loader.from_config(
-                deepcopy(self.config),
-                dtype=dtype or self.dtype,
-                trust_remote_code=self.loading.trust_remote_code,
-            )
+            model = self.loader.from_config(deepcopy(self.config), dtype=dtype, trust_remote_code=trusted)
         model.tie_weights()
         saved = model.state_dict().keys()
         for name, buffer in model.named_buffers(remove_duplicate=False):
             if name not in saved:
                 put(model, [name], torch.empty_like(buffer, device="cpu"))
         with torch.random.fork_rng(devices=[]):
-            model.initialize_weights()  # as from_pretrained does, to compute those
+            model.initialize_weights()  # as from_pretrained does, to compute those buffers
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and internals.stays_in_float32(model, name):
                 tensor.data = tensor.data.float()
@@ -140,7 +135,7 @@ class SavedTransformersModel(SavedModel):
 
     @cached_property
     def _reports_loss(self) -> bool:
-        # That loss takes every layer to have the config's sizes.
+        # transformers' load-balancing loss assumes that every layer has the config's sizes.
         return reports_balancing_loss(self.structure) and not self.changes.experts
 
     @property
@@ -200,6 +195,7 @@ class SavedTransformersModel(SavedModel):
 
     def _from_pretrained(self, **placing: Any) -> Any:
         device = self.loading.chosen_device
+        device_map = self.loading.device_map or (None if device.type == "cpu" else device)
         with quietly(f"cannot load {self.base}"):
             model, outcome = self.loader.from_pretrained(
                 self.base,
@@ -207,14 +203,12 @@ class SavedTransformersModel(SavedModel):
                 trust_remote_code=self.loading.trust_remote_code,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are listed, and can be named below
-                **placing
-                or {"device_map": self.loading.device_map or (None if device.type == "cpu" else device)},
+                **(placing or {"device_map": device_map}),
             )
         # transformers fills these with random numbers.
         lacking = [*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])]
-        if lacking := sorted(
-            key for key in lacking if self.loading.needs_head or not key.startswith("lm_head.")
-        ):
+        lacking = sorted(key for key in lacking if self.loading.needs_head or not key.startswith("lm_head."))
+        if lacking:
             raise ValueError(
                 f"{self.base} does not match its config.json: {len(lacking)} weights are missing or of "
                 f"another shape, such as {lacking[0]}"
@@ -222,7 +216,7 @@ class SavedTransformersModel(SavedModel):
         return model
 
     def _load_offloaded(self) -> nn.Module:
-        """Load all but the experts. Map those from the checkpoint, or after a conversion from a copy."""
+        """Load all but the experts, which are memory-mapped from the checkpoint or a converted copy."""
         self.check_sparse()
         banks = [f"{layer.name}.experts" for layer in expert_layers(self.structure)]
         devices = dict(_device_map(self.structure, "", banks, self.loading.chosen_device))
@@ -233,11 +227,8 @@ class SavedTransformersModel(SavedModel):
             index = internals.offload_index(model.get_submodule(banks[0]))
             remove_hook_from_module(model, recurse=True)
             vars(model).pop("hf_device_map", None)
-            paths = {
-                name: index[name]["safetensors_file"]
-                for name, tensor in model.state_dict().items()
-                if tensor.is_meta
-            }
+            unloaded = [name for name, tensor in model.state_dict().items() if tensor.is_meta]
+            paths = {name: index[name]["safetensors_file"] for name in unloaded}
             files = {path: MappedFile(Path(path)) for path in set(paths.values())}
         on_disk = stacked_names(self.structure) if self.loading.offload == "disk" else []
         for name, path in paths.items():

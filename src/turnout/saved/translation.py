@@ -1,4 +1,4 @@
-"""A decoder as transformers' Mixtral or DeepSeek-V3: its settings and weights under their names."""
+"""Convert a Turnout decoder's config and weights to transformers' Mixtral or DeepSeek-V3."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +18,7 @@ _PLAIN = {"streams": 1, "activation": "swiglu", "d_latent": None, "global_every"
 
 
 def translate(model: Decoder) -> Translation:
-    """The MTP modules and any capacity are left out."""
+    """Convert a decoder for export. Its MTP modules and any expert capacity limit are left out."""
     config = model.config
     if set(config.mixers) == {"attention"}:
         model_type, settings, block_weights = "mixtral", _mixtral_settings(config), _mixtral_block
@@ -44,15 +44,13 @@ def translate(model: Decoder) -> Translation:
     }
     blocks: Any = model.blocks
     for layer, block in enumerate(blocks):
-        own = {
-            "input_layernorm.weight": block.mixer_norm.weight,
-            "post_attention_layernorm.weight": block.ffn_norm.weight,
-        }
-        weights |= {
-            f"model.layers.{layer}.{name}": one for name, one in (own | dict(block_weights(block))).items()
-        }
+        prefix = f"model.layers.{layer}."
+        weights[prefix + "input_layernorm.weight"] = block.mixer_norm.weight
+        weights[prefix + "post_attention_layernorm.weight"] = block.ffn_norm.weight
+        weights |= {prefix + name: weight for name, weight in block_weights(block)}
     # Copies, because safetensors refuses tensors that share memory.
-    return Translation(model_type, settings, {name: one.detach().clone() for name, one in weights.items()})
+    copies = {name: weight.detach().clone() for name, weight in weights.items()}
+    return Translation(model_type, settings, copies)
 
 
 def _mixtral_settings(config: DecoderConfig) -> dict[str, Any]:
@@ -127,7 +125,7 @@ def _deepseek_block(block: Any) -> Weights:
 
 
 def _interleaved(weight: Tensor, d_rotary: int) -> Tensor:
-    """DeepSeek's checkpoints pair neighbouring rotary features, and servers take that for granted."""
+    """Reorder the RoPE rows into adjacent pairs, as DeepSeek's checkpoints and inference servers expect."""
     plain, rotary = weight.split([weight.shape[-2] - d_rotary, d_rotary], -2)
     return torch.cat([plain, torch.stack(rotary.chunk(2, -2), -2).flatten(-3, -2)], -2)
 

@@ -1,4 +1,4 @@
-"""A model's tensors in one safetensors file. Quantised ones are stored as their bytes."""
+"""Reading and writing a model's tensors as one safetensors file. Quantised ones are stored packed."""
 
 import json
 from pathlib import Path
@@ -23,7 +23,7 @@ def write_weights(path: Path, model: nn.Module) -> None:
 
 
 def header_bytes(model: nn.Module) -> int:
-    """At least what the file takes beside its tensors, also once they have shrunk or been quantised."""
+    """Bound the size of the file's header from above, also for after pruning or quantisation."""
     tensors = saved_tensors(model)
     end = sum(tensor.nbytes for _, tensor in tensors)
     entries = {
@@ -34,10 +34,10 @@ def header_bytes(model: nn.Module) -> int:
 
 
 def read_weights(
-    path: Path, skeleton: nn.Module, device: torch.device, offload: Offload | None, prefix: str = ""
+    path: Path, meta_model: nn.Module, device: torch.device, offload: Offload | None, prefix: str = ""
 ) -> None:
-    """Strictly, and into the skeleton's dtypes. A tensor that needs no conversion stays mapped."""
-    left = set(stacked_names(skeleton)) if offload else set()
+    """Load every weight into a model on the meta device, in its dtypes. Those needing no cast stay mapped."""
+    offloaded = set(stacked_names(meta_model)) if offload else set()
     mapped = MappedFile(path) if offload == "disk" else None
     with open_tensors(path) as file:
         shapes = {
@@ -45,30 +45,27 @@ def read_weights(
             for name in file.offset_keys()
             if name.startswith(prefix)
         }
-        _check_shapes(path, shapes, skeleton)
-        for names, form in saved_tensors(skeleton):
-            stays = names[0] in left
-            tensor = (
-                mapped.tensor(prefix + names[0]) if mapped and stays else file.get_tensor(prefix + names[0])
-            )
-            if isinstance(form, QuantizedTensor):
-                tensor = form.with_bytes(tensor)
-            if not (mapped and stays):
-                tensor = tensor.to("cpu" if stays else device, form.dtype, copy=stays)
-            put(skeleton, names, tensor)
-    for name, buffer in skeleton.named_buffers(remove_duplicate=False):  # some are not saved
-        put(skeleton, [name], buffer.to(device))
+        _check_shapes(path, shapes, meta_model)
+        for names, placeholder in saved_tensors(meta_model):
+            key, is_offloaded = prefix + names[0], names[0] in offloaded
+            tensor = mapped.tensor(key) if mapped and is_offloaded else file.get_tensor(key)
+            if isinstance(placeholder, QuantizedTensor):
+                tensor = placeholder.with_bytes(tensor)
+            if not (mapped and is_offloaded):
+                tensor = tensor.to("cpu" if is_offloaded else device, placeholder.dtype, copy=is_offloaded)
+            put(meta_model, names, tensor)
+    for name, buffer in meta_model.named_buffers(remove_duplicate=False):  # some are not saved
+        put(meta_model, [name], buffer.to(device))
     if offload:
-        run_experts_on_cpu(skeleton, dict.fromkeys(left, mapped) if mapped else {})
+        run_experts_on_cpu(meta_model, dict.fromkeys(offloaded, mapped) if mapped else {})
 
 
-def _check_shapes(path: Path, shapes: dict[str, list[int]], skeleton: nn.Module) -> None:
-    wanted = {names[0]: list(_stored(tensor).shape) for names, tensor in saved_tensors(skeleton)}
-    for name in sorted(wanted.keys() | (shapes.keys() - skeleton.state_dict().keys())):
-        if (ours := wanted.get(name, "absent")) != (theirs := shapes.get(name, "absent")):
-            raise ValueError(
-                f"{path} does not fit its model: {name} is {ours} in the model, and {theirs} in the file"
-            )
+def _check_shapes(path: Path, shapes: dict[str, list[int]], meta_model: nn.Module) -> None:
+    wanted = {names[0]: list(_stored(tensor).shape) for names, tensor in saved_tensors(meta_model)}
+    for name in sorted(wanted.keys() | (shapes.keys() - meta_model.state_dict().keys())):
+        if (expected := wanted.get(name, "absent")) != (found := shapes.get(name, "absent")):
+            mismatch = f"{name} is {expected} in the model, and {found} in the file"
+            raise ValueError(f"{path} does not fit its model: {mismatch}")
 
 
 def _stored(tensor: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""A model's layers as things that can be reshaped and quantised, whoever built the model."""
+"""Pruning and quantising single layers, in Turnout's and transformers' models alike."""

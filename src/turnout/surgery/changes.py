@@ -1,4 +1,4 @@
-"""`Changes`: how a model differs from what its config builds. They rebuild it before its weights load."""
+"""`Changes`: a model's pruning and quantisation, replayed on the meta device before its weights load."""
 
 import torch
 from pydantic import Field, PositiveInt
@@ -23,9 +23,9 @@ class ExpertShape(Settings):
         return cls(num_experts=layer.num_experts, d_hidden=layer.d_hidden, top_k=layer.top_k)
 
     def applied_to(self, layer: ExpertLayer) -> ExpertLayer:
-        """It keeps the first experts and units, which serves where only the shapes matter."""
+        """Cut a layer to this shape, keeping its first experts and hidden units. Only the sizes matter."""
         if self.num_experts > layer.num_experts or self.d_hidden > layer.d_hidden:
-            raise ValueError(f"{layer.name} is smaller in the config than in the list of changes")
+            raise ValueError(f"{layer.name} is smaller in the config than the saved pruning says it is")
         layer = layer.with_experts(torch.arange(self.num_experts), self.top_k)
         return layer.with_channels(torch.arange(self.d_hidden).expand(self.num_experts, -1))
 
@@ -36,7 +36,7 @@ class Quantization(Settings):
 
 
 class Changes(Settings):
-    """By the name of a module or a tensor. A state of None is a mixer that has been removed."""
+    """How a model differs from its config, by module or tensor name. A state of None is a removed mixer."""
 
     experts: dict[str, ExpertShape] = Field(default_factory=dict)
     states: dict[str, PositiveInt | None] = Field(default_factory=dict)
@@ -46,44 +46,42 @@ class Changes(Settings):
         return bool(self.experts or self.states or self.quantized)
 
     @classmethod
-    def between(cls, skeleton: nn.Module, model: nn.Module) -> "Changes":
-        before, after = expert_shapes(skeleton), expert_shapes(model)
-        states = {layer.name: layer.d_state for layer in mixer_layers(model)}
-        return cls(
-            experts={name: shape for name, shape in after.items() if shape != before[name]},
-            states={
-                layer.name: states.get(layer.name)
-                for layer in mixer_layers(skeleton)
-                if is_removed(model.get_submodule(layer.name)) or states[layer.name] != layer.d_state
-            },
-            quantized={
-                names[0]: Quantization.model_validate(
-                    {"format": one.format, "is_transposed": one.is_transposed}
-                )
-                for names, one in saved_tensors(model)
-                if isinstance(one, QuantizedTensor)
-            },
-        )
+    def between(cls, original: nn.Module, model: nn.Module) -> "Changes":
+        before, after = expert_shapes(original), expert_shapes(model)
+        experts = {name: shape for name, shape in after.items() if shape != before[name]}
+        d_states = {layer.name: layer.d_state for layer in mixer_layers(model)}
+        states = {
+            layer.name: d_states.get(layer.name)
+            for layer in mixer_layers(original)
+            if is_removed(model.get_submodule(layer.name)) or d_states[layer.name] != layer.d_state
+        }
+        quantized = {
+            names[0]: Quantization.model_validate(
+                {"format": tensor.format, "is_transposed": tensor.is_transposed}
+            )
+            for names, tensor in saved_tensors(model)
+            if isinstance(tensor, QuantizedTensor)
+        }
+        return cls(experts=experts, states=states, quantized=quantized)
 
-    def apply(self, skeleton: nn.Module) -> None:
-        layers = {layer.name: layer for layer in expert_layers(skeleton)} if self.experts else {}
-        mixers = {layer.name: layer for layer in mixer_layers(skeleton)}
-        known = {*layers, *mixers, *skeleton.state_dict()}
+    def apply(self, meta_model: nn.Module) -> None:
+        layers = {layer.name: layer for layer in expert_layers(meta_model)} if self.experts else {}
+        mixers = {layer.name: layer for layer in mixer_layers(meta_model)}
+        known = {*layers, *mixers, *meta_model.state_dict()}
         if unknown := sorted({*self.experts, *self.states, *self.quantized} - known):
-            raise ValueError(f"the list of changes names {unknown[0]}, which the model does not have")
+            raise ValueError(f"the saved pruning or quantisation names {unknown[0]}, which the model lacks")
         for name, shape in self.experts.items():
-            shape.applied_to(layers[name]).install(skeleton)
+            shape.applied_to(layers[name]).install(meta_model)
         for name, d_state in self.states.items():
             mixer = mixers[name]
             smaller = d_state and mixer.with_state(torch.arange(d_state).expand(mixer.groups, -1))
-            (smaller or mixer.removed()).install(skeleton)
-        for names, tensor in saved_tensors(skeleton):
-            if form := self.quantized.get(names[0]):
-                rows = unfilled(tensor.mT if form.is_transposed else tensor, form.format)
-                put(skeleton, names, rows.mT if form.is_transposed else rows)
+            (smaller or mixer.removed()).install(meta_model)
+        for names, tensor in saved_tensors(meta_model):
+            if spec := self.quantized.get(names[0]):
+                rows = unfilled(tensor.mT if spec.is_transposed else tensor, spec.format)
+                put(meta_model, names, rows.mT if spec.is_transposed else rows)
 
 
 def expert_shapes(model: nn.Module) -> dict[str, ExpertShape]:
-    return (
-        {layer.name: ExpertShape.of(layer) for layer in expert_layers(model)} if has_moe_layers(model) else {}
-    )
+    layers = expert_layers(model) if has_moe_layers(model) else []
+    return {layer.name: ExpertShape.of(layer) for layer in layers}

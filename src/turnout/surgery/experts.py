@@ -1,4 +1,4 @@
-"""`ExpertLayer`: an MoE layer with fewer experts, narrower ones, or a smaller k."""
+"""`ExpertLayer`: prune an MoE layer to fewer experts, fewer hidden units or a smaller top-k."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,18 +15,16 @@ from turnout.model.tensors import copied, put
 from turnout.observe.banks import Bank
 from turnout.observe.layers import find_layers
 
-Templates = Callable[[int, int], nn.Module]  # the model's skeleton, for a number of experts and a k
-
 
 @dataclass(frozen=True, eq=False)
 class ExpertLayer:
-    """Each change gives a new layer, and `install` puts it into a model."""
+    """An MoE layer of any model. Each `with_` method returns a changed copy, for `install` to swap in."""
 
     name: str
     block: nn.Module
     top_k: int
     router_name: str
-    templates: Templates
+    templates: Callable[[int, int], nn.Module]  # builds the model on the meta device from (experts, top_k)
 
     @cached_property
     def bank(self) -> Bank:
@@ -46,12 +44,12 @@ class ExpertLayer:
 
     @property
     def groups(self) -> int:
-        """Of neighbouring experts. Each must keep as many as the others."""
+        """The number of expert groups in group-limited routing. Pruning must leave them equal in size."""
         return self._setting("groups", "n_group", "num_group")
 
     @property
     def fewest_experts(self) -> int:
-        """A group is scored by its two best, and the groups that a token may use must hold k."""
+        """The fewest experts to keep: two per group, for its score, and top-k within a token's groups."""
         allowed = min(self._setting("top_groups", "topk_group"), self.groups)
         return min(self.groups * max(-(-self.top_k // allowed), 2), self.num_experts)
 
@@ -63,39 +61,40 @@ class ExpertLayer:
         before = model.get_submodule(self.name)
         model.set_submodule(self.name, self.block)
         if len(bank_of(before.get_submodule("experts")).w_out) != self.num_experts:
-            # The loss that transformers would add takes every layer to have the config's experts.
+            # transformers' load-balancing loss assumes that every layer has the config's number of experts.
             for config in (getattr(part, "config", None) for part in model.modules()):
                 if getattr(config, "output_router_logits", False):
                     vars(config)["output_router_logits"] = False
 
     def with_experts(self, kept: Int64[Tensor, " kept"], top_k: int | None = None) -> "ExpertLayer":
-        """The family builds a layer of that size, which shows what depends on it: tensors, axes, settings."""
+        """Keep these experts. A meta layer of the new size shows which tensors, axes and settings change."""
         top_k = top_k or self.top_k
         if (len(kept), top_k) == (self.num_experts, self.top_k):
             return self
         template, block = self.templates(len(kept), top_k).get_submodule(self.name), copied(self.block)
         if len(bank_of(template.get_submodule("experts")).w_out) != len(kept):
-            raise self._refusal("its config does not say how many there are")
+            raise self._refusal("the model's config has no setting for the number of experts")
         stacked = {f"experts.{name}" for name in self.bank.names}
         for name, wanted in chain(template.named_parameters(), template.named_buffers()):
             path, _, attribute = name.rpartition(".")
             tensor = getattr(block.get_submodule(path), attribute)
             if not tensor.is_floating_point() and tensor.dim() > 1:
-                raise self._refusal(f"{name} is a table of their numbers")
-            # The experts may be narrower than the config says.
+                raise self._refusal(f"{name} is a lookup table of expert indices")
+            # Of stacked experts compare only axis 0: their hidden units may have been pruned already.
             sizes = list(zip(tensor.shape, wanted.shape, strict=True))[: 1 if name in stacked else None]
             for axis, (before, after) in enumerate(sizes):
                 if before != after and (before, after) != (self.num_experts, len(kept)):
-                    raise self._refusal(f"{name} does not have one entry for each")
+                    raise self._refusal(f"{name} does not have one entry per expert")
                 if before != after:
                     put(block, [name], tensor := tensor.detach().index_select(axis, kept.to(tensor.device)))
         for path, part in template.named_modules():
-            settings = {name: value for name, value in vars(part).items() if _is_setting(name, value)}
-            vars(block.get_submodule(path)).update(settings)
+            for name, value in vars(part).items():
+                if name == "config" or (type(value) is int and name != "d_hidden"):
+                    vars(block.get_submodule(path))[name] = value
         return replace(self, block=block, top_k=top_k)
 
     def with_channels(self, kept: Int64[Tensor, "num_experts kept"]) -> "ExpertLayer":
-        """Each expert keeps its own hidden units, in this order."""
+        """Keep these hidden units of each expert, in this order."""
         if torch.equal(kept.cpu(), torch.arange(self.d_hidden).expand(len(kept), -1)):
             return self
         bank, block = self.bank, copied(self.block)
@@ -103,12 +102,12 @@ class ExpertLayer:
         if bank.w_in.shape[1] != self.d_hidden:
             pairs = torch.stack([2 * kept, 2 * kept + 1], -1).flatten(1)
             rows = pairs if bank.is_interleaved else torch.cat([kept, kept + self.d_hidden], 1)
-        narrowed = [
+        pruned = [
             bank.turned(bank.w_in.detach().take_along_dim(rows[:, :, None], 1)).contiguous(),
             bank.turned(bank.w_out.detach().take_along_dim(kept[:, None], 2)).contiguous(),
             *(bias.detach().gather(1, rows) for bias in bank.biases[:1] if bias is not None),
         ]
-        for name, tensor in zip(bank.names, narrowed, strict=False):
+        for name, tensor in zip(bank.names, pruned, strict=False):
             put(block, [f"experts.{name}"], tensor)
         if "d_hidden" in vars(block):
             vars(block)["d_hidden"] = kept.shape[1]
@@ -122,10 +121,6 @@ class ExpertLayer:
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(f"the experts of {self.name} cannot be pruned: {reason}")
-
-
-def _is_setting(name: str, value: object) -> bool:
-    return name == "config" or (type(value) is int and name != "d_hidden")
 
 
 def expert_layers(model: nn.Module) -> list[ExpertLayer]:

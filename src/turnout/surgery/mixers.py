@@ -1,4 +1,4 @@
-"""`MixerLayer`: a mixer of a hybrid model, with a smaller Mamba state or removed."""
+"""`MixerLayer`: shrink the Mamba state of a hybrid model's sequence mixer, or remove the mixer."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ _MAMBAS = (
 
 
 class _Removed(nn.Module):
-    """For a transformers mixer. Its attention returns its weights too."""
+    """Stands in for a removed transformers mixer. Attention there also returns attention weights."""
 
     def __init__(self, is_attention: bool) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class _Removed(nn.Module):
 
 @dataclass(frozen=True, eq=False)
 class MixerLayer:
-    """`index` is its place in the model's cache, or None in an MTP module."""
+    """An attention or Mamba layer. `index` is its place in the KV cache, or None in an MTP module."""
 
     name: str
     module: nn.Module
@@ -63,20 +63,18 @@ class MixerLayer:
         model.set_submodule(self.name, self.module)
 
     def removed(self) -> "MixerLayer":
-        own = self.module
-        module = NoMixer(own.d_model) if isinstance(own, Mixer) else _Removed(self.d_state is None)
+        mixer = self.module
+        module = NoMixer(mixer.d_model) if isinstance(mixer, Mixer) else _Removed(self.d_state is None)
         return replace(self, module=module, is_removable=False)
 
     def b_and_c(
         self, x: Float[Tensor, "batch length d_model"]
     ) -> Float[Tensor, "batch length 2 groups d_state"]:
-        """What writes to the state, and what reads it."""
+        """Compute Mamba's B, which writes to the state, and C, which reads it."""
         conv, d_inner = self._mamba("conv"), self._mamba("d_inner")
         projected = self._mamba("project")(x)[..., 2 * d_inner : d_inner + self._mamba("channels")].mT.float()
-        weight, bias = (
-            conv.weight[d_inner:].float(),
-            None if conv.bias is None else conv.bias[d_inner:].float(),
-        )
+        weight = conv.weight[d_inner:].float()
+        bias = None if conv.bias is None else conv.bias[d_inner:].float()
         convolved = F.conv1d(F.pad(projected, (weight.shape[-1] - 1, 0)), weight, bias, groups=len(weight))
         return F.silu(convolved).mT.unflatten(-1, (2, self.groups, -1))
 
@@ -85,18 +83,17 @@ class MixerLayer:
         if not (names and d_state):
             raise ValueError(f"{self.name} has no Mamba state")
         module, project = copied(self.module), self._mamba("project")
-        in_b = (kept.cpu() + d_state * torch.arange(self.groups)[:, None]).flatten() + d_inner
-        channels = torch.cat([torch.arange(d_inner), in_b, in_b + self.groups * d_state])
-        steps = torch.arange(d_inner + self._mamba("channels"), project.out_features)
-        rows = torch.cat([torch.arange(d_inner), d_inner + channels, steps])
+        b_channels = (kept.cpu() + d_state * torch.arange(self.groups)[:, None]).flatten() + d_inner
+        channels = torch.cat([torch.arange(d_inner), b_channels, b_channels + self.groups * d_state])
+        dt_rows = torch.arange(d_inner + self._mamba("channels"), project.out_features)
+        rows = torch.cat([torch.arange(d_inner), d_inner + channels, dt_rows])
         for owner, index in ((names.project, rows), (names.conv, channels)):
             for name, tensor in module.get_submodule(owner).named_parameters():
                 put(module, [f"{owner}.{name}"], tensor.detach().index_select(0, index.to(tensor.device)))
         vars(module).update({names.d_state: kept.shape[1], names.channels: len(channels)})
         vars(module.get_submodule(names.project))["out_features"] = len(rows)
-        vars(module.get_submodule(names.conv)).update(
-            dict.fromkeys(("in_channels", "out_channels", "groups"), len(channels))
-        )
+        conv_sizes = dict.fromkeys(("in_channels", "out_channels", "groups"), len(channels))
+        vars(module.get_submodule(names.conv)).update(conv_sizes)
         return replace(self, module=module)
 
     def _mamba(self, what: str) -> Any:
@@ -112,7 +109,7 @@ def is_removed(module: nn.Module) -> bool:
 
 
 def mixer_layers(model: nn.Module) -> list[MixerLayer]:
-    """None, unless the model has, or had, Mamba-2 layers."""
+    """List the model's mixers. The list is empty unless it has, or had, Mamba-2 layers."""
     modules = dict(model.named_modules())
     mambas = [name for name, module in modules.items() if _mamba_names(module)]
     if not mambas and not any(map(is_removed, modules.values())):

@@ -1,4 +1,4 @@
-"""Which of a model's weights can be quantised, and doing so in place."""
+"""Find the weights of a model that can be quantised, and quantise them in place."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -19,7 +19,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 @dataclass(frozen=True, eq=False)
 class DenseWeight:
-    """A matrix that every token may use. It has several names if it is tied."""
+    """A weight matrix outside the routed experts. It has several names if it is tied."""
 
     names: list[str]
     tensor: Tensor
@@ -30,11 +30,9 @@ class DenseWeight:
 
 
 def dense_weights(model: nn.Module) -> list[DenseWeight]:
-    """Of projections, embeddings and shared experts. Routers, and gates of a few outputs, stay wide."""
-    layers = expert_layers(model)
-    excluded = {
-        part for layer in layers for own in (layer.router, layer.bank.module) for part in own.modules()
-    }
+    """List the weights of projections, embeddings and shared experts. Routers and small gates are skipped."""
+    routed = [module for layer in expert_layers(model) for module in (layer.router, layer.bank.module)]
+    excluded = {part for module in routed for part in module.modules()}
     weights = []
     for names, tensor in saved_tensors(model):
         weight = DenseWeight(names, tensor)
@@ -53,15 +51,15 @@ def quantize(
     dense: WeightFormat | None = None,
     activations: Activations = "exact",
 ) -> Model:
-    """Round a model's weights to the nearest values of a format. It changes the model, and returns it.
+    """Quantise a model's weights in place by round-to-nearest, and return the model.
 
-    `turnout compress` rounds better, from calibration text, and saves the result. Routers, biases and
+    `turnout compress` is more accurate (GPTQ on calibration text) and saves the result. Routers, biases and
     norms stay as they are. Gradients pass through the quantised weights, which are frozen.
 
     Args:
         experts: "int8", "int4" or "mxfp8", for the routed experts.
         dense: the same for `nn.Linear`, `nn.Embedding` and shared experts. None leaves them unquantised.
-        activations: with "int8" the CPU kernel also rounds the tokens that meet int8 and int4 weights, and
+        activations: with "int8" the CPU kernel also quantises the inputs of int8 and int4 weights, and
             multiplies integers (W8A8, W4A8).
     """
     formats = [experts, dense or experts]
@@ -75,7 +73,8 @@ def quantize(
             path = f"{layer.name}.experts.{name}".removeprefix(".")
             changes.append(([path], bank.turned(quantized.quantize(matrices, experts))))
     if dense:
-        changes += [(one.names, quantized.quantize(one.tensor, dense)) for one in dense_weights(model)]
+        for weight in dense_weights(model):
+            changes.append((weight.names, quantized.quantize(weight.tensor, dense)))
     for names, tensor in changes:  # only now, so that a failure leaves the model whole
         put(model, names, tensor)
     set_activations(model, activations)
@@ -90,7 +89,7 @@ def set_activations(model: nn.Module, activations: Activations) -> None:
 
 
 def unsavable_by_transformers(model: Model) -> Model:
-    """It would fail halfway, or write a folder that nothing can load."""
+    """Make `save_pretrained` raise: it would fail halfway, or write a folder that nothing can load."""
     if hasattr(model, "save_pretrained") and not hasattr(model, "peft_config"):
         vars(model)["save_pretrained"] = _refuse_to_save
     return model

@@ -1,1 +1,1 @@
-"""Text, the training loop, and checkpoints."""
+"""Training and distillation: settings, the training loop and checkpoints."""

@@ -1,4 +1,4 @@
-"""A run's state: its tensors as `turnout.parallel.save` writes them, and the rest as JSON in that file."""
+"""Training checkpoints: tensors as `turnout.parallel.save` writes them, and the rest as JSON metadata."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,7 +29,7 @@ from turnout.train.folder import STATE_KEY
 
 
 class RunState(Settings):
-    """All but the tensors."""
+    """Everything in a checkpoint except the tensors."""
 
     format: FormatNumber = 1
     version: str = __version__
@@ -74,20 +74,16 @@ class Checkpoint:
         if isinstance(config.model, DecoderConfig):
             return SavedDecoder(config=config.model, tokenizer=restore_tokenizer(state.tokenizer), **fields)
         if not (folder := Folder(self.path.parent).transformers).is_dir():
-            raise FileNotFoundError(
-                f"{self.path} needs the folder {folder.name} beside it, which holds its config"
-            )
+            raise FileNotFoundError(f"{self.path} needs the folder {folder.name} beside it, for its config")
         return open_transformers(str(folder), replace(loading, activations=None)).changed(**fields)
 
-    def _read(self, skeleton: nn.Module, device: torch.device, offload: Offload | None) -> None:
+    def _read(self, meta_model: nn.Module, device: torch.device, offload: Offload | None) -> None:
         if not offload:
-            load(self.path, materialized(skeleton, device))
+            load(self.path, materialized(meta_model, device))
         elif shard_folders(self.path):
-            raise ValueError(
-                f"{self.path} has its experts in pieces, from several ranks, so they cannot be offloaded"
-            )
+            raise ValueError(f"the experts in {self.path} are sharded over ranks and cannot be offloaded")
         else:
-            read_weights(self.path, skeleton, device, offload, prefix="model.")
+            read_weights(self.path, meta_model, device, offload, prefix="model.")
 
     def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         load(self.path, model, optimizer)

@@ -1,4 +1,4 @@
-"""A run's settings, and the TOML file that holds them."""
+"""The settings of a training run, and the TOML file that holds them."""
 
 import tomllib
 from collections.abc import Mapping
@@ -52,7 +52,7 @@ class TrainingConfig(Settings):
     final_eval_tokens: PositiveInt = 1 << 20
 
     def learning_rate_at(self, step: int) -> float:
-        """Steps count from 1. The rate rises, holds, and falls over the last `decay_share` of them."""
+        """Warm up, hold, then decay the rate over the last `decay_share` of the steps, counted from 1."""
         warmup = max(min(self.warmup_steps, self.steps // 2), 1)  # so that a short run reaches the peak too
         rise = step / warmup
         fall = (self.steps - step + 1) / max(min(self.decay_share * self.steps, self.steps - warmup + 1), 1)
@@ -60,18 +60,18 @@ class TrainingConfig(Settings):
 
 
 class BalanceConfig(Settings):
-    coefficient: NonNegativeFloat = 0.05
+    coefficient: NonNegativeFloat = 0.05  # of the load-balancing loss
     z_coefficient: NonNegativeFloat = 0.0
     scope: Scope = "global"
     convention: ConventionName = "turnout"
     importance_coefficient: NonNegativeFloat = 0.0
     load_coefficient: NonNegativeFloat = 0.0
-    bias_update: BiasUpdate = "auto"
+    bias_update: BiasUpdate = "auto"  # how aux-loss-free balancing moves the router's selection bias
     bias_rate: NonNegativeFloat | None = None
 
 
 class PretrainedSettings(Settings):
-    """Of a run that began from a transformers model, whose own config has the rest."""
+    """The [model] section of a run that began from a transformers model, whose config has the rest."""
 
     model_type: str
     moe_layers: NonNegativeInt
@@ -80,26 +80,26 @@ class PretrainedSettings(Settings):
     router: ClassVar[None] = None
 
 
-def _of_its_kind(given: Any) -> Any:
-    """A union would report the faults of both kinds."""
+def _validate_model(given: Any) -> Any:
+    """Validate [model] as the one class that applies. A union would report the errors of both."""
     if not isinstance(given, dict):
         return given if isinstance(given, PretrainedSettings) else DecoderConfig.model_validate(given)
     return (PretrainedSettings if "model_type" in given else DecoderConfig).model_validate(given)
 
 
 class RunConfig(Settings):
-    model: Annotated[DecoderConfig | PretrainedSettings, BeforeValidator(_of_its_kind)] = DecoderConfig()
+    model: Annotated[DecoderConfig | PretrainedSettings, BeforeValidator(_validate_model)] = DecoderConfig()
     training: TrainingConfig = TrainingConfig()
     balance: BalanceConfig = BalanceConfig()
 
     @model_validator(mode="before")
     @classmethod
-    def _add_the_bias_to_move(cls, given: Any) -> Any:
+    def _enable_selection_bias(cls, given: Any) -> Any:
         match given:
             case {"balance": {"bias_update": "sign" | "quantile"}}:
                 model = given.get("model", {})
-                is_ours = isinstance(model, dict) and "model_type" not in model
-                if is_ours and isinstance(options := model.get("router_options", {}), dict):
+                is_decoder = isinstance(model, dict) and "model_type" not in model
+                if is_decoder and isinstance(options := model.get("router_options", {}), dict):
                     return {**given, "model": model | {"router_options": {"selection_bias": True} | options}}
         return given
 
@@ -108,30 +108,19 @@ class RunConfig(Settings):
         if self.balance.load_coefficient and self.model.router != "noisy_top_k":
             raise ValueError('load_coefficient needs router = "noisy_top_k"')
         if self.training.product_format != "none" and isinstance(self.model, PretrainedSettings):
-            raise ValueError("product_format is for Turnout's own models, and this is one of transformers'")
+            raise ValueError("product_format is for Turnout's own models, and this is a transformers model")
         if self.training.product_format != "none" and not self.model.moe_layers:
-            raise ValueError("product_format rounds the experts' products, and this model is dense")
+            raise ValueError("product_format quantises the experts' matmuls, and this model is dense")
         return self
 
 
-# These leave the model and the order of the text as they are.
-_FREE_ON_RESUME = {
-    "steps",
-    "learning_rate",
-    "device",
-    "dtype",
-    "activation_checkpointing",
-    "product_format",
-    "exchange_format",
-    "save_every",
-    "eval_every",
-    "eval_tokens",
-    "final_eval_tokens",
-}
+# The settings that may change on --resume: they affect neither the model nor the order of the text.
+_FREE_ON_RESUME = {"steps", "learning_rate", "save_every", "eval_every", "eval_tokens", "final_eval_tokens"}
+_FREE_ON_RESUME |= {"device", "dtype", "activation_checkpointing", "product_format", "exchange_format"}
 
 
 def read_toml(path: Path) -> Overrides:
-    """The keys that the file sets, once they have been checked."""
+    """Read and validate a settings file, and return only the keys that it sets."""
     with reading(path):
         try:
             given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -147,7 +136,7 @@ def read_toml(path: Path) -> Overrides:
 
 
 def merged(*layers: Overrides) -> Overrides:
-    """Later ones win."""
+    """Merge settings section by section. Later ones win."""
     return {
         section: {key: value for layer in layers for key, value in layer.get(section, {}).items()}
         for section in RunConfig.model_fields
@@ -161,11 +150,10 @@ def new_config(overrides: Overrides) -> RunConfig:
 
 def resumed_config(saved: RunConfig, overrides: Overrides) -> RunConfig:
     settings = saved.model_dump()
-    config = new_config(merged(settings, overrides))  # it may add to what was given, as it did at first
+    config = new_config(merged(settings, overrides))  # validation may add settings, as on the first start
     for section, values in config.model_dump().items():
         for key in overrides.get(section, {}):
-            if values[key] != settings[section][key] and key not in _FREE_ON_RESUME:
-                raise ValueError(
-                    f"cannot resume with {key} = {values[key]!r}: the run has {settings[section][key]!r}"
-                )
+            new, old = values[key], settings[section][key]
+            if new != old and key not in _FREE_ON_RESUME:
+                raise ValueError(f"cannot resume with {key} = {new!r}: the run has {old!r}")
     return config

@@ -23,8 +23,8 @@ from turnout.train.distillation import Distillation, Lesson, Teacher, check_memo
 
 
 @dataclass(frozen=True)
-class Taught:
-    """Each step's divergence, and by domain the held-out loss "before", "after" and of the "teachers"."""
+class DistillationResult:
+    """Each step's KL divergence, and per domain the held-out loss "before", "after" and of the "teachers"."""
 
     divergences: list[float]
     losses: dict[str, dict[str, Any]]
@@ -41,55 +41,49 @@ def teach(
     stage: Stage,
     deferred_signals: Callable[[], AbstractContextManager[list[int]]],
     eval_tokens: int,
-) -> Taught:
-    """With no `weights`, each teacher has the domain of its own number. A stopped student is saved too."""
+) -> DistillationResult:
+    """Distil and save the student, even if interrupted. With no `weights`, teacher i teaches text i."""
     domains, models = find_domains(texts), [student, *teachers]
     if weights is None and len(domains) != len(teachers):
         raise ValueError(f"--by-domain needs one TEXT for each teacher: {len(domains)} for {len(teachers)}")
     if (settings.prompt_tokens or 0) >= settings.context:
-        raise ValueError(
-            f"--prompt-tokens must be below the context, {settings.context}, to leave some to sample"
-        )
+        raise ValueError(f"--prompt-tokens must be below the context, {settings.context}, for sampling")
     pieces = student.tokenizer.pieces()
-    for one in models:
-        one.check_causal()
-        one.check_context(settings.context)
-        if one is not student and one.tokenizer.pieces() != pieces:
-            raise ValueError(
-                f"{one.name} has another tokenizer than the student: their tokens must be the same"
-            )
-    # Every model knows this one's tokens, where one has added some to those that they share.
-    tokenizer = min((one.tokenizer for one in models), key=lambda own: own.vocabulary)
+    for saved in models:
+        saved.check_causal()
+        saved.check_context(settings.context)
+        if saved is not student and saved.tokenizer.pieces() != pieces:
+            raise ValueError(f"{saved.name} has another tokenizer than the student: their tokens must match")
+    # Some may have added tokens to the shared ones. Every model knows the smallest vocabulary.
+    tokenizer = min(models, key=lambda saved: saved.tokenizer.vocabulary).tokenizer
     settings = replace(settings, vocabulary=tokenizer.vocabulary)
     check_memory(student.meta_model(), student.loading.chosen_device, settings)
     parts, held_out = Corpus.build(domains, tokenizer, nearest_folder(out)).split()
     groups = [[part] for part in parts] if weights is None else [parts]
     windows = [TrainingWindows(group, settings.context, settings.seed, tokenizer.opening) for group in groups]
 
-    pupil, *masters = (student.load_for_changing(), *(one.load() for one in teachers))
-    for model in (pupil, *masters):
+    trained, *frozen = (student.load_for_changing(), *(saved.load() for saved in teachers))
+    for model in (trained, *frozen):
         language_model(model).drop_nothing()
-    staffs = (
-        [[Teacher(one)] for one in masters] if weights is None else [list(map(Teacher, masters, weights))]
-    )
+    teams = [[Teacher(model)] for model in frozen] if weights is None else [[*map(Teacher, frozen, weights)]]
     losses = partial(_losses, held_out, tokenizer, settings, eval_tokens)
     with stage("Measuring", len(models)) as advance:
-        before, *theirs = (losses(one, advance) for one in (pupil, *masters))
+        before, *of_teachers = (losses(model, advance) for model in (trained, *frozen))
     divergences = []
     with deferred_signals() as signals:  # until now there was nothing to save
         with stage("Distilling", settings.steps) as advance:
-            for divergence in distill(pupil, list(map(Lesson, windows, staffs)), settings):
+            for divergence in distill(trained, list(map(Lesson, windows, teams)), settings):
                 divergences.append(divergence)
                 advance(1)
                 if signals:
                     break
         with new_folder(out) as draft, stage("Saving and measuring", 1) as advance:
-            after = losses(save_checked(draft, student, pupil, windows[0].batch(0, 1)[:, :-1]), advance)
+            after = losses(save_checked(draft, student, trained, windows[0].batch(0, 1)[:, :-1]), advance)
     by_domain = {
-        name: {"before": before[name], "after": after[name], "teachers": [own[name] for own in theirs]}
+        name: {"before": before[name], "after": after[name], "teachers": [loss[name] for loss in of_teachers]}
         for name in before
     }
-    return Taught(divergences, by_domain, signals)
+    return DistillationResult(divergences, by_domain, signals)
 
 
 def _losses(
@@ -100,7 +94,7 @@ def _losses(
     model: nn.Module,
     advance: Advance,
 ) -> dict[str, float]:
-    """Each domain alone, so that a small one is not left out."""
+    """Measure the held-out loss of each domain separately, so that a small one is not left out."""
     sizes: dict[str, Any] = {
         "context": settings.context,
         "opening": tokenizer.opening,

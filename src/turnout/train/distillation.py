@@ -1,4 +1,4 @@
-"""Teaching a student the next-token distributions of one or several teachers."""
+"""The distillation loop: train a student on the next-token distributions of one or more teachers."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,27 +26,22 @@ from turnout.train.config import TrainingConfig
 
 Divergence = Literal["reverse", "forward"]
 _BETAS, _CLIP_NORM = (0.8, 0.95), 1.0
-_LARGEST_SHARE = 0.01  # of its size, by which a gain or an embedding moves in a step
+_MAX_RELATIVE_STEP = 0.01  # the most that a norm's gain or an embedding moves in a step, relative to its RMS
 
 
 @dataclass(frozen=True)
 class Distillation:
-    """
-    Attributes:
-        context: the tokens of a sequence.
-        prompt_tokens: those from the text, or None for all. The student samples the others.
-        vocabulary: the logits that count, where the models' heads are padded to different widths.
-    """
+    """The settings of a distillation."""
 
     steps: int
     batch_size: int
-    context: int
+    context: int  # tokens in a sequence
     learning_rate: float
-    prompt_tokens: int | None = None
+    prompt_tokens: int | None = None  # tokens taken from the text (None: all); the student samples the rest
     divergence: Divergence = "reverse"
     freeze_experts: bool = False
-    coefficient: float = 0.0
-    vocabulary: int | None = None
+    coefficient: float = 0.0  # of the load-balancing loss
+    vocabulary: int | None = None  # the logits that count, if the output heads are padded differently
     seed: int = 0
 
 
@@ -56,7 +51,7 @@ class Teacher(NamedTuple):
 
 
 class Lesson(NamedTuple):
-    """Some text, and those who teach on it."""
+    """Training text, and the teachers that the student imitates on it."""
 
     windows: TrainingWindows
     teachers: Sequence[Teacher]
@@ -72,32 +67,26 @@ def divergence_from(
 
     The first is least at the teachers' normalised geometric mean, and the second at their arithmetic mean.
     """
-    own, total = student.float().log_softmax(-1), student.new_zeros((), dtype=torch.float32)
+    student_logp, total = student.float().log_softmax(-1), student.new_zeros((), dtype=torch.float32)
     for logits, weight in zip(teachers, weights, strict=True):
-        theirs = logits.detach().to(own).log_softmax(-1)
-        pair = (theirs, own) if divergence == "reverse" else (own, theirs)
+        teacher_logp = logits.detach().to(student_logp).log_softmax(-1)
+        pair = (teacher_logp, student_logp) if divergence == "reverse" else (student_logp, teacher_logp)
         total = total + weight * F.kl_div(*pair, reduction="sum", log_target=True)
-    return total / (sum(weights) * own.shape[:-1].numel())
+    return total / (sum(weights) * student_logp.shape[:-1].numel())
 
 
 def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillation) -> Iterator[float]:
-    """It yields each step's loss. The student gets new tensors, so a teacher may share its old ones."""
-    schedule = TrainingConfig(
-        steps=settings.steps, learning_rate=settings.learning_rate, warmup_steps=settings.steps // 10
-    )
+    """Train the student and yield each step's loss. It gets new tensors, so a teacher may share the old."""
+    steps, rate = settings.steps, settings.learning_rate
+    schedule = TrainingConfig(steps=steps, learning_rate=rate, warmup_steps=steps // 10)
     generator, rows = torch.Generator().manual_seed(settings.seed), -(-settings.batch_size // len(lessons))
     with _trainable(student, settings) as parameters:
-        optimizer = torch.optim.AdamW(
-            list(_groups(student, parameters, settings.learning_rate)),
-            betas=_BETAS,
-            weight_decay=0,
-            fused=True,
-        )
-        balances = settings.coefficient and has_moe_layers(student)
-        balancer = (
-            Balancer(student, coefficient=settings.coefficient, bias_update="none") if balances else None
-        )
-        for step in range(1, settings.steps + 1):
+        groups = list(_parameter_groups(student, parameters, rate))
+        optimizer = torch.optim.AdamW(groups, betas=_BETAS, weight_decay=0, fused=True)
+        balancer = None
+        if settings.coefficient and has_moe_layers(student):
+            balancer = Balancer(student, coefficient=settings.coefficient, bias_update="none")
+        for step in range(1, steps + 1):
             loss = 0.0
             for lesson in lessons:
                 tokens = lesson.windows.batch((step - 1) * rows, rows)[:, :-1].to(device_of(student))
@@ -109,7 +98,7 @@ def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillatio
             if not math.isfinite(loss + float(nn.utils.clip_grad_norm_(parameters, _CLIP_NORM))):
                 raise FloatingPointError(f"distillation diverged at step {step}: try a lower --learning-rate")
             for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * schedule.learning_rate_at(step) / settings.learning_rate
+                group["lr"] = group["peak"] * schedule.learning_rate_at(step) / rate
             optimizer.step()
             optimizer.zero_grad()
             if balancer:
@@ -117,14 +106,14 @@ def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillatio
             yield loss
 
 
-def _groups(student: nn.Module, parameters: list[Tensor], rate: float) -> Iterator[dict[str, Any]]:
-    """A step moves a matrix's output by its rate times its inputs. A gain or an embedding has only one."""
+def _parameter_groups(student: nn.Module, parameters: list[Tensor], rate: float) -> Iterator[dict[str, Any]]:
+    """Raise the rate of gains and embeddings: a step moves an output by rate × fan-in, which is 1 here."""
     embedding = language_model(student).embedding.weight
-    share = min(rate * embedding.shape[1], _LARGEST_SHARE)
-    for one in parameters:
-        has_one_input = one.dim() == 1 or one is embedding
-        own = share * float(one.detach().square().mean().sqrt()) if has_one_input else 0
-        yield {"params": [one], "peak": max(rate, own)}
+    relative_step = min(rate * embedding.shape[1], _MAX_RELATIVE_STEP)
+    for parameter in parameters:
+        has_one_input = parameter.dim() == 1 or parameter is embedding
+        scaled_rate = relative_step * float(parameter.detach().square().mean().sqrt()) if has_one_input else 0
+        yield {"params": [parameter], "peak": max(rate, scaled_rate)}
 
 
 def _backward(
@@ -135,15 +124,14 @@ def _backward(
     settings: Distillation,
     share: float,
 ) -> float:
-    """The student stays in evaluation mode: the policy that it trains is the one that samples."""
+    """Backpropagate one batch. The student stays in evaluation mode, to train the policy that samples."""
     counted = (slice(None), slice((settings.prompt_tokens or 1) - 1, None), slice(settings.vocabulary))
     with torch.no_grad():
-        targets = [logits_of(one.model, tokens.to(device_of(one.model)))[0][counted] for one in teachers]
+        targets = [logits_of(model, tokens.to(device_of(model)))[0][counted] for model, _ in teachers]
     with watch(student) if balancer else nullcontext() as seen:
         logits, *_ = logits_of(student, tokens, with_mtp=bool(balancer))
-    loss = share * divergence_from(
-        logits[counted], targets, [one.weight for one in teachers], settings.divergence
-    )
+    weights = [teacher.weight for teacher in teachers]
+    loss = share * divergence_from(logits[counted], targets, weights, settings.divergence)
     (loss + (share * balancer.loss(seen) if balancer and seen else 0)).backward()
     return float(loss.detach())
 
@@ -155,40 +143,37 @@ def usual_learning_rate(student: SavedModel, given: float | None) -> float:
 
 
 def check_memory(student: nn.Module, device: torch.device, settings: Distillation) -> None:
-    """A lower bound: weights, gradients and two moments in float32."""
+    """Raise if the float32 weights, gradients and two AdamW moments alone cannot fit."""
     frozen = _frozen(student, settings.freeze_experts)
-    count = sum(one.numel() for one in student.parameters() if one not in frozen)
+    count = sum(parameter.numel() for parameter in student.parameters() if parameter not in frozen)
     check_fits(16 * count, device, f"training {count:,} parameters")
 
 
 def _frozen(student: nn.Module, with_experts: bool) -> set[Tensor]:
-    quantized = (one for one in student.parameters() if isinstance(one, QuantizedTensor))
-    return {*quantized, *(_of_experts(student) if with_experts else ())}
+    quantized = (parameter for parameter in student.parameters() if isinstance(parameter, QuantizedTensor))
+    return {*quantized, *(_expert_parameters(student) if with_experts else ())}
 
 
-def _of_experts(student: nn.Module) -> set[Tensor]:
+def _expert_parameters(student: nn.Module) -> set[Tensor]:
     layers = expert_layers(student) if has_moe_layers(student) else []
-    return {one for layer in layers for one in layer.bank.module.parameters()}
+    return {parameter for layer in layers for parameter in layer.bank.module.parameters()}
 
 
 @contextmanager
 def _trainable(student: nn.Module, settings: Distillation) -> Iterator[list[Tensor]]:
-    """Copies in float32, which are rounded back at the end."""
+    """Swap in float32 copies of the parameters, yield the trainable ones, and cast them back at the end."""
     frozen, parameters = _frozen(student, settings.freeze_experts), list[Tensor]()
-    # transformers' experts cast their input, so frozen ones need no wide copy.
-    left = (
-        _of_experts(student)
-        if settings.freeze_experts and not language_model(student).has_turnout_layers
-        else set()
-    )
-    originals = [(names, one) for names, one in saved_tensors(student) if isinstance(one, nn.Parameter)]
-    for names, one in originals:
-        put(student, names, one.detach() if one in left else one.detach().to(torch.float32, copy=True))
-        if (own := student.get_parameter(names[0])).requires_grad_(one not in frozen).requires_grad:
-            parameters.append(own)
+    # transformers' experts cast their input, so frozen ones need no float32 copy.
+    skips_experts = settings.freeze_experts and not language_model(student).has_turnout_layers
+    uncopied = _expert_parameters(student) if skips_experts else set()
+    originals = [(names, old) for names, old in saved_tensors(student) if isinstance(old, nn.Parameter)]
+    for names, old in originals:
+        put(student, names, old.detach() if old in uncopied else old.detach().to(torch.float32, copy=True))
+        parameter = student.get_parameter(names[0]).requires_grad_(old not in frozen)
+        if parameter.requires_grad:
+            parameters.append(parameter)
     yield parameters
     student.requires_grad_(False)
-    for names, one in originals:
-        put(
-            student, names, (one if one in frozen else student.get_parameter(names[0])).detach().to(one.dtype)
-        )
+    for names, old in originals:
+        final = old if old in frozen else student.get_parameter(names[0])
+        put(student, names, final.detach().to(old.dtype))

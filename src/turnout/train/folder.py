@@ -1,4 +1,4 @@
-"""The folder of a run, and the care that nothing in it is lost."""
+"""The output folder of a training run. It never overwrites files that are not a run's."""
 
 import json
 import os
@@ -15,7 +15,7 @@ STATE_KEY = "turnout"  # in the checkpoint's metadata
 
 class RunFolder(Folder):
     def check_free(self, *, overwrite: bool) -> None:
-        """Only a run is ever replaced. Where there is none, files of these names are someone else's."""
+        """Raise unless a new run may write here. Only an earlier run's files are ever overwritten."""
         settings = self._saved_settings()
         if settings is None:
             if found := [file for file in (*self.run_files, self.transformers) if file.exists()]:
@@ -31,7 +31,7 @@ class RunFolder(Folder):
             raise FileExistsError(f"{self.transformers} may not be the run's: move it, or pass another --out")
 
     def _saved_settings(self) -> dict[str, Any] | None:
-        """None if this is no run. They are empty for one whose checkpoint is damaged."""
+        """Read the saved run's settings: None if there is no run, and empty if its checkpoint is damaged."""
         if not self.checkpoint.exists():
             return None
         try:
@@ -42,7 +42,7 @@ class RunFolder(Folder):
             return {} if self.metrics.exists() else None
 
     def clear(self) -> None:
-        """It must have passed `check_free`."""
+        """Delete the earlier run's files. Call `check_free` first."""
         for events in self.tensorboard.glob("events.out.tfevents.*") if self.checkpoint.exists() else ():
             events.unlink()
         if self.transformers.exists():
@@ -53,7 +53,7 @@ class RunFolder(Folder):
             file.unlink(missing_ok=True)
 
     def clear_if_unsaved(self) -> None:
-        """Without a checkpoint, what a run has written would pass for someone else's."""
+        """Delete the model config if no checkpoint was saved: it would be taken for someone else's."""
         if not self.checkpoint.exists():
             shutil.rmtree(self.transformers, ignore_errors=True)
 
@@ -70,7 +70,7 @@ class RunFolder(Folder):
             is_later = self.record.exists() and (Record.load(self.record).step or 0) > step
             rows = self._rows_up_to(step)
         except ValueError as error:
-            raise ValueError(f"{error}. The checkpoint is whole: delete that file to resume") from error
+            raise ValueError(f"{error}. The checkpoint is intact: delete that file to resume") from error
         if is_later:
             self.record.unlink()
         with self.metrics.open("a+b") as file:
@@ -83,7 +83,7 @@ class RunFolder(Folder):
                 file.write(b"\n")
 
     def _rows_up_to(self, step: int) -> int:
-        """Lines after that step's are not read: a power cut may have left anything there."""
+        """Count the rows up to `step`. Later lines are not read: a power cut may have left anything there."""
         rows = 0
         for row in read_metrics(self.metrics) if step and self.metrics.exists() else ():
             rows += row.step <= step

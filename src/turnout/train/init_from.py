@@ -11,15 +11,13 @@ from turnout.saved.models import Loading, SavedModel
 from turnout.surgery.changes import Changes
 from turnout.train.config import Overrides, RunConfig, merged
 
-_FREE_SETTINGS = {"context", "capacity_factor"}
-
 
 def settings_from(origin: SavedModel, given: Overrides) -> Overrides:
     """Combine a saved model's settings with the user's, which must not change its shape or tokenizer."""
     origin.check_causal()
     origin.check_unquantized()
     settings, wanted = origin.run_settings(), given.get("model", {})
-    free = _FREE_SETTINGS & settings["model"].keys()
+    free = {"context", "capacity_factor"} & settings["model"].keys()
     fixed = [key for key, value in wanted.items() if key not in free and value != settings["model"].get(key)]
     if fixed := fixed or [key for key in given.get("training", {}) if key == "tokenizer"]:
         raise ValueError(f"--init-from takes {fixed[0]} from {origin.name}: leave that setting out")
@@ -27,11 +25,10 @@ def settings_from(origin: SavedModel, given: Overrides) -> Overrides:
 
 
 def model_to_train(config: RunConfig, origin: SavedModel | None, trust_remote_code: bool) -> SavedModel:
-    """Describe a run's model. A decoder is built from the run's config, which may add a selection bias."""
+    """Describe a run's model. A decoder follows the run's config, which may add aux-loss-free balancing."""
     if isinstance(config.model, DecoderConfig):
-        tokenizer = (
-            origin.tokenizer if origin else tokenizer_named(config.training.tokenizer, trust_remote_code)
-        )
+        name = config.training.tokenizer
+        tokenizer = origin.tokenizer if origin else tokenizer_named(name, trust_remote_code)
         changes = origin.changes if origin else Changes()
         return SavedDecoder(
             name="the run", loading=Loading("cpu"), config=config.model, tokenizer=tokenizer, changes=changes
@@ -42,11 +39,11 @@ def model_to_train(config: RunConfig, origin: SavedModel | None, trust_remote_co
     return origin
 
 
-def fill(skeleton: nn.Module, origin: SavedModel, device: torch.device) -> None:
-    """A selection bias that the run has added starts at zero."""
+def fill(meta_model: nn.Module, origin: SavedModel, device: torch.device) -> None:
+    """Copy a saved model's weights in. A selection bias that the run has added starts at zero."""
     state = origin.load_for_changing().state_dict()
-    for names, form in saved_tensors(skeleton):
+    for names, placeholder in saved_tensors(meta_model):
         is_new = names[0].endswith(".selection_bias") and names[0] not in state
-        value = torch.zeros(form.shape) if is_new else state[names[0]]
-        put(skeleton, names, value.to(device, form.dtype, copy=True))
-    skeleton.to(device)
+        value = torch.zeros(placeholder.shape) if is_new else state[names[0]]
+        put(meta_model, names, value.to(device, placeholder.dtype, copy=True))
+    meta_model.to(device)

@@ -22,7 +22,7 @@ from turnout.train.config import PretrainedSettings, RunConfig
 
 @dataclass(frozen=True)
 class Spread:
-    """How to spread the experts. It is no part of a run's settings, so that a run resumes on any layout."""
+    """The expert-parallel layout. It is not among a run's settings, so that a run resumes on any layout."""
 
     ranks: int = 1
     placed_by: Record | None = None
@@ -33,12 +33,10 @@ class Spread:
             if self.placed_by is not None:
                 raise ValueError("--placement needs --expert-parallel of 2 or more")
             if config.training.exchange_format != "none":
-                warnings.warn("without --expert-parallel no token travels, so none is rounded", stacklevel=2)
+                warnings.warn("exchange_format has no effect without --expert-parallel", stacklevel=2)
             return
         if isinstance(config.model, PretrainedSettings):
-            raise ValueError(
-                "--expert-parallel is for Turnout's own models, and this is one of transformers'"
-            )
+            raise ValueError("--expert-parallel is for Turnout's own models, not for transformers models")
         if not config.model.moe_layers:
             raise ValueError("--expert-parallel needs MoE layers, and this model is dense")
         check_divides(config.model.num_experts, self.ranks)
@@ -77,9 +75,7 @@ def joined(config: RunConfig, spread: Spread) -> Iterator[Job]:
         return
     if device.type != "cpu":
         if device.index is not None:
-            raise ValueError(
-                f"each rank takes a device of its own: pass --device {device.type}, with no number"
-            )
+            raise ValueError(f"each rank picks its own device: pass --device {device.type} with no index")
         device = resolve_device(f"{device.type}:{os.environ.get('LOCAL_RANK', '0')}")
         torch.accelerator.set_device_index(device)
     dist.init_process_group(dist.get_default_backend_for_device(device))
@@ -88,7 +84,7 @@ def joined(config: RunConfig, spread: Spread) -> Iterator[Job]:
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=names) if spread.ranks > 1 else None
         yield Job(Ranks(), device, spread, mesh)
     except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # gloo's have no class
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # gloo has no error class
             raise
         raise ConnectionError(
             f"rank {dist.get_rank()} lost contact with another: once the cause is fixed, --resume continues "

@@ -9,12 +9,12 @@ from turnout._validation import reading
 
 
 class StepMetrics(BaseModel):
-    """Losses are in nats per token. `loss` is the task's alone. Lists have one entry per MoE layer."""
+    """One step's metrics. Losses are in nats per token, and lists have one entry per MoE layer."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     step: int
-    loss: float
+    loss: float  # next-token cross-entropy, without auxiliary losses
     mtp_loss: float | None = None
     val_loss: float | None = None
     seconds: float
@@ -24,7 +24,7 @@ class StepMetrics(BaseModel):
     weighted_loss: float
     z_loss: float
     dropped_share: float = 0.0
-    scores: list[float]
+    scores: list[float]  # load-balancing losses
     max_loads: list[float]
     straggler_factors: list[float] | None = None
 
@@ -33,7 +33,7 @@ class StepMetrics(BaseModel):
 
 
 def read_metrics(path: Path) -> Iterator[StepMetrics]:
-    """A last line that a running or killed trainer has only begun is left out."""
+    """Read the rows, skipping a last line that a running or killed trainer has not finished."""
     with reading(path), path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, start=1):
             if line.isspace() or not line.endswith(("\n", "}")):

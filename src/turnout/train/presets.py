@@ -1,4 +1,4 @@
-"""Named sets of settings: the forms of known models, at the size of a laptop."""
+"""Presets: the architectures of well-known models, scaled down to train on a laptop."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from turnout.model.config import DecoderConfig
 from turnout.train.config import Overrides, merged, new_config
 
 _SIZES = ("depth", "d_model", "d_head", "heads", "context")
-_BY_BIAS = {"coefficient": 0.0001, "scope": "sequence", "bias_update": "sign"}  # as in DeepSeek-V3
+_AUX_LOSS_FREE = {"coefficient": 0.0001, "scope": "sequence", "bias_update": "sign"}  # as in DeepSeek-V3
 
 
 def _dense(size: DecoderConfig) -> Overrides:
@@ -20,7 +20,7 @@ def _switch(size: DecoderConfig) -> Overrides:
 
 
 def _mixtral(size: DecoderConfig) -> Overrides:
-    """Its published coefficient, in the convention that transformers reads it in."""
+    """Use Mixtral's published load-balancing coefficient, in transformers' convention."""
     return {"balance": {"convention": "transformers", "coefficient": 0.02}}
 
 
@@ -39,7 +39,7 @@ def _deepseek_v3(size: DecoderConfig) -> Overrides:
             "shared_experts": 1,
             "dense_layers": min(1, size.depth - 1),
         },
-        "balance": _BY_BIAS,
+        "balance": _AUX_LOSS_FREE,
     }
 
 
@@ -71,7 +71,7 @@ def _motif_3(size: DecoderConfig) -> Overrides:
 
 
 def _hybrid(size: DecoderConfig) -> Overrides:
-    """After Nemotron: attention in every fourth layer, and LatentMoE with squared ReLU."""
+    """Follow Nemotron: Mamba-2 with attention in every fourth layer, and LatentMoE with squared ReLU."""
     return {
         "model": {
             "mixers": ["mamba2"] * min(3, size.depth - 1) + ["attention"],
@@ -81,7 +81,7 @@ def _hybrid(size: DecoderConfig) -> Overrides:
             "activation": "relu2",
             "shared_experts": 1,
         },
-        "balance": _BY_BIAS,
+        "balance": _AUX_LOSS_FREE,
     }
 
 
@@ -109,10 +109,10 @@ def with_presets(
     balancer: str | None = None,
     saved: Overrides | None = None,
 ) -> Overrides:
-    """What is `given` wins over the preset. Its widths follow the size that is given, or else `saved`."""
-    for kind, name, known in (("preset", preset, PRESETS), ("balancer", balancer, BALANCERS)):
+    """Add a preset and a balancer to `given`, which beats the preset. Sizes follow `given`, else `saved`."""
+    for option, name, known in (("preset", preset, PRESETS), ("balancer", balancer, BALANCERS)):
         if name is not None and name not in known:
-            raise ValueError(f"unknown {kind} {name!r}: choose from {', '.join(known)}")
+            raise ValueError(f"unknown {option} {name!r}: choose from {', '.join(known)}")
     base: dict[str, dict[str, Any]] = {"model": {}}
     if preset is not None:
         model = merged(saved or {}, given)["model"]

@@ -31,7 +31,7 @@ from turnout.train.trainer import Trainer
 
 
 class Run:
-    """Every rank has one. All write the checkpoint, and only the first the other files."""
+    """One rank's part in a training run. All write the checkpoint, and only the first the other files."""
 
     def __init__(self, folder: RunFolder, state: RunState, trainer: Trainer, job: Job) -> None:
         self.folder, self.state, self.trainer, self.job = folder, state, trainer, job
@@ -124,7 +124,7 @@ def new_run(
     origin: SavedModel | None = None,
     trust_remote_code: bool = False,
 ) -> Iterator[Run]:
-    """Nothing is written or removed until the settings and the text have proved usable."""
+    """Start a run. Nothing is written or removed until the settings and the text have proved usable."""
     config = new_config(settings_from(origin, overrides) if origin else overrides)
     with joined(config, spread) as job, ExitStack() as stack:
         with job.ranks.together():
@@ -171,7 +171,7 @@ def resumed_run(
     *,
     trust_remote_code: bool = False,
 ) -> Iterator[Run]:
-    """Settings and text that are not given again are the run's own."""
+    """Resume a run from its checkpoint. Settings and text that are not given again stay as they were."""
     planned = resumed_config(Checkpoint.open(folder.path).state.config, overrides)
     with joined(planned, spread) as job, ExitStack() as stack:
         with job.ranks.together():
@@ -183,12 +183,9 @@ def resumed_run(
             config = resumed_config(state.config, overrides)
             steps = config.training.steps
             if steps != state.config.training.steps and steps <= state.step:
-                raise ValueError(
-                    f"the run has taken {state.step} steps already: --steps must be more than that"
-                )
-            source = checkpoint.saved_model(
-                str(folder.path), Loading("cpu", trust_remote_code=trust_remote_code)
-            )
+                raise ValueError(f"the run has taken {state.step} steps already: --steps must be higher")
+            loading = Loading("cpu", trust_remote_code=trust_remote_code)
+            source = checkpoint.saved_model(str(folder.path), loading)
             texts = texts or _saved_texts(state)
             corpus = _read_corpus(texts, source.tokenizer, folder)
             if corpus.fingerprint != state.text_fingerprint:
@@ -206,8 +203,8 @@ def resumed_run(
 
 def _meta_model(source: SavedModel, job: Job) -> nn.Module:
     source.changes.apply(model := source.build(torch.float32))
-    is_foreign = not language_model(model).has_turnout_layers
-    return use_kernels(model) if is_foreign and (source.changes or job.device.type == "cpu") else model
+    is_transformers = not language_model(model).has_turnout_layers
+    return use_kernels(model) if is_transformers and (source.changes or job.device.type == "cpu") else model
 
 
 def _uris(texts: Sequence[Path]) -> list[str]:
@@ -226,7 +223,7 @@ def _read_corpus(texts: Sequence[Path], tokenizer: Tokenizer, folder: RunFolder)
 
 
 def _check_memory(config: RunConfig, source: SavedModel, job: Job) -> None:
-    """A lower bound in float32: weights, gradients and two moments, or one micro-batch's activations."""
+    """Raise if float32 weights, gradients and AdamW moments, or a micro-batch's activations, cannot fit."""
     model, device, vocabulary = config.model, job.device, source.tokenizer.vocabulary
     if isinstance(model, PretrainedSettings):
         check_fits(16 * (count := parameters(source.structure)), device, f"training {count:,} parameters")

@@ -18,14 +18,14 @@ def writer_class() -> Any:
 
 @contextmanager
 def logging_to(folder: Path, *, first_step: int) -> Iterator[Callable[[StepMetrics], None]]:
-    """TensorBoard hides what a killed run logged from `first_step` on."""
+    """Yield a function that logs a step. What a killed run logged from `first_step` on is hidden."""
     with writer_class()(str(folder), purge_step=first_step, flush_secs=5) as writer:
 
         def log(row: StepMetrics) -> None:
             for key, value in row.model_dump(exclude={"step", "seconds"}, exclude_none=True).items():
                 if isinstance(value, list):
-                    for layer, own in enumerate(value):
-                        writer.add_scalar(f"{key}/{layer}", own, row.step)
+                    for layer, layer_value in enumerate(value):
+                        writer.add_scalar(f"{key}/{layer}", layer_value, row.step)
                 else:
                     writer.add_scalar(key, value, row.step)
 

@@ -36,7 +36,7 @@ from turnout.train.config import RunConfig
 @dataclass(frozen=True)
 class StepResult:
     loss: float
-    mtp_loss: float | None  # the mean over the modules
+    mtp_loss: float | None  # the mean over the MTP modules
     grad_norm: float  # before clipping
     record: Record
 
@@ -61,7 +61,7 @@ class Trainer:
         self._replica = DistributedDataParallel(model, init_sync=False) if self.ranks.size > 1 else model
 
     def close(self) -> None:
-        """Call it before the process group ends.
+        """Release the DDP wrapper. Call it before the process group is destroyed.
 
         If DDP is the last to hold gloo's group, it waits for threads that are waiting for the interpreter.
         """
@@ -72,17 +72,16 @@ class Trainer:
         return self.config.training.accumulate * self.config.training.batch_size * self.config.model.context
 
     def backend(self) -> str | None:
-        """Which of Turnout's runs the experts, if one does."""
+        """Name the Turnout back end that runs the experts, or return None if none does."""
         model, training = self.config.model, self.config.training
-        if not model.moe_layers or not (
-            language_model(self.model).has_turnout_layers or self.device.type == "cpu"
-        ):
+        uses_backend = language_model(self.model).has_turnout_layers or self.device.type == "cpu"
+        if not (model.moe_layers and uses_backend):
             return None
-        one = torch.empty((), device=self.device, dtype=getattr(torch, training.dtype))
+        scalar = torch.empty((), device=self.device, dtype=getattr(torch, training.dtype))
         tokens = training.batch_size * model.context
         layer = expert_layers(self.model)[0]
-        x, w_out = one.expand(tokens, layer.bank.w_out.shape[1]), one.expand(layer.bank.w_out.shape)
-        return choose_backend(x, one.long().expand(tokens, layer.top_k), w_out).backend
+        x, w_out = scalar.expand(tokens, layer.bank.w_out.shape[1]), scalar.expand(layer.bank.w_out.shape)
+        return choose_backend(x, scalar.long().expand(tokens, layer.top_k), w_out).backend
 
     def step(self, step: int) -> StepResult:
         """Take step number `step`, counted from 1. If its loss is not finite, raise and change nothing."""
@@ -91,12 +90,12 @@ class Trainer:
         windows = self.windows.batch((step - 1) * size, size).to(self.device)
         self.model.train()
         self.optimizer.zero_grad()
-        # Of the whole step, so that the ranks and the micro-batches add up to one mean.
+        # Count the targets of the whole step, so that the ranks and the micro-batches add up to one mean.
         counts = (self._targets(windows) != NO_TARGET).sum((1, 2)).clamp(min=1)
         divisors, losses = counts / (training.accumulate * self.ranks.size), []
-        with self._noise_of(step):
+        with self._seeded(step):
             for number, part in enumerate(windows.chunk(training.accumulate), start=1):
-                with self._averaging(number == training.accumulate):
+                with self._gradient_sync(number == training.accumulate):
                     losses.append(self._backward(self.ranks.share(part), divisors))
         loss, *mtp_losses = (self.ranks.sum(torch.stack(losses).mean(0)) / self.ranks.size).tolist()
         grad_norm = float(clip_grad_norm_(self.model.parameters(), training.clip_norm))
@@ -109,7 +108,7 @@ class Trainer:
         return StepResult(loss, fmean(mtp_losses) if mtp_losses else None, grad_norm, record)
 
     def validate(self, max_tokens: int) -> Evaluation:
-        """Raises if the loss is not finite. The record pools all its tokens, so its scope is global."""
+        """Evaluate on held-out text, and raise unless the loss is finite. The record has global scope."""
         with self._autocast():
             result = evaluate(
                 self.model,
@@ -124,8 +123,8 @@ class Trainer:
         return Evaluation(result.domains, result.record.model_copy(update=weights))
 
     @contextmanager
-    def _noise_of(self, step: int) -> Iterator[None]:
-        """The routers' noise follows from the seed and the step, so that a resumed run repeats it."""
+    def _seeded(self, step: int) -> Iterator[None]:
+        """Seed the routers' noise from the run's seed and the step, so that a resumed run repeats it."""
         seeds = np.random.SeedSequence([self.config.training.seed, step]).generate_state(self.ranks.size)
         seed = int(seeds[self.ranks.rank])
         is_cpu = self.device.type == "cpu"
@@ -133,37 +132,35 @@ class Trainer:
             (torch.default_generator.manual_seed if is_cpu else torch.manual_seed)(seed)
             yield
 
-    def _averaging(self, now: bool) -> AbstractContextManager[None]:
-        replica = self._replica
-        return (
-            replica.no_sync() if isinstance(replica, DistributedDataParallel) and not now else nullcontext()
-        )
+    def _gradient_sync(self, enabled: bool) -> AbstractContextManager[None]:
+        if isinstance(self._replica, DistributedDataParallel) and not enabled:
+            return self._replica.no_sync()
+        return nullcontext()
 
     def _backward(self, windows: Tensor, divisors: Tensor) -> Tensor:
         """Add these windows' share of the gradient. The ranks' results average to the task losses."""
         training = self.config.training
         weight = len(windows) * self.ranks.size / training.batch_size  # 1, if the ranks divide the batch
         if self.balancer is None:
-            losses, penalty = self._nats(windows) / divisors, torch.zeros(())
+            losses, penalty = self._summed_losses(windows) / divisors, torch.zeros(())
         else:
             with watch(self.model) as seen:
-                losses = self._nats(windows) / divisors
-            # At global scope the loss has weighted this rank against the others already.
+                losses = self._summed_losses(windows) / divisors
+            # At global scope the load-balancing loss has weighted this rank against the others already.
             penalty = self.balancer.loss(seen) * (1 if self.balancer.scope == "global" else weight)
         mtp_loss = losses[1:].sum() / max(len(losses) - 1, 1)
         ((losses[0] + training.mtp_weight * mtp_loss + penalty) / training.accumulate).backward()
         return losses.detach()
 
-    def _nats(self, windows: Tensor) -> Tensor:
-        """Summed over the tokens: the model's own, and then each MTP module's."""
+    def _summed_losses(self, windows: Tensor) -> Tensor:
+        """Sum the cross-entropy over the tokens, for the main head and then for each MTP module."""
         with self._autocast():
             all_logits = logits_of(self._replica, windows[:, :-1], with_mtp=True)
-        return torch.stack(
-            [
-                F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
-                for logits, targets in zip(all_logits, self._targets(windows), strict=True)
-            ]
-        )
+        losses = [
+            F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+            for logits, targets in zip(all_logits, self._targets(windows), strict=True)
+        ]
+        return torch.stack(losses)
 
     def _targets(self, windows: Tensor) -> Tensor:
         tokens, targets, modules = windows[:, :-1], windows[:, 1:], self.config.model.mtp_modules
@@ -171,23 +168,21 @@ class Trainer:
         return torch.cat([targets[None], ahead])
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(
-            self.device.type, torch.bfloat16, enabled=self.config.training.dtype == "bfloat16"
-        )
+        enabled = self.config.training.dtype == "bfloat16"
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
 
 
 def _parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Only matrices decay. A fused optimiser cannot mix sharded parameters with plain ones."""
+    """Group parameters by weight decay (matrices only) and by sharding, which fused AdamW cannot mix."""
     sharded, groups = set(expert_parameters(model)), defaultdict(list)
     for name, parameter in model.named_parameters():
         decays = parameter.dim() > 1 and ".polynorm." not in name
         groups[decays, parameter in sharded].append(parameter)
-    return [{"params": own, "weight_decay": weight_decay * decays} for (decays, _), own in groups.items()]
+    return [{"params": group, "weight_decay": weight_decay * decays} for (decays, _), group in groups.items()]
 
 
 def _check_finite(**values: float) -> None:
     for name, value in values.items():
         if not math.isfinite(value):
-            raise FloatingPointError(
-                f"the {name.replace('_', ' ')} is {'NaN' if math.isnan(value) else value}"
-            )
+            shown = "NaN" if math.isnan(value) else value
+            raise FloatingPointError(f"the {name.replace('_', ' ')} is {shown}")

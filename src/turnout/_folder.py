@@ -9,62 +9,32 @@ from turnout._files import exclusively, remove_drafts, shard_folders
 
 
 @dataclass(frozen=True)
+class _File:
+    """A descriptor that gives the path of `name` within a `Folder`."""
+
+    name: str
+
+    def __get__(self, folder: "Folder", owner: object = None) -> Path:
+        return folder.path / self.name
+
+
+@dataclass(frozen=True)
 class Folder:
     path: Path
 
-    @property
-    def checkpoint(self) -> Path:
-        return self.path / "checkpoint.safetensors"
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def record(self) -> Path:
-        return self.path / "record.json"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def transformers(self) -> Path:
-        """The config and tokenizer of a run that began from a transformers model."""
-        return self.path / "transformers"
-
-    @property
-    def audit(self) -> Path:
-        return self.path / "audit.json"
-
-    @property
-    def sample(self) -> Path:
-        return self.path / "sample.safetensors"
-
-    @property
-    def plan(self) -> Path:
-        return self.path / "plan.json"
-
-    @property
-    def compression(self) -> Path:
-        return self.path / "compression.json"
-
-    @property
-    def weights(self) -> Path:
-        """Of a model that no transformers config describes."""
-        return self.path / "turnout.safetensors"
-
-    @property
-    def description(self) -> Path:
-        return self.path / "turnout.json"
+    checkpoint = _File("checkpoint.safetensors")
+    config = _File("config.json")
+    metrics = _File("metrics.jsonl")
+    record = _File("record.json")
+    report = _File("report.html")
+    tensorboard = _File("tensorboard")
+    transformers = _File("transformers")  # the config and tokenizer, if a run began from a transformers model
+    audit = _File("audit.json")
+    sample = _File("sample.safetensors")
+    plan = _File("plan.json")
+    compression = _File("compression.json")
+    weights = _File("turnout.safetensors")  # of a model that no transformers config describes
+    description = _File("turnout.json")
 
     @property
     def audit_files(self) -> tuple[Path, ...]:
@@ -75,7 +45,7 @@ class Folder:
         return self.checkpoint, self.config, self.metrics, self.record, self.report
 
     def written(self) -> tuple[Path, ...]:
-        """The files that Turnout keeps here, if this is a run, an audit or a plan."""
+        """List the files that Turnout keeps here, if this is a run, an audit or a plan."""
         if self.checkpoint.exists():
             return *self.run_files, self.transformers, *shard_folders(self.checkpoint)
         if self.audit.exists() and self.record.exists():
@@ -83,7 +53,7 @@ class Folder:
         return (self.plan, self.report) if self.plan.exists() and self.report.exists() else ()
 
     def holds_model(self) -> bool:
-        """Of a run, of Turnout's or of transformers'."""
+        """Whether the folder has a run's checkpoint, or weights in Turnout's or transformers' format."""
         marks = (self.checkpoint, self.weights)
         return any(map(Path.exists, marks)) or (self.config.exists() and any(self.path.glob("*.safetensors")))
 

@@ -1,4 +1,4 @@
-"""Loading the compiled library, which comes in one variant per instruction set."""
+"""Loading the compiled CPU kernel, which comes in one variant per instruction set."""
 
 import ctypes
 import os
@@ -23,7 +23,7 @@ VARIANTS = (
     *("neon_dotprod", "neon", "portable", "amx_model"),
 )
 VARIANT_VARIABLE = "TURNOUT_CPU_VARIANT"
-# For each variant with tiles, the one that checks it and takes its place. Processors with AMX run the
+# For each AMX variant, the one that checks it and is its fallback. Processors with AMX run the
 # bfloat16 dot product of "avx512_bf16" no faster than two float32 multiply-adds.
 _WITHOUT_TILES = {"amx": "avx512_vnni", "amx_model": "avx2"}
 _PLAIN_TYPES = (Tensor, nn.Parameter, type(None))
@@ -37,7 +37,7 @@ class Library:
 
 
 def runnable_variants() -> list[str]:
-    """The variants that were built and that this processor can run, fastest first."""
+    """List the variants that were built and that this processor can run, fastest first."""
     can_run = _open("portable").turnout_can_run
     return [variant for variant in VARIANTS if _path(variant) and can_run(variant.encode())]
 
@@ -95,7 +95,7 @@ def _missing_kernel() -> str | None:
 
 
 def can_bypass_torch(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether the library may be called directly: no tracer or subclass has to see an operation."""
+    """Whether the kernel may skip torch's dispatcher: no tracer or tensor subclass has to see the call."""
     if is_observed():
         return False
     for tensor in tensors:  # noqa: SIM110 - a generator takes twice as long
@@ -111,7 +111,6 @@ def _path(variant: str) -> Path | None:
 
 
 def _open(variant: str) -> ctypes.CDLL:
-    path = _path(variant)
-    if path is None:
+    if (path := _path(variant)) is None:
         raise NativeUnavailableError("the CPU kernel was not built; reinstall with a C++20 compiler on PATH")
     return _binding.bind(path)

@@ -1,10 +1,10 @@
-"""How long work tells a command where it stands."""
+"""The callbacks through which long-running work reports its progress to a command."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-Advance = Callable[[int], object]  # by some amount of work
-Stage = Callable[[str, int], AbstractContextManager[Advance]]  # from its description and its whole amount
+Advance = Callable[[int], object]  # takes the amount of work just done
+Stage = Callable[[str, int], AbstractContextManager[Advance]]  # takes a description and the total work
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Checking and sharing out sizes. It stands apart so that the layer loads without pydantic."""
+"""Helpers that check and divide sizes. They stand apart so that the MoE layer loads without pydantic."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from numbers import Integral
 
 @dataclass(frozen=True)
 class CacheGrowth:
-    """One sequence's bytes: a `state` of fixed size, and more for each of its last `window` tokens."""
+    """One sequence's KV cache in bytes: a fixed `state`, plus more for each of its last `window` tokens."""
 
     state: int
     per_token: float
@@ -25,7 +25,7 @@ def check_sizes(*, least: int = 1, **sizes: object) -> None:
 
 
 def check_multiples(**sizes: int) -> None:
-    """Each must be a multiple of the next."""
+    """Check that each size is a multiple of the next."""
     check_sizes(**sizes)
     for (name, size), (next_name, next_size) in pairwise(sizes.items()):
         if size % next_size:
@@ -33,7 +33,7 @@ def check_multiples(**sizes: int) -> None:
 
 
 def shares(wanted: Sequence[int], budget: int) -> list[int]:
-    """As equal as they can be, with none above what it wants."""
+    """Split `budget` as equally as possible, with no share above what is `wanted`."""
     given = [0] * len(wanted)
     for served, index in enumerate(sorted(range(len(wanted)), key=lambda index: wanted[index])):
         given[index] = min(wanted[index], budget // (len(wanted) - served))

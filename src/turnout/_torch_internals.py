@@ -48,7 +48,7 @@ def in_checkpoint() -> bool:
 
 
 def running_node_number() -> int | None:
-    """In backward, the `next_node_number` at which the running autograd node was made."""
+    """Return the sequence number of the autograd node that is running, or None outside backward."""
     node = torch._C._current_autograd_node() if in_backward() else None
     return None if node is None else node._sequence_nr()
 

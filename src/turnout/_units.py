@@ -1,4 +1,4 @@
-"""Amounts as people type and read them."""
+"""Parsing and formatting of amounts with units, such as 900MB, 1.3B and 20us."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,18 +13,15 @@ _BYTES = {
 }
 _COUNTS = _DECIMAL | {"b": 10**9}
 _TOKENS = _COUNTS | {"k": 2**10, "m": 2**20}  # a context of 256K has 262,144
-_FLOPS = {
-    prefix + name: size
-    for prefix, size in (_DECIMAL | {"p": 10**15}).items()
-    for name in ("", "flop", "flops")
-}
+_FLOPS_PREFIXES = _DECIMAL | {"p": 10**15}
+_FLOPS = {prefix + name: size for prefix, size in _FLOPS_PREFIXES.items() for name in ("", "flop", "flops")}
 _BITS = re.compile(r"(.*[\d\sKMGT])b/s|(.*)(?:bps|bits?(?:/s)?)")
 _SECONDS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
 _AMOUNT = re.compile(r"((?:\d{1,3}(?:,\d{3}){1,6}|\d{1,20})?(?:\.\d{1,20})?(?:e\d{1,2})?) ?([a-z%]*)")
 
 
 def parse_bytes(text: str, flag: str, whole: int | None = None) -> int:
-    """With `whole`, it may be a percentage of that."""
+    """Parse a size in bytes. If `whole` is given, the text may be a percentage of it."""
     return _parse(text, flag, _BYTES, "900MB or 1.5GiB", whole)
 
 
@@ -33,7 +30,7 @@ def parse_count(text: str, flag: str, whole: int | None = None) -> int:
 
 
 def parse_tokens(text: str, flag: str) -> int:
-    """Also for widths and devices, which are as often powers of two."""
+    """Parse a count in which K and M are powers of two, as suits tokens, widths and devices."""
     return _parse(text, flag, _TOKENS, "4096 or 256K", None)
 
 
@@ -42,7 +39,7 @@ def parse_flops(text: str, flag: str) -> int:
 
 
 def parse_bandwidth(text: str, flag: str) -> float:
-    """In bytes per second. Networks are sold by the bit, with a small b."""
+    """Parse a bandwidth into bytes per second. A small b means bits, in which networks are sold."""
     in_bits = _BITS.fullmatch(text.strip())
     amount = in_bits[1] or in_bits[2] if in_bits else re.sub(r"(?i)(/s|ps)\s*$", "", text)
     return _parse(amount, flag, _BYTES, "450GB/s or 400Gb/s", None) / (8 if in_bits else 1)
@@ -69,15 +66,12 @@ def _parse(text: str, flag: str, units: Mapping[str, int], examples: str, whole:
     if not match or not match[1].partition("e")[0] or match[2] not in known:
         share = "" if whole is None else ", or a share like 40%"
         raise ValueError(f"{flag} must be like {examples}{share}, got {text!r}")
-    number = Fraction(match[1].replace(",", ""))
-    if (
-        not number
-        or (match[2] != "%" and number * known[match[2]] < 1)
-        or (not match[2] and number.denominator != 1)
-    ):
+    number, unit = Fraction(match[1].replace(",", "")), match[2]
+    is_too_small = not number or (unit != "%" and number * known[unit] < 1)
+    if is_too_small or (not unit and number.denominator != 1):
         share = "" if whole is None else " A share needs its % sign."
         raise ValueError(f"{flag} must be a whole number above 0, or have a unit, got {text!r}.{share}")
-    return int(number * known[match[2]])
+    return int(number * known[unit])
 
 
 def in_bytes(size: int) -> str:

@@ -1,4 +1,4 @@
-"""Checks shared by configs and file formats, and their failures as one line."""
+"""Pydantic validation shared by configs and file formats, with one-line error messages."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,13 +13,13 @@ _MOST_JSON_BYTES = 1 << 30
 
 
 class Settings(BaseModel):
-    """Options that users write. A misspelt key is an error."""
+    """The base class of options that users write. A misspelt key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
 class NewerFormatError(ValueError):
-    """The file is Turnout's, and a later version wrote it."""
+    """The file was written by a later version of Turnout."""
 
 
 def _readable(number: int) -> int:
@@ -46,22 +46,22 @@ def reading(source: object) -> Iterator[None]:
             raise ValueError(f"{source}: unknown key {key!r}") from error
         message = fault["msg"].removeprefix("Value error, ")
         is_newer = isinstance(fault.get("ctx", {}).get("error"), NewerFormatError)
-        kind = NewerFormatError if is_newer else ValueError
-        raise kind(f"{source}: {key}: {message}" if key else f"{source}: {message}") from error
+        error_type = NewerFormatError if is_newer else ValueError
+        raise error_type(f"{source}: {key}: {message}" if key else f"{source}: {message}") from error
 
 
-def is_own_json(kind: type[BaseModel], path: Path) -> bool:
-    """Whether Turnout wrote it, and so may replace it. A later version's file is refused."""
+def is_own_json(schema: type[BaseModel], path: Path) -> bool:
+    """Whether Turnout wrote this JSON file, and so may replace it. A later version's file raises."""
     try:
-        return "format" in read_json(kind, path).model_fields_set
+        return "format" in read_json(schema, path).model_fields_set
     except NewerFormatError:
         raise
     except (OSError, ValueError):
         return False
 
 
-def read_json(kind: type[_Contents], path: str | PathLike[str]) -> _Contents:
+def read_json(schema: type[_Contents], path: str | PathLike[str]) -> _Contents:
     if (size := Path(path).stat().st_size) > _MOST_JSON_BYTES:
         raise ValueError(f"{path} has {size:,} bytes, and Turnout's JSON files have at most 1 GiB")
     with reading(path):
-        return kind.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
+        return schema.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))

@@ -1,4 +1,4 @@
-"""Opening a model by its name: a run, a folder that Turnout or transformers wrote, or one on the Hub."""
+"""Loading a model from a training run, a folder that Turnout or transformers wrote, or the Hub."""
 
 from os import PathLike, fspath
 from pathlib import Path
@@ -30,17 +30,17 @@ def load(
     trust_remote_code: bool = False,
     activations: Activations | None = None,
 ) -> Any:
-    """A saved model in evaluation mode: a `turnout.model.Decoder`, or the transformers model that it is.
+    """Load a saved model in evaluation mode, as a `turnout.model.Decoder` or a transformers model.
 
     Args:
         model: a folder that Turnout or transformers wrote, or a Hugging Face name.
-        device: or "auto" for the accelerator, if there is one.
-        dtype: by default that of the saved weights. Quantised weights stay packed in any.
-        offload: with "cpu" the routed experts stay there, and run there, whatever the `device`. With
+        device: where the model runs. "auto" picks the accelerator, if there is one.
+        dtype: by default that of the saved weights. Quantised weights stay packed whatever it is.
+        offload: with "cpu" the routed experts stay and run on the CPU, whatever the `device`. With
             "disk" they also stay in their file, and are read only when they are chosen.
         trust_remote_code: run Python code that comes with a transformers model.
-        activations: with "int8" the CPU kernel rounds the tokens that meet int8 and int4 weights, and
-            multiplies integers (W8A8, W4A8). By default Turnout's own formats run on "exact" ones.
+        activations: with "int8" the CPU kernel quantises the inputs of int8 and int4 weights, and runs
+            integer GEMMs (W8A8, W4A8). By default Turnout's own formats take "exact", unquantised inputs.
     """
     if not (dtype is None or isinstance(dtype, torch.dtype)):
         raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, or None, got {dtype!r}")
@@ -50,7 +50,7 @@ def load(
 
 
 def load_tokenizer(model: str | PathLike[str], *, trust_remote_code: bool = False) -> ListTokenizer:
-    """That model's tokenizer.
+    """Load the tokenizer of a saved model, which is named as for `load`.
 
     `encode(text)` gives a list of tokens, and `decode(tokens)` takes any integers. A sequence should begin
     with the tokens `opening`, and the token `end_of_document` ends a text.

@@ -1,4 +1,4 @@
-"""The routing rules. Give one to `MoE(router=...)`, by name or built with its own options."""
+"""The routers, which choose each token's experts. Pass a name or an instance to `MoE(router=...)`."""
 
 from turnout.routing.expert_choice import ExpertChoiceRouter
 from turnout.routing.gshard import GShardRouter

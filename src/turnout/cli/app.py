@@ -1,4 +1,4 @@
-"""The commands by name, and how a failure reaches the user."""
+"""The `turnout` entry point: it registers the commands, and prints errors and warnings as one line."""
 
 import io
 import os
@@ -92,5 +92,5 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {error} (set {TRACEBACK_VARIABLE}=1 for the traceback)"
 
 
-def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
+def _say(level: str, message: object) -> None:
+    print(f"{level}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)

@@ -1,7 +1,18 @@
-"""`turnout audit`."""
+"""`turnout audit`, and the steps that `score` and `compare` share with it."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
 
 from turnout.cli import options
-from turnout.cli.audits import audit_models, check_out, conclude
+
+if TYPE_CHECKING:
+    from turnout.audit.audit import Audit
+    from turnout.record.finding import Level
+    from turnout.saved.models import Loading
 
 
 def audit(
@@ -18,12 +29,64 @@ def audit(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Find where a trained model sends some text, and what is wrong with that."""
+    """Measure how a trained model routes some text, and find problems such as unused experts."""
     check_out(out)
 
     from turnout.saved.models import Loading
 
-    (result,) = audit_models(
-        [model], texts, Loading(device, dtype, device_map, trust_remote_code, offload), max_tokens, context
-    )
+    loading = Loading(device, dtype, device_map, trust_remote_code, offload)
+    (result,) = audit_models([model], texts, loading, max_tokens, context)
     conclude(result, out, fail_on, as_json)
+
+
+def check_out(out: Path | None) -> None:
+    """Check that an audit may be saved in `out`, so that a refusal comes before the work."""
+    from turnout._folder import Folder
+    from turnout.audit.audit import check_free_for_audit
+
+    if out is not None:
+        check_free_for_audit(Folder(out))
+
+
+def audit_models(
+    names: list[str], texts: list[Path] | None, loading: "Loading", max_tokens: int, context: int | None
+) -> list["Audit"]:
+    """Audit each model. All are checked before the first runs, and only one is in memory at a time."""
+    from turnout.audit.measure import audit_model
+    from turnout.cli.progress import progress_bar
+    from turnout.data.text import find_domains
+    from turnout.loading import open_model
+
+    domains = find_domains(texts or [])
+    models = [open_model(name, replace(loading, needs_head=False)) for name in names]
+    for saved in models:
+        saved.check_sparse()
+    context = context or min(saved.usual_context for saved in models)
+    with progress_bar() as progress:
+        task = progress.add_task("tokens,", total=None)
+
+        def show(done: int, total: int) -> None:
+            progress.update(task, completed=done, total=total)
+
+        return [
+            audit_model(saved, domains, max_tokens=max_tokens, context=context, on_progress=show)
+            for saved in models
+        ]
+
+
+def conclude(result: "Audit", out: Path | None, fail_on: "Level | None", as_json: bool) -> None:
+    from turnout._folder import Folder
+    from turnout.report.audits import audit_json, show_audit
+
+    folder = None if out is None else Folder(out)
+    if folder:
+        from turnout.report.page import write_report
+
+        result.save(folder)
+        write_report(folder, result)
+    if as_json:
+        print(json.dumps(audit_json(result, folder)))
+    else:
+        show_audit(result, folder)
+    if fail_on and any(finding.reaches(fail_on) for finding in result.judgement.findings):
+        raise typer.Exit(options.FINDINGS_STATUS)

@@ -7,13 +7,13 @@ from typing import Annotated
 from typer import Argument
 
 from turnout.cli import options
-from turnout.cli.audits import audit_models
-
-_SIDE_HELP = "A record's file, a folder that holds record.json, or a model."
+from turnout.cli.audit import audit_models
 
 
 def compare(
-    a: Annotated[str, Argument(metavar="A", help=_SIDE_HELP)],
+    a: Annotated[
+        str, Argument(metavar="A", help="A record's file, a folder that holds record.json, or a model.")
+    ],
     b: Annotated[str, Argument(metavar="B", help="Another of the same kind.")],
     texts: Annotated[
         list[Path] | None, Argument(metavar="TEXT", help="Run both models on this text, as audit does.")
@@ -26,7 +26,7 @@ def compare(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Say what changed between two records or models, and why the balancing loss moved."""
+    """Say what changed between two records or models, and why the load-balancing loss moved."""
     from turnout.audit.compare import compare_audits, saved_audits
     from turnout.report.comparisons import show_comparison
 

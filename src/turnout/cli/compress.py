@@ -13,7 +13,7 @@ from turnout.cli.signals import exit_on_sigterm
 Bits = Literal["4", "8", "16", "int4", "int8", "mxfp8"] | None
 _FORMATS: dict[str | None, Any] = {"4": "int4", "8": "int8", "16": None}
 _SEARCHED: Any = (None, "int8", "int4")
-_USUAL_CACHE_CONTEXT, _HEALING_TOKENS = 4096, 512
+_CACHE_CONTEXT, _HEAL_TOKENS = 4096, 512
 
 
 def compress(
@@ -30,7 +30,7 @@ def compress(
         Bits, Option(help="Quantise the experts. 16 leaves them as they are, in a search too.")
     ] = None,
     dense_bits: Annotated[
-        Bits, Option(help="The same for projections, embeddings and shared experts.")
+        Bits, Option(help="As --bits, for projections, embeddings and shared experts.")
     ] = None,
     budget: Annotated[
         str | None,
@@ -40,29 +40,25 @@ def compress(
         str | None, Option(metavar="N", help="Search with at most so many active parameters: 300M, or 80%.")
     ] = None,
     cache_budget: Annotated[
-        str | None, Option(metavar="SIZE", help="Search with at most this much cache for one sequence.")
+        str | None, Option(metavar="SIZE", help="Search with at most this much KV cache for one sequence.")
     ] = None,
     rounds: Annotated[
         int, Option(min=1, help="Reach the budget in so many rounds of search and healing.")
     ] = 1,
     saliency: Annotated[
         Literal["sum", "reap", "frequency"],
-        Option(
-            help="Rank experts by the sum of gate·‖output‖, by its mean as REAP does, or by their tokens."
-        ),
+        Option(help="Rank experts by the sum of gate·‖output‖, its mean (REAP), or their token count."),
     ] = "sum",
     heal: Annotated[
         int,
-        Option(
-            min=0, metavar="STEPS", help=f"Then distil from the parent, on {_HEALING_TOKENS} tokens a step."
-        ),
+        Option(min=0, metavar="STEPS", help=f"Then distil from the original, {_HEAL_TOKENS} tokens a step."),
     ] = 0,
     heal_experts: Annotated[
         bool, Option("--heal-experts", help="Healing trains the experts too, which needs far more memory.")
     ] = False,
-    learning_rate: options.TeachingRate = None,
+    learning_rate: options.DistillationRate = None,
     max_tokens: Annotated[
-        int, Option(min=4, metavar="N", help="To calibrate on. The domains share these, each from its start.")
+        int, Option(min=4, metavar="N", help="Calibration tokens in all, from the start of each TEXT.")
     ] = 8192,
     held_out: Annotated[
         list[Path] | None,
@@ -75,12 +71,12 @@ def compress(
         Option(
             min=1,
             metavar="N",
-            help=f"The tokens of a cached sequence: by default {_USUAL_CACHE_CONTEXT}, or the most it takes.",
+            help=f"Tokens in the KV cache. By default {_CACHE_CONTEXT}, or the model's limit if lower.",
         ),
     ] = None,
     memory: Annotated[
         str | None,
-        Option(metavar="SIZE", help="Count the sequences that fit in this. By default the device's."),
+        Option(metavar="SIZE", help="Count the KV caches that fit in this memory. By default the device's."),
     ] = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
@@ -89,24 +85,19 @@ def compress(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Prune, quantise or search for a smaller model, and measure it beside its parent."""
+    """Prune, quantise or search for a smaller model, and compare it with the original."""
     budgets = {
         "bytes": (parse_bytes, budget, "--budget"),
         "active_parameters": (parse_count, active_budget, "--active-budget"),
         "cache_bytes": (parse_bytes, cache_budget, "--cache-budget"),
     }
     limits = {
-        kind: partial(parse, text, flag) for kind, (parse, text, flag) in budgets.items() if text is not None
+        key: partial(parse, text, flag) for key, (parse, text, flag) in budgets.items() if text is not None
     }
     for limit in limits.values():
         limit(1)  # so that a typing error shows at once
-    shares = {"--keep-experts": keep_experts, "--keep-width": keep_width}
-    _check_flags(
-        {flag: one for flag, one in shares.items() if one is not None},
-        bool(limits),
-        bool(bits or dense_bits),
-        rounds,
-    )
+    shares = options.given({"--keep-experts": keep_experts, "--keep-width": keep_width})
+    _check_flags(shares, bool(limits), bool(bits or dense_bits), rounds)
     if not heal and (heal_experts or learning_rate is not None):
         raise ValueError("--heal-experts and --learning-rate are for healing: pass --heal STEPS too")
     memory_bytes = None if memory is None else parse_bytes(memory, "--memory")
@@ -130,13 +121,12 @@ def compress(
     source.check_causal()
     source.check_unquantized()
     source.check_context(context := context or source.usual_context)
-    cache_tokens = cache_context or min(_USUAL_CACHE_CONTEXT, source.longest_context or _USUAL_CACHE_CONTEXT)
+    cache_tokens = cache_context or min(_CACHE_CONTEXT, source.longest_context or _CACHE_CONTEXT)
     request: pipeline.Even | pipeline.Search
     if limits:
-        experts, dense = ([_format(one)] if one else _SEARCHED for one in (bits, dense_bits))
-        request = pipeline.Search(
-            limits, Freedom(experts, dense, active_budget is not None, cache_tokens), rounds
-        )
+        experts, dense = ([_format(flag)] if flag else _SEARCHED for flag in (bits, dense_bits))
+        freedom = Freedom(experts, dense, active_budget is not None, cache_tokens)
+        request = pipeline.Search(limits, freedom, rounds)
     else:
         request = pipeline.Even(keep_experts or 1, keep_width or 1, _format(bits), _format(dense_bits))
         pipeline.check_even(source.meta_model(), request)
@@ -151,7 +141,7 @@ def compress(
     )
     healing = Distillation(
         steps=heal,
-        batch_size=max(1, _HEALING_TOKENS // context),
+        batch_size=max(1, _HEAL_TOKENS // context),
         context=context,
         learning_rate=usual_learning_rate(source, learning_rate),
         divergence="forward",

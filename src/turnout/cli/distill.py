@@ -15,20 +15,18 @@ _USUAL_CONTEXT = 128
 
 def distill(
     model: Annotated[str, Argument(metavar="MODEL", help=f"The student. {options.MODEL_HELP}")],
-    teachers: Annotated[list[str], Option("--teacher", metavar="MODEL", help="It may be repeated.")],
+    teachers: Annotated[list[str], Option("--teacher", metavar="MODEL", help="Repeat for several teachers.")],
     out: options.NewFolder,
     texts: options.Texts = None,
     by_domain: Annotated[
         bool, Option("--by-domain", help="The first teacher teaches on the first TEXT alone, and so on.")
     ] = False,
     weights: Annotated[
-        list[float] | None, Option("--weight", metavar="W", help="One for each teacher. By default equal.")
+        list[float] | None, Option("--weight", metavar="W", help="Each teacher's weight. By default equal.")
     ] = None,
     divergence: Annotated[
         Literal["reverse", "forward"],
-        Option(
-            help="Reverse KL leads to the teachers' geometric mean, and forward KL to their arithmetic mean."
-        ),
+        Option(help="Reverse KL targets the teachers' geometric mean, forward KL their arithmetic mean."),
     ] = "reverse",
     off_policy: Annotated[
         bool, Option("--off-policy", help="Teach on the text itself, and not on the student's samples.")
@@ -40,18 +38,18 @@ def distill(
         Option(
             min=2,
             metavar="N",
-            help=f"The tokens of a sequence: by default {_USUAL_CONTEXT}, or the most that all take.",
+            help=f"Sequence length. By default {_USUAL_CONTEXT}, or less if a model needs it.",
         ),
     ] = None,
     prompt_tokens: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="Those from the text, before the student samples. By default half."),
+        Option(min=1, metavar="N", help="Text tokens before the student samples. By default half."),
     ] = None,
-    learning_rate: options.TeachingRate = None,
-    coefficient: Annotated[float, Option(min=0, help="Of a balancing loss on the student.")] = 0.0,
+    learning_rate: options.DistillationRate = None,
+    coefficient: Annotated[float, Option(min=0, help="The load-balancing loss's weight.")] = 0.0,
     freeze_experts: Annotated[
         bool,
-        Option("--freeze-experts", help="Leave the routed experts as they are, which needs far less memory."),
+        Option("--freeze-experts", help="Do not train the routed experts. It needs far less memory."),
     ] = False,
     eval_tokens: options.EvalTokens = 4096,
     seed: options.Seed = 0,
@@ -61,7 +59,7 @@ def distill(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Teach a student what one or several teachers know, on text that it samples itself."""
+    """Distil one or several teachers into a student, by default on text that the student samples."""
     from turnout._files import check_new_folder
 
     if weights and by_domain:
@@ -81,7 +79,7 @@ def distill(
 
     loading = Loading(device, dtype, device_map, trust_remote_code)
     student, *others = (open_model(name, loading) for name in (model, *teachers))
-    context = context or min(_USUAL_CONTEXT, *(one.usual_context for one in (student, *others)))
+    context = context or min(_USUAL_CONTEXT, *(saved.usual_context for saved in (student, *others)))
     settings = Distillation(
         steps=steps,
         batch_size=batch_size,
@@ -97,23 +95,18 @@ def distill(
     taught = teach(
         student, others, shares, texts or [], settings, out, logged_stage, deferred_signals, eval_tokens
     )
-    if len(taught.divergences) < steps:
-        raise Stopped(
-            f"stopped after step {len(taught.divergences)}, and saved that student in {out}",
-            taught.signals[0],
-        )
+    if (done := len(taught.divergences)) < steps:
+        raise Stopped(f"stopped after step {done}, and saved that student in {out}", taught.signals[0])
     tenth = max(1, steps // 10)
     first, last = fmean(taught.divergences[:tenth]), fmean(taught.divergences[-tenth:])
     if as_json:
-        print(
-            json.dumps({"out": str(out), "first_kl": first, "last_kl": last, "held_out_loss": taught.losses})
-        )
+        result = {"out": str(out), "first_kl": first, "last_kl": last, "held_out_loss": taught.losses}
+        print(json.dumps(result))
         return
     rows = table("held-out loss, nats", "before", "after", *(f"teacher {n + 1}" for n in range(len(others))))
-    for domain, own in taught.losses.items():
-        rows.add_row(
-            printable(domain), *(f"{loss:.3f}" for loss in (own["before"], own["after"], *own["teachers"]))
-        )
+    for domain, losses in taught.losses.items():
+        cells = (f"{loss:.3f}" for loss in (losses["before"], losses["after"], *losses["teachers"]))
+        rows.add_row(printable(domain), *cells)
     plain_console().print(rows)
     change = f"went from {first:.3f} to" if steps > 1 else "was"
     print(f"\nThe {divergence} KL to the teachers {change} {last:.3f} nats per token")

@@ -15,9 +15,7 @@ _BATCH_TOKENS = 2048
 def evaluate(
     model: options.Model,
     texts: Annotated[list[Path], Argument(metavar="TEXT", help=options.TEXT_HELP)],
-    max_tokens: Annotated[
-        int | None, Option(min=1, help="Take about this many, spread over the text.")
-    ] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="Use about this many, spread over TEXT.")] = None,
     context: options.Context = None,
     device: options.Device = "auto",
     dtype: options.SavedDtype = "auto",
@@ -54,7 +52,7 @@ def evaluate(
             on_progress=lambda tokens: progress.advance(task, tokens),
         )
     if not math.isfinite(result.loss.mean):
-        raise FloatingPointError(f"the loss is {result.loss.mean}: try a wider --dtype")
+        raise FloatingPointError(f"the loss is {result.loss.mean}: try a --dtype of higher precision")
     if as_json:
         by_domain = {name: loss.as_json() for name, loss in result.domains.items()}
         record = result.record.model_dump(mode="json")

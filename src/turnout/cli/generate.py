@@ -4,6 +4,7 @@ import json
 import math
 import sys
 import time
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
@@ -18,14 +19,14 @@ def generate(
     ],
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 256,
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.8,
-    top_p: Annotated[float, Option(help="Draw from the likeliest tokens that hold this share.")] = 0.95,
+    top_p: Annotated[float, Option(help="Nucleus sampling: the probability mass to draw from.")] = 0.95,
     seed: options.Seed = 0,
     drafts: Annotated[
         int | None,
         Option(
             min=0,
             metavar="N",
-            help="Decode speculatively: N tokens are drafted for each pass to check. By default one for "
+            help="Speculative decoding: draft N tokens for each pass to verify. By default one for "
             "each multi-token prediction module that the model has. 0 turns it off.",
         ),
     ] = None,
@@ -56,26 +57,21 @@ def generate(
     began = time.perf_counter()
     with progress_bar() as progress:
         task = progress.add_task("tokens,", total=max_tokens)
-        end, advance = tokenizer.end_of_document, lambda: progress.advance(task)
-        settings = Completion(
-            max_tokens, end, saved.longest_context, temperature, top_p, seed, drafts, advance
-        )
+        end, longest = tokenizer.end_of_document, saved.longest_context
+        advance = partial(progress.advance, task)
+        settings = Completion(max_tokens, end, longest, temperature, top_p, seed, drafts, advance)
         added, tally = language_model(loaded).complete([*tokenizer.opening, *given] or [end], settings)
     speed = len(added) / (time.perf_counter() - began)
     # Decoded together, because many tokenizers drop the space before a text's first word.
     completion = tokenizer.decode(given + added)[len(tokenizer.decode(given)) :]
+    text = prompt + completion
     if as_json:
-        result = {
-            "prompt": prompt,
-            "text": prompt + completion,
-            "completion": completion,
-            "tokens": len(added),
-        }
+        result = {"prompt": prompt, "text": text, "completion": completion, "tokens": len(added)}
         rates = ("acceptance_rate", "tokens_per_pass", "expected_tokens_per_pass")
         speculation = vars(tally) | {name: getattr(tally, name) for name in rates} if tally.drafts else None
         print(json.dumps(result | {"tokens_per_second": speed, "speculation": speculation}))
         return
-    print(printable(prompt + completion, keep="\n\t"), flush=True)
+    print(printable(text, keep="\n\t"), flush=True)
     if tally.judged:
         print(
             f"Acceptance rate {tally.acceptance_rate:.0%} ({tally.accepted:,} of {tally.judged:,} drafts): "

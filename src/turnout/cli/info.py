@@ -40,15 +40,11 @@ def _facts() -> dict[str, Any]:
     backends: dict[str, dict[str, Any]] = {}
     for name, backend in BACKENDS.items():
         obstacles = [backend.obstacle(x) for x in samples]
-        backends[name] = {
-            "usable": not all(obstacles),
-            "reason": obstacles[0] if all(obstacles) else backend.description,
-        }
+        usable = not all(obstacles)
+        backends[name] = {"usable": usable, "reason": backend.description if usable else obstacles[0]}
     if backends[NATIVE.name]["usable"]:
-        variant, variants = (
-            load_library().variant,
-            [name for name in runnable_variants() if name != "amx_model"],
-        )
+        variant = load_library().variant
+        variants = [name for name in runnable_variants() if name != "amx_model"]
         reason = f"variant {variant}; this CPU runs {', '.join(variants)}"
         backends[NATIVE.name] |= {"reason": reason, "variant": variant, "variants": variants}
     choice = choose_backend(torch.zeros(1, 1), torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, 1, 1))

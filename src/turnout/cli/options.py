@@ -1,7 +1,8 @@
 """Arguments that mean the same in every command."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -16,16 +17,11 @@ NewFolder = Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="The same seed gives the same result.")]
 Offload = Annotated[
     Literal["cpu", "disk"] | None,
-    Option(
-        help="Keep the experts on the CPU while the rest runs on --device, or on disk until they are chosen."
-    ),
+    Option(help="Keep the experts on the CPU, whatever --device is, or on disk until they are chosen."),
 ]
-TeachingRate = Annotated[
+DistillationRate = Annotated[
     float | None,
-    Option(
-        "--learning-rate",
-        help="The peak, in distillation. By default 5e-6, or 1e-3 for Turnout's own models.",
-    ),
+    Option("--learning-rate", help="Distillation's peak. By default 5e-6, or 1e-3 for Turnout's models."),
 ]
 Texts = Annotated[
     list[Path] | None, Argument(metavar="TEXT", help=f"{TEXT_HELP} By default, Python's own docs and source.")
@@ -33,7 +29,7 @@ Texts = Annotated[
 Device = Annotated[str, Option(help=DEVICE_HELP)]
 SavedDtype = Annotated[
     Literal["auto", "float32", "bfloat16", "float16"],
-    Option("--dtype", help="The type of the weights. auto is the checkpoint's."),
+    Option("--dtype", help="The dtype of the weights. auto keeps the checkpoint's."),
 ]
 DeviceMap = Annotated[
     str | None,
@@ -43,7 +39,7 @@ TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run Python code that comes with a transformers model.")
 ]
 MaxTokens = Annotated[
-    int, Option(min=1, metavar="N", help="The domains share these equally, each from its start.")
+    int, Option(min=1, metavar="N", help="Tokens to read in all, equally from the start of each TEXT.")
 ]
 EvalTokens = Annotated[int, Option(min=4, metavar="N", help="The held-out tokens to measure on.")]
 Context = Annotated[
@@ -56,3 +52,8 @@ FailOn = Annotated[
     Option(help=f"Exit with status {FINDINGS_STATUS} if a finding has this level or a worse one."),
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+
+
+def given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the flags that the user left out."""
+    return {name: value for name, value in flags.items() if value is not None}

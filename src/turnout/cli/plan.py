@@ -17,7 +17,7 @@ from turnout._units import (
 )
 from turnout.cli import options
 
-_LEAST_RATE = 10**6
+_LEAST_RATE = 10**6  # a smaller one probably lacks its unit
 
 
 def _amount(parse: Callable[[str, str], float], flag: str, metavar: str, help: str) -> Any:
@@ -60,34 +60,32 @@ def plan(
         Option(help="What a step does. By default train, or decode if the weights are quantised."),
     ] = None,
     tokens: Annotated[
-        int | None, _size("--tokens", "Of a step, on all devices. By default 8K on each, or 64 in decoding.")
+        int | None, _size("--tokens", "Tokens per step in all. By default 8K a device, or 64 in decoding.")
     ] = None,
-    context: Annotated[
-        int | None, _size("--context", "A sequence's tokens. By default 4K, or a run's.")
-    ] = None,
+    context: Annotated[int | None, _size("--context", "Sequence length. By default 4K, or a run's.")] = None,
     devices: Annotated[int | None, _size("--devices", "By default 1, or as many as in the record.")] = None,
     expert_parallel: Annotated[
         int | None, _size("--expert-parallel", "The devices that share one copy of the experts.")
     ] = None,
     weight_format: Annotated[
-        Literal["float32", "bfloat16", "mxfp8", "int8", "int4"], Option(help="Of all the weights.")
+        Literal["float32", "bfloat16", "mxfp8", "int8", "int4"], Option(help="The format of all weights.")
     ] = "bfloat16",
     exchange_format: Annotated[
-        Literal["none", "fp8", "mxfp8"], Option(help="Round the tokens that travel between devices.")
+        Literal["none", "fp8", "mxfp8"], Option(help="Quantise the tokens in the all-to-all.")
     ] = "none",
     drop_rate: Annotated[
         float | None,
-        _amount(parse_share, "--drop-rate", "SHARE", "Find the capacity factor for this. By default 0.1%."),
+        _amount(parse_share, "--drop-rate", "SHARE", "The drop rate to size capacity for. By default 0.1%."),
     ] = None,
     acceptance: Annotated[
-        float | None, _amount(parse_share, "--acceptance", "SHARE", "Of a drafted token. By default 85%.")
+        float | None, _amount(parse_share, "--acceptance", "SHARE", "Draft acceptance rate. By default 85%.")
     ] = None,
     hardware: Annotated[
         str, Option(metavar="NAME", help="a100, h100, h200, b200, mi300x, or local to measure --device.")
     ] = "h100",
     device: options.Device = "auto",
-    flops: Annotated[float | None, _rate(parse_flops, "--flops", "RATE", "Of a device, as in 600T.")] = None,
-    memory: Annotated[int | None, _rate(parse_bytes, "--memory", "SIZE", "Of a device, as in 80GiB.")] = None,
+    flops: Annotated[float | None, _rate(parse_flops, "--flops", "RATE", "Per device, e.g. 600T.")] = None,
+    memory: Annotated[int | None, _rate(parse_bytes, "--memory", "SIZE", "Per device, e.g. 80GiB.")] = None,
     memory_bandwidth: Annotated[
         float | None, _rate(parse_bandwidth, "--memory-bandwidth", "RATE", "As in 3.35TB/s.")
     ] = None,
@@ -97,43 +95,35 @@ def plan(
     ] = None,
     network_bandwidth: Annotated[
         float | None,
-        _amount(
-            parse_bandwidth, "--network-bandwidth", "RATE", "From a device to other nodes, as in 400Gb/s."
-        ),
+        _amount(parse_bandwidth, "--network-bandwidth", "RATE", "Inter-node, per device, e.g. 400Gb/s."),
     ] = None,
     node_devices: Annotated[int | None, _size("--node-devices", "The devices of a node.")] = None,
     latency: Annotated[
-        float | None, _amount(parse_seconds, "--latency", "TIME", "Of each exchange. By default 20us.")
+        float | None, _amount(parse_seconds, "--latency", "TIME", "Per all-to-all. By default 20us.")
     ] = None,
-    preset: Annotated[str | None, Option(metavar="NAME", help="One of `turnout train`'s.")] = None,
-    experts: Annotated[
-        int | None, _size("--experts", "Routed ones in a layer. It changes a MODEL's.")
-    ] = None,
-    top_k: Annotated[
-        int | None, _size("--top-k", "The experts that a token takes. It changes a MODEL's.")
-    ] = None,
+    preset: Annotated[str | None, Option(metavar="NAME", help="A preset of `turnout train`.")] = None,
+    experts: Annotated[int | None, _size("--experts", "Routed experts per layer. Overrides MODEL.")] = None,
+    top_k: Annotated[int | None, _size("--top-k", "Experts per token. Overrides MODEL.")] = None,
     total_parameters: Annotated[
         int | None, _amount(parse_count, "--total-parameters", "N", "Parameters, as in 47B.")
     ] = None,
     active_parameters: Annotated[
         int | None, _amount(parse_count, "--active-parameters", "N", "Parameters that a token uses.")
     ] = None,
-    depth: Annotated[int | None, _size("--depth", "The layers.")] = None,
-    dense_layers: Annotated[
-        int | None, Option(metavar="N", help="Those of them that have no experts.")
-    ] = None,
+    depth: Annotated[int | None, _size("--depth", "The number of layers.")] = None,
+    dense_layers: Annotated[int | None, Option(metavar="N", help="Layers without experts.")] = None,
     d_model: Annotated[int | None, _size("--d-model", "The model's width.")] = None,
     d_hidden: Annotated[int | None, _size("--d-hidden", "An expert's hidden width.")] = None,
     d_latent: Annotated[int | None, _size("--d-latent", "The width in which latent experts work.")] = None,
-    shared_experts: Annotated[int | None, Option(metavar="N", help="Those that every token takes.")] = None,
+    shared_experts: Annotated[int | None, Option(metavar="N", help="Always-on experts.")] = None,
     activation: Annotated[str | None, Option(metavar="NAME", help="By default swiglu.")] = None,
     bias: Annotated[bool | None, Option("--bias", help="The experts have biases.")] = None,
-    heads: Annotated[int | None, _size("--heads", "Of attention.")] = None,
+    heads: Annotated[int | None, _size("--heads", "The number of attention heads.")] = None,
     kv_heads: Annotated[int | None, _size("--kv-heads", "The groups of grouped-query attention.")] = None,
     d_head: Annotated[int | None, _size("--d-head", "A head's width.")] = None,
-    d_kv_latent: Annotated[int | None, _size("--d-kv-latent", "What latent attention caches.")] = None,
-    d_rotary: Annotated[int | None, _size("--d-rotary", "The rotated key that it caches too.")] = None,
-    window: Annotated[int | None, _size("--window", "The tokens that sliding attention sees.")] = None,
+    d_kv_latent: Annotated[int | None, _size("--d-kv-latent", "The width of MLA's cached latent.")] = None,
+    d_rotary: Annotated[int | None, _size("--d-rotary", "The width of MLA's cached RoPE key.")] = None,
+    window: Annotated[int | None, _size("--window", "The tokens of a sliding attention window.")] = None,
     global_every: Annotated[int | None, _size("--global-every", "Every Nth layer has no window.")] = None,
     vocabulary: Annotated[
         int | None, _size("--vocabulary", "Count a whole decoder, as `turnout train` would build it.")
@@ -144,7 +134,7 @@ def plan(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Work out a model's sizes, load, traffic and step time, with no weights loaded."""
+    """Estimate a model's sizes, load, traffic and step time, with no weights loaded."""
     arguments = {**locals(), "num_experts": experts}
     if device != "auto" and hardware != "local":
         raise ValueError("--device says what to measure: it needs --hardware local")
@@ -185,4 +175,4 @@ _SIZES = (
 
 
 def _given(values: Mapping[str, Any], names: str) -> dict[str, Any]:
-    return {name: values[name] for name in names.split() if values[name] is not None}
+    return options.given({name: values[name] for name in names.split()})

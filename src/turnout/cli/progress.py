@@ -1,4 +1,4 @@
-"""Progress goes to standard error, so that standard output holds the result alone."""
+"""Progress bars. They go to standard error, so that standard output holds the result alone."""
 
 import time
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _LOG_EVERY = 30  # seconds
 
 
 class _Progress(Progress):
-    """Where no bar is drawn, a line now and then shows that the work goes on."""
+    """A progress bar that prints a line now and then where it cannot be drawn, as in a log file."""
 
     _logged = 0.0
 
@@ -24,17 +24,16 @@ class _Progress(Progress):
 
     def update(self, task_id: TaskID, **changes: Any) -> None:
         super().update(task_id, **changes)
-        task = next(one for one in self.tasks if one.id == task_id)
+        task = next(task for task in self.tasks if task.id == task_id)
         if self.disable and not task.finished and (task.elapsed or 0) >= self._logged + _LOG_EVERY:
             self._logged = task.elapsed or 0
             total = "" if task.total is None else f"/{task.total:,.0f}"
-            self.console.print(
-                f"{task.completed:,.0f}{total} {task.description} {self._logged:,.0f} s so far"
-            )
+            done = f"{task.completed:,.0f}{total} {task.description}"
+            self.console.print(f"{done} {self._logged:,.0f} s so far")
 
 
 def progress_bar() -> Progress:
-    """A task's description is its unit. The bar is drawn only on a terminal."""
+    """Make a progress bar, which is drawn only on a terminal. A task's description is its unit."""
     console = plain_console(stderr=True)
     return _Progress(
         BarColumn(bar_width=24),
@@ -52,7 +51,7 @@ def progress_bar() -> Progress:
 
 @contextmanager
 def logged_stage(description: str, total: int) -> Iterator[Advance]:
-    """It has a bar while it runs, and leaves a line, which also shows in a log."""
+    """Show a bar during one stage of work. Then print how long it took, which also shows in a log."""
     start = time.perf_counter()
     with progress_bar() as progress:
         yield partial(progress.advance, progress.add_task(f"{description.lower()},", total=total))

@@ -15,16 +15,16 @@ def report(
     ],
     as_json: Json = False,
 ) -> None:
-    """Draw report.html again from a folder's files. A run may still be going."""
+    """Regenerate report.html from a folder's files. It also works while a run is training."""
     from turnout._folder import Folder
 
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
     files = Folder(folder)
     if files.compression.exists():
-        _of_compression(folder, as_json)
+        _report_compression(folder, as_json)
     elif files.plan.exists() and not files.record.exists():
-        _of_plan(files.plan, as_json)
+        _report_plan(files.plan, as_json)
     else:
         from turnout.report.page import write_report
 
@@ -35,8 +35,8 @@ def report(
             summary.show()
 
 
-def _of_compression(folder: Path, as_json: bool) -> None:
-    """Only this kind waits for torch to load."""
+def _report_compression(folder: Path, as_json: bool) -> None:
+    """Report on a compression. This is the only kind of report that imports torch."""
     from turnout.compress.outcome import Outcome
     from turnout.report.compressions import show_compression, write_compression_page
 
@@ -45,7 +45,7 @@ def _of_compression(folder: Path, as_json: bool) -> None:
     show_compression(outcome, folder, as_json)
 
 
-def _of_plan(file: Path, as_json: bool) -> None:
+def _report_plan(file: Path, as_json: bool) -> None:
     from turnout.plan.plan import Plan
     from turnout.report.plan_page import write_plan_page
     from turnout.report.plans import show_plan

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from turnout.cli import options
-from turnout.cli.audits import check_out, conclude
+from turnout.cli.audit import check_out, conclude
 
 
 def score(
@@ -21,21 +21,17 @@ def score(
     top_k: Annotated[int, Option(min=1, metavar="K", help="The experts that each token takes.")],
     values: Annotated[
         Literal["probabilities", "logits", "scores", "sigmoid-logits"] | None,
-        Option(
-            help="What the numbers are. Scores are normalised. By default the names or the numbers decide."
-        ),
+        Option(help="What the numbers are. Scores get normalised. By default inferred from names or values."),
     ] = None,
     axes: Annotated[
         str | None,
-        Option(
-            metavar="NAMES", help="An array's axes before the experts'. By default layers,sequences,tokens."
-        ),
+        Option(metavar="NAMES", help="An array's leading axes. By default layers,sequences,tokens."),
     ] = None,
     out: options.Out = None,
     fail_on: options.FailOn = None,
     as_json: options.Json = False,
 ) -> None:
-    """Judge a log of router probabilities or logits, from any framework."""
+    """Check the load balance in a log of router probabilities or logits, from any framework."""
     check_out(out)
 
     from turnout.audit.logs.score import score_log

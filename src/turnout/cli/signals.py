@@ -1,4 +1,4 @@
-"""Stopping a long command at a point from which its work can be saved."""
+"""Signal handling that stops a long command at a point from which its work can be saved."""
 
 import signal
 import sys
@@ -17,7 +17,7 @@ class Stopped(typer.TyperException):
 
 
 def _handlers() -> dict[int, Any]:
-    """Only the main thread may change them."""
+    """Return the SIGINT and SIGTERM handlers, or none off the main thread, which cannot change them."""
     is_main = threading.current_thread() is threading.main_thread()
     return {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
 
@@ -38,14 +38,14 @@ def handlers_restored() -> Iterator[None]:
 
 
 def exit_on_sigterm() -> None:
-    """Unwind, as on Ctrl-C, so that the command cleans up."""
+    """Make SIGTERM raise an exception, as Ctrl-C does, so that the command cleans up."""
     if signal.SIGTERM in _handlers():
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM, so that the step can end and be saved. A second one acts at once.
+    """Defer Ctrl-C and SIGTERM, so that the step can end and be saved. A second signal acts at once.
 
     After a failure they stay deferred until the command has named its cause: when a rank dies, torchrun
     sends SIGTERM to the others just as they fail.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from turnout.cli.options import DEVICE_HELP, Json, Texts, TrustRemoteCode
+from turnout.cli.options import DEVICE_HELP, Json, Texts, TrustRemoteCode, given
 from turnout.cli.signals import Stopped, deferred_signals
 
 if TYPE_CHECKING:
@@ -32,29 +32,27 @@ def train(
     ] = None,
     init_from: Annotated[
         str | None,
-        Option(
-            metavar="MODEL",
-            help="Start from this model, such as an upcycled or pruned one, with its tokenizer.",
-        ),
+        Option(metavar="MODEL", help="Start from this model (upcycled or pruned, say) and its tokenizer."),
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in DIR, bit for bit.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in DIR.")] = False,
-    tensorboard: Annotated[
-        bool, Option("--tensorboard", help="Also log the metrics to DIR/tensorboard.")
-    ] = False,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to DIR/tensorboard.")] = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
-    # These default to None, so that the config file or the resumed run can speak.
+    # These default to None, so that the config file or the resumed run can supply them.
     steps: Annotated[int | None, Option(help="Optimiser steps in all.")] = None,
-    seed: Annotated[int | None, Option(help="For the weights and the order of the text.")] = None,
-    depth: Annotated[int | None, Option(help="The model's size: its layers. Widths follow.")] = None,
-    context: Annotated[int | None, Option(help="The tokens of a sequence.")] = None,
+    seed: Annotated[int | None, Option(help="Seeds the weights and the order of the text.")] = None,
+    depth: Annotated[int | None, Option(help="The number of layers. Widths scale with it.")] = None,
+    context: Annotated[int | None, Option(help="The sequence length in tokens.")] = None,
     router: Annotated[
         str | None, Option(metavar="NAME", help="top_k, switch, gshard, noisy_top_k or sigmoid.")
     ] = None,
-    balancer: Annotated[str | None, Option(metavar="NAME", help="none, loss, bias or quantile.")] = None,
+    balancer: Annotated[
+        str | None,
+        Option(metavar="NAME", help="none, loss (load-balancing loss), bias or quantile (aux-loss-free)."),
+    ] = None,
     capacity_factor: Annotated[
-        float | None, Option(help="Drop an expert's choices past this many times the even share.")
+        float | None, Option(help="Drop an expert's tokens past this many times the even share.")
     ] = None,
     tokenizer: Annotated[str | None, Option(help="bytes, or a Hugging Face name or path.")] = None,
     batch_size: Annotated[int | None, Option(help="Sequences in a micro-batch.")] = None,
@@ -63,15 +61,14 @@ def train(
     save_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
     device: Annotated[str | None, Option(help=DEVICE_HELP)] = None,
     dtype: Annotated[
-        Literal["float32", "bfloat16"] | None, Option(help="Of the products. Weights stay float32.")
+        Literal["float32", "bfloat16"] | None, Option(help="The dtype of the matmuls. Weights stay float32.")
     ] = None,
     activation_checkpointing: Annotated[
-        bool | None,
-        Option(help="Run blocks again in backward, to save memory."),
+        bool | None, Option(help="Recompute blocks in backward, to save memory.")
     ] = None,
     product_format: Annotated[
         Literal["none", "mxfp8"] | None,
-        Option(help="Round the operands of the experts' products. It is emulated, and slower."),
+        Option(help="Quantise the operands of the experts' GEMMs. It is emulated, and slower."),
     ] = None,
     expert_parallel: Annotated[
         int, Option(metavar="N", help="Under torchrun, spread the experts over N ranks.")
@@ -80,7 +77,7 @@ def train(
         Path | None, Option(metavar="RECORD", help="Place the experts so that this record's load is even.")
     ] = None,
     exchange_format: Annotated[
-        Literal["none", "mxfp8"] | None, Option(help="Round the tokens that travel between ranks.")
+        Literal["none", "mxfp8"] | None, Option(help="Quantise the tokens in the all-to-all between ranks.")
     ] = None,
 ) -> None:
     """Train a sparse language model, and see where its tokens go."""
@@ -89,9 +86,7 @@ def train(
     if resume and overwrite:
         raise ValueError("--resume continues a run and --overwrite replaces it: pass one of them")
     if init_from and preset:
-        raise ValueError(
-            "--init-from takes the model as it is, and --preset makes a new one: pass one of them"
-        )
+        raise ValueError("--init-from loads a model and --preset makes a new one: pass one of them")
     if init_from and resume:
         raise ValueError("--resume continues the run's own model: leave --init-from out")
 
@@ -123,11 +118,10 @@ def train(
         "exchange_format": exchange_format,
     }
     model = {"depth": depth, "context": context, "router": router, "capacity_factor": capacity_factor}
-    given = merged(
-        read_toml(config) if config else {}, {"model": _given(model), "training": _given(training)}
-    )
+    flags = {"model": given(model), "training": given(training)}
+    requested = merged(read_toml(config) if config else {}, flags)
     saved = Checkpoint.open(out).state.config.model_dump() if resume else None
-    overrides = with_presets(given, preset=preset, balancer=balancer, saved=saved)
+    overrides = with_presets(requested, preset=preset, balancer=balancer, saved=saved)
     if tensorboard:
         writer_class()  # if it is missing, say so before anything is written
     folder, texts = RunFolder(out), texts or []
@@ -144,24 +138,18 @@ def train(
             if run.is_first:
                 _show_progress(run, rows, description, log)
             else:
-                deque(rows, maxlen=0)
+                deque(rows, maxlen=0)  # other ranks train silently
         signals = list(chain(*run.job.ranks.gather(received)))
         if not run.is_first:
             return
         summary = write_report(folder)
 
-    if run.state.step < run.state.config.training.steps:
-        raise Stopped(
-            f"stopped after step {run.state.step}, which is saved: pass --resume to go on", signals[0]
-        )
+    if (step := run.state.step) < run.state.config.training.steps:
+        raise Stopped(f"stopped after step {step}, which is saved: pass --resume to go on", signals[0])
     if as_json:
         print(json.dumps(description | summary.as_json()))
     else:
         summary.show()
-
-
-def _given(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
 
 
 def _show_progress(

@@ -13,14 +13,14 @@ def upcycle(
     model: options.Model,
     out: options.NewFolder,
     experts: Annotated[
-        int | None, Option(min=1, metavar="E", help="In each layer. By default 8 for each slice.")
+        int | None, Option(min=1, metavar="E", help="Experts per layer. By default 8 for each slice.")
     ] = None,
     top_k: Annotated[
-        int | None, Option(min=1, metavar="K", help="Those that a token takes. By default 2 for each slice.")
+        int | None, Option(min=1, metavar="K", help="Experts per token. By default 2 for each slice.")
     ] = None,
     split: Annotated[
         int,
-        Option(min=1, metavar="N", help="Cut each FFN into N slices, for finer experts. It saves float32."),
+        Option(min=1, metavar="N", help="Cut each FFN into N slices, for finer experts. Saves in float32."),
     ] = 1,
     seed: options.Seed = 0,
     device: options.Device = "auto",
@@ -42,19 +42,16 @@ def upcycle(
 
     # In 16 bits two copies' logits can tie, and a token then takes one slice twice.
     if split > 1 and dtype not in ("auto", "float32"):
-        warnings.warn(
-            f"with --split, in {dtype} a few tokens will not get the dense model's output", stacklevel=1
-        )
+        message = f"with --split, in {dtype} a few tokens will not get the dense model's output"
+        warnings.warn(message, stacklevel=1)
     dtype = "float32" if split > 1 and dtype == "auto" else dtype
     experts = experts or 8 * split
     settings = upcycling.Upcycling(experts, top_k or min(2 * split, experts), split, seed)
     if settings.top_k == 1:
-        warnings.warn(
-            "with --top-k 1 the gate is always 1, so the task will not train the router", stacklevel=1
-        )
-    sparse, error = upcycling.upcycle(
-        open_model(model, Loading(device, dtype, device_map, trust_remote_code)), settings, out
-    )
+        message = "with --top-k 1 the gate is always 1, so the task will not train the router"
+        warnings.warn(message, stacklevel=1)
+    dense = open_model(model, Loading(device, dtype, device_map, trust_remote_code))
+    sparse, error = upcycling.upcycle(dense, settings, out)
     result = {
         "out": str(out),
         "model_type": getattr(sparse.config, "model_type", None),
@@ -67,8 +64,8 @@ def upcycle(
     if as_json:
         print(json.dumps(result))
         return
-    kind = f"a {result['model_type']} model" if result["model_type"] else "a model"
-    print(f"Saved {kind} in {printable(str(out))}")
+    what = f"a {result['model_type']} model" if result["model_type"] else "a model"
+    print(f"Saved {what} in {printable(str(out))}")
     print("It takes {top_k} of {num_experts} experts".format(**result), end=": ")
     print("{total_parameters:,} parameters, {active_parameters:,} active".format(**result))
     print(f"It gives the dense model's logits to {error:.1e} of their norm")

@@ -1,1 +1,1 @@
-"""What a person reads: terminal tables and the HTML page."""
+"""Reports for people to read: terminal tables and HTML pages."""

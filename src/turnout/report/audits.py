@@ -1,4 +1,4 @@
-"""An audit for the terminal, and as JSON."""
+"""Formatting an audit for the terminal, and as JSON."""
 
 import json
 from typing import Any
@@ -15,7 +15,7 @@ _NOTABLE_TIES = 0.001
 
 
 def audit_json(audit: Audit, folder: Folder | None) -> dict[str, Any]:
-    """The record is at the top level, so that the output is a record's file too."""
+    """Build an audit's JSON. The record is at the top level, so that the output also loads as a record."""
     return (
         json.loads(audit.record.model_dump_json())
         | audit.judgement.as_json()
@@ -30,11 +30,8 @@ def description(audit: Audit) -> str:
     shapes = " or ".join(dict.fromkeys(f"{layer.top_k} of {layer.num_experts}" for layer in layers))
     tokens = max(layer.tokens for layer in layers)
     read_as = f", read as {source.values}" if source.values else f" in {source.dtype}"
-    text = f"{tokens:,} {'token' if tokens == 1 else 'tokens'}{read_as}. " + (
-        f"The layer takes {shapes} experts."
-        if len(layers) == 1
-        else f"{len(layers)} layers take {shapes} experts."
-    )
+    subject = "The layer takes" if len(layers) == 1 else f"{len(layers)} layers take"
+    text = f"{tokens:,} {'token' if tokens == 1 else 'tokens'}{read_as}. {subject} {shapes} experts."
     if (tied := source.exact_ties / max(sum(layer.tokens for layer in layers), 1)) >= _NOTABLE_TIES:
         text += (
             f" In {percent(tied)} of the rows the last choice is an exact tie, which goes to the lower "
@@ -47,21 +44,19 @@ def description(audit: Audit) -> str:
 
 
 def scores_sentence(audit: Audit) -> str:
-    """The model's own loss, beside what its layers score."""
-    record, own = audit.record, audit.source.own_loss
+    """Compare the load-balancing loss that the model returns with S, that of each layer alone."""
+    record, loss = audit.record, audit.source.own_loss
     layers = [layer for layer in record.layers if layer.tokens]
     if len(layers) > 1:
         worst = max(layers, key=lambda layer: layer.score)
         label = short_names([layer.name for layer in record.layers])[worst.name]
-        ours = f"Layer by layer, S averages {record.score:.3f} and reaches {worst.score:.3f} in layer {label}"
+        text = f"Layer by layer, S averages {record.score:.3f} and reaches {worst.score:.3f} in layer {label}"
     else:
-        ours = f"S = {record.score:.6g}"
-    theirs = (
-        f"The model's own balancing loss is {own.value:.2f}, where even load gives {own.even:g}. "
-        if own
-        else ""
-    )
-    return f"{theirs}{ours}. Even load gives S = 1."
+        text = f"S = {record.score:.6g}"
+    if loss:
+        reported = f"The model's own load-balancing loss is {loss.value:.2f}"
+        text = f"{reported}, where even load gives {loss.even:g}. {text}"
+    return f"{text}. Even load gives S = 1."
 
 
 def show_audit(audit: Audit, folder: Folder | None) -> None:

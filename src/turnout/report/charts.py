@@ -1,4 +1,4 @@
-"""The report's figures."""
+"""The Plotly figures in the report of a run or an audit."""
 
 import html
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from plotly.colors import sample_colorscale
 
 from turnout.audit.audit import OwnLoss
 from turnout.record.layer import LayerRecord
-from turnout.report.drawing import BLUE, GREY, ORANGE, RED, new_figure
+from turnout.report.drawing import BLUE, DOTTED, ORANGE, RED, new_figure
 from turnout.report.history import History
 
 _MOST_LEGEND_ENTRIES, _MOST_LABELLED_EXPERTS, _LONGEST_LABEL = 8, 16, 32
@@ -20,9 +20,8 @@ _MOST_BARS = 128  # more are thinner than a pixel, and slow to draw
 
 
 def loss_over_time(history: History) -> go.Figure:
-    training = go.Scatter(
-        x=history.steps, y=history.losses, name="training", line={"color": BLUE, "width": 1.5}
-    )
+    line = {"color": BLUE, "width": 1.5}
+    training = go.Scatter(x=history.steps, y=history.losses, name="training", line=line)
     validation = go.Scatter(
         x=list(history.validation),
         y=list(history.validation.values()),
@@ -36,18 +35,18 @@ def loss_over_time(history: History) -> go.Figure:
 def layers_over_time(
     history: History, values: NDArray[np.float64], names: Sequence[str], label: str
 ) -> go.Figure:
-    """One line for each layer, darkest first, and a dotted one at 1."""
+    """Plot one line for each layer, darkest first, and a dotted one at 1."""
     colors = sample_colorscale("Viridis", np.linspace(0, 0.85, len(values)).tolist())
     lines = [
         go.Scatter(x=history.steps, y=row.astype(np.float32), name=name, line={"color": color, "width": 1.5})
         for row, name, color in zip(values, _labels(names), colors, strict=True)
     ]
     figure = new_figure(lines, "step", label, showlegend=len(lines) <= _MOST_LEGEND_ENTRIES)
-    return figure.add_hline(y=1, line={"color": GREY, "dash": "dot", "width": 1})
+    return figure.add_hline(y=1, line=DOTTED)
 
 
 def load_map(names: Sequence[str], layers: Sequence[LayerRecord]) -> go.Figure:
-    """A row for each record. The scale reaches at least 2, so that small differences look small."""
+    """Draw a heat map of expert load. The scale reaches at least 2, so that small differences look small."""
     width = max(layer.num_experts for layer in layers)
     loads = np.full((len(layers), width), np.nan, np.float32)
     for row, layer in zip(loads, layers, strict=True):
@@ -72,32 +71,30 @@ def load_map(names: Sequence[str], layers: Sequence[LayerRecord]) -> go.Figure:
     return figure.update_yaxes(tickvals=rows, ticktext=_labels(names), autorange="reversed", showgrid=False)
 
 
-def layer_scores(names: Sequence[str], layers: Sequence[LayerRecord], own: OwnLoss | None) -> go.Figure:
-    """The model's own loss is drawn over its value at even load, which puts it on the scale of S."""
+def layer_scores(names: Sequence[str], layers: Sequence[LayerRecord], loss: OwnLoss | None) -> go.Figure:
+    """Plot each layer's load-balancing loss S, and the model's own `loss` scaled to 1 at even load."""
     scores = [layer.score if layer.tokens else None for layer in layers]
     traces = [go.Bar(y=scores, name="each layer's S", marker={"color": BLUE, "line_width": 0})]
-    if own:
-        name = f"the model's own loss, {own.value:.2f} / {own.even:g}"
-        traces.append(_level_line([own.value / own.even] * len(layers), name))
-    return _by_layer(traces, names).add_hline(y=1, line={"color": GREY, "dash": "dot", "width": 1})
+    if loss:
+        name = f"the model's own loss, {loss.value:.2f} / {loss.even:g}"
+        traces.append(_level_line([loss.value / loss.even] * len(layers), name))
+    return _by_layer(traces, names).add_hline(y=1, line=DOTTED)
 
 
 def domain_specialisation(
     names: Sequence[str], measured: Sequence[float], by_chance: Sequence[float]
 ) -> go.Figure:
-    bars = go.Bar(
-        y=measured, name="choices that depend on the domain", marker={"color": BLUE, "line_width": 0}
-    )
-    return _by_layer([bars, _level_line(by_chance, "by chance")], names).update_yaxes(tickformat=".3~%")
+    marker = {"color": BLUE, "line_width": 0}
+    bars = go.Bar(y=measured, name="choices that depend on the domain", marker=marker)
+    return _by_layer([bars, _level_line(by_chance, "random routing")], names).update_yaxes(tickformat=".3~%")
 
 
 def _level_line(values: Sequence[float], name: str) -> go.Scatter:
-    """It spans the whole width of each bar."""
+    """Draw a step line that spans the whole width of each bar."""
     edges = np.arange(len(values) + 1) - 0.5
     line = {"color": ORANGE, "width": 2.5, "shape": "hv"}
-    return go.Scatter(
-        x=edges, y=[*values, values[-1]], name=name, mode="lines", line=line, hoverinfo="y+name"
-    )
+    heights = [*values, values[-1]]
+    return go.Scatter(x=edges, y=heights, name=name, mode="lines", line=line, hoverinfo="y+name")
 
 
 def _by_layer(traces: Sequence[Any], names: Sequence[str]) -> go.Figure:
@@ -117,27 +114,18 @@ def counts_beside_probs(layer: LayerRecord) -> go.Figure:
             return go.Bar(y=values, name=name, marker={"color": color, "line_width": 0}, **options)
         return go.Scatter(y=values, name=name, line={"color": color, "width": 1, "shape": "hvh"}, **options)
 
+    count_hover = "expert %{x}: %{customdata:,} choices, %{y:.2%}<extra></extra>"
+    prob_hover = "expert %{x}: mean probability %{y:.2%}<extra></extra>"
     bars = [
-        series(
-            shares,
-            "share of choices, f",
-            BLUE,
-            customdata=layer.counts,
-            hovertemplate="expert %{x}: %{customdata:,} choices, %{y:.2%}<extra></extra>",
-        ),
-        series(
-            layer.mean_probs,
-            "mean probability, P",
-            ORANGE,
-            hovertemplate="expert %{x}: mean probability %{y:.2%}<extra></extra>",
-        ),
+        series(shares, "share of choices, f", BLUE, customdata=layer.counts, hovertemplate=count_hover),
+        series(layer.mean_probs, "mean probability, P", ORANGE, hovertemplate=prob_hover),
     ]
     figure = new_figure(bars, "expert", None, height=230, yaxis_tickformat=".3~%")
     figure.update_xaxes(dtick=1 if layer.num_experts <= _MOST_LABELLED_EXPERTS else None, showgrid=False)
-    return figure.add_hline(y=1 / layer.num_experts, line={"color": GREY, "dash": "dot", "width": 1})
+    return figure.add_hline(y=1 / layer.num_experts, line=DOTTED)
 
 
 def _labels(names: Sequence[str]) -> list[str]:
-    """Plotly reads tags and links in its labels."""
+    """Shorten and escape names, because Plotly interprets HTML tags and links in its labels."""
     short = (name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :] for name in names)
     return [html.escape(name, quote=False) for name in short]

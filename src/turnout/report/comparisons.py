@@ -1,4 +1,4 @@
-"""A comparison for the terminal."""
+"""Printing the comparison of two records in the terminal."""
 
 import math
 
@@ -18,10 +18,8 @@ _CAUSES = {
 def show_comparison(result: Comparison, a: str, b: str) -> None:
     console = plain_console()
     console.print(printable(f"A: {a}\nB: {b}\n", keep="\n"))
-    knows_routes = result.changed_routes is not None
-    layers = table(
-        "layer", "S in A", "S in B", "moved", "confidence", "max/mean", *["rerouted"] * knows_routes
-    )
+    rerouted = [] if result.changed_routes is None else ["rerouted"]
+    layers = table("layer", "S in A", "S in B", "moved", "confidence", "max/mean", *rerouted)
     labels = short_names([layer.name for layer in result.layers])
     for layer in result.layers:
         score = layer.score
@@ -48,18 +46,15 @@ def show_comparison(result: Comparison, a: str, b: str) -> None:
 
 
 def _is_visible(cause: str, change: Change) -> bool:
-    """Above the rounding of float64."""
+    """Whether this cause's part of the change exceeds float64's rounding error."""
     return not abs(getattr(change, cause)) <= 1e-12 * max(change.a, change.b)
 
 
 def _sentence(what: str, change: Change) -> str:
     if math.isnan(change.change):
         return f"{what} went from {change.a:#.5g} to {change.b:#.5g}."
-    parts = [
-        f"{getattr(change, key):+.4g} from {words}"
-        for key, words in _CAUSES.items()
-        if _is_visible(key, change)
-    ]
+    causes = [cause for cause in _CAUSES if _is_visible(cause, change)]
+    parts = [f"{getattr(change, cause):+.4g} from {_CAUSES[cause]}" for cause in causes]
     if not parts:
         return f"{what} is {change.a:#.5g} in both."
     moved = "" if _is_visible("moved_tokens", change) else ", and nothing from moved tokens"

@@ -1,4 +1,4 @@
-"""A compression's outcome: for the terminal, as JSON, and as a page."""
+"""Reporting the result of `turnout compress` in the terminal, as JSON, and as an HTML page."""
 
 import json
 from collections import Counter
@@ -20,7 +20,7 @@ _MOST_LISTED = 12
 
 
 def figure_rows(outcome: Outcome) -> Iterator[tuple[str, str, str, str]]:
-    """A label, before, after, and their ratio."""
+    """Yield a table row for each metric: its label, its values before and after, and their ratio."""
     count: Callable[[float], str] = "{:,.0f}".format
     rows: dict[str, tuple[str, Callable[[float], str]]] = {
         "bytes": ("bytes", lambda size: in_bytes(int(size))),
@@ -30,7 +30,7 @@ def figure_rows(outcome: Outcome) -> Iterator[tuple[str, str, str, str]]:
         "kl": ("KL from the parent, nats", "{:.4f}".format),
         "tokens_per_second": ("tokens/s, alone", "{:,.1f}".format),
         "batched_tokens_per_second": (f"tokens/s, batch of {BATCH}", "{:,.1f}".format),
-        "cache_bytes": (f"cache at {outcome.cache_context:,} tokens", lambda size: in_bytes(int(size))),
+        "cache_bytes": (f"KV cache at {outcome.cache_context:,} tokens", lambda size: in_bytes(int(size))),
         "sequences": (f"such sequences in {in_bytes(outcome.memory or 0)}", count),
     }
     for name, (label, shown) in rows.items():
@@ -51,18 +51,14 @@ def notes(outcome: Outcome) -> Iterator[str]:
         yield f"{name} keeps {d_state} columns of its state." if d_state else f"{name} is removed."
     if unhealed := outcome.unhealed:
         yield f"Before healing, perplexity was {unhealed.perplexity:,.3f} and the KL {unhealed.kl:.4f}."
+    calibration = f"Calibration, on {outcome.calibration_tokens:,} tokens,"
     if not (unseen := sum(len(layer.unseen) for layer in outcome.layers)):
-        yield f"Calibration, on {outcome.calibration_tokens:,} tokens, reached every expert."
+        yield f"{calibration} reached every expert."
         return
     gone = sum(len({*layer.unseen} - {*layer.kept}) for layer in outcome.layers)
-    yield (
-        f"Calibration, on {outcome.calibration_tokens:,} tokens, never reached {unseen:,} of the experts. "
-        + (
-            f"Pruning took {gone:,} of those, which other text may need."
-            if gone
-            else "None of those was pruned."
-        )
-    )
+    missed = f"{calibration} never reached {unseen:,} of the experts."
+    pruned = f"Pruning took {gone:,} of those, which other text may need."
+    yield f"{missed} {pruned if gone else 'None of those was pruned.'}"
 
 
 def show_compression(outcome: Outcome, folder: Path, as_json: bool) -> None:
@@ -87,12 +83,8 @@ def show_compression(outcome: Outcome, folder: Path, as_json: bool) -> None:
 
 
 def _cells(layer: LayerOutcome) -> tuple[str, ...]:
-    return (
-        f"{len(layer.kept)}/{layer.parent_experts}",
-        str(layer.d_hidden),
-        str(layer.top_k),
-        layer.format or "wide",
-    )
+    experts = f"{len(layer.kept)}/{layer.parent_experts}"
+    return experts, str(layer.d_hidden), str(layer.top_k), layer.format or "unquantised"
 
 
 def _listed(experts: list[int]) -> str:
@@ -117,9 +109,8 @@ def write_compression_page(outcome: Outcome, folder: Path) -> None:
 def _quality_against_size(outcome: Outcome, quality: str, label: str) -> go.Figure:
     def point(name: str, size: Figures, measured: object, color: str, symbol: str = "circle") -> go.Scatter:
         marker = {"color": color, "size": 11, "symbol": symbol}
-        return go.Scatter(
-            x=[size.bytes], y=[getattr(measured, quality)], name=name, mode="markers", marker=marker
-        )
+        value = getattr(measured, quality)
+        return go.Scatter(x=[size.bytes], y=[value], name=name, mode="markers", marker=marker)
 
     traces = [
         point("parent", outcome.before, outcome.before, GREY),
@@ -130,9 +121,8 @@ def _quality_against_size(outcome: Outcome, quality: str, label: str) -> go.Figu
     figure = new_figure(traces, "bytes", label, height=340, showlegend=True)
     if quality == "kl" and outcome.frontier:
         sizes, estimates = zip(*outcome.frontier, strict=True)
-        figure.add_scatter(
-            x=sizes, y=estimates, name="the search's estimates", line={"color": ORANGE, "width": 1.5}
-        )
+        line = {"color": ORANGE, "width": 1.5}
+        figure.add_scatter(x=sizes, y=estimates, name="the search's estimates", line=line)
         # The smallest models are far worse than any that would be used.
         top = 3 * max(outcome.after.kl, outcome.unhealed.kl if outcome.unhealed else 0, 1e-3)
         figure.update_yaxes(range=[-top / 25, top])

@@ -1,4 +1,4 @@
-"""What every page is drawn with."""
+"""The Plotly styling and Jinja rendering that all HTML reports share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from turnout._version import __version__
 from turnout.report.printing import printable
 
 BLUE, ORANGE, RED, GREY = "#2563a8", "#e08a1e", "#b3261e", "#6b7280"
+DOTTED = {"color": GREY, "dash": "dot", "width": 1}
 
 
 def new_figure(
@@ -42,13 +43,12 @@ def render(template: str, **values: object) -> str:
     environment.filters["draw"] = _draw
     environment.filters["printable"] = printable
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.get_template(template).render(
-        version=__version__, plotly=Markup(get_plotlyjs()), **values
-    )
+    page = environment.get_template(template)
+    return page.render(version=__version__, plotly=Markup(get_plotlyjs()), **values)
 
 
 def _draw(figure: go.Figure) -> Markup:
-    """The page's last script draws it. Plotly's JSON has no "<" that could end the element."""
+    """Embed a figure for the page's last script to draw. Plotly's JSON has no "<" to end the element."""
     return Markup(
         '<div class="chart" style="height: {}px"><script type="application/json">{}</script></div>'
     ).format(figure.layout.height, Markup(figure.to_json()))

@@ -1,4 +1,4 @@
-"""What the page shows of an audit's sample, for one layer at a time."""
+"""The data behind the report's token explorer, which colours an audit's text by expert, layer by layer."""
 
 from typing import Any
 
@@ -15,11 +15,10 @@ _MOST_PASSAGES, _LONGEST_PASSAGE, _MOST_SHOWN_CHOICES = 6, 400, 1 << 19
 
 
 def explorer_data(record: Record, sample: Sample) -> dict[str, Any]:
-    """`words` holds each text once, and the rest refers to it by number."""
+    """Build the JSON for explorer.js. `words` holds each token's text once, and the rest indexes it."""
     numbers: dict[str, int] = {}
-    words = np.array(
-        [numbers.setdefault(piece, len(numbers)) if piece else -1 for piece in sample.text.pieces]
-    )
+    pieces = sample.text.pieces
+    words = np.array([numbers.setdefault(piece, len(numbers)) if piece else -1 for piece in pieces])
     spans = dict(list(sample.spans().items())[:_MOST_PASSAGES])
     room = min(_LONGEST_PASSAGE, _MOST_SHOWN_CHOICES // (len(spans) * sample.experts[:, 0].size))
     passages, shown = [], []
@@ -27,9 +26,8 @@ def explorer_data(record: Record, sample: Sample) -> dict[str, Any]:
         positions = [(at, at == span.start) for span in sequences[:room] for at in span[:room]][:room]
         positions = [(at, is_first) for at, is_first in positions if words[at] >= 0]
         starts = [index for index, (_, is_first) in enumerate(positions) if is_first and index]
-        passages.append(
-            {"domain": printable(domain), "words": [int(words[at]) for at, _ in positions], "starts": starts}
-        )
+        passage = [int(words[at]) for at, _ in positions]
+        passages.append({"domain": printable(domain), "words": passage, "starts": starts})
         shown += [at for at, _ in positions]
     layers = [
         {
@@ -43,8 +41,5 @@ def explorer_data(record: Record, sample: Sample) -> dict[str, Any]:
         }
         for layer, choices in zip(record.layers, sample.experts, strict=True)
     ]
-    return {
-        "words": [printable(word, keep="\n\t") for word in numbers],
-        "passages": passages,
-        "layers": layers,
-    }
+    texts = [printable(word, keep="\n\t") for word in numbers]
+    return {"words": texts, "passages": passages, "layers": layers}

@@ -1,4 +1,4 @@
-"""A run's metrics, thinned to what a chart can show."""
+"""A run's metrics, downsampled to what a chart can show."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ MOST_POINTS = 400
 
 @dataclass
 class History:
-    """Each point is the mean of `span` consecutive steps, and the last of up to that many."""
+    """A run's training curves. Each point is the mean of `span` steps, and the last of up to that many."""
 
     last: StepMetrics
     span: int
@@ -25,7 +25,7 @@ class History:
 
     @classmethod
     def of(cls, rows: Iterable[StepMetrics]) -> "History | None":
-        """One pass, in memory that does not grow with the steps. None if there are no rows."""
+        """Downsample the rows in one pass and bounded memory. Return None if there are none."""
         sums: list[NDArray[np.float64]] = []  # each starts with its number of steps
         span, validation, row = 1, {}, None
         for row in rows:

@@ -19,7 +19,7 @@ _MOST_LAYERS_IN_DETAIL, _MOST_DOMAINS = 12, 24
 
 
 def write_report(folder: Folder, audit: Audit | None = None) -> Summary:
-    """An `audit` that has just been saved there is not read again."""
+    """Write the folder's report.html. Pass an `audit` just saved there, to avoid reading it again."""
     summary = Summary.of_audit(folder, audit) if audit else Summary.read(folder)
     write_text(folder.report, _render(summary))
     return summary
@@ -28,17 +28,14 @@ def write_report(folder: Folder, audit: Audit | None = None) -> Summary:
 def _render(summary: Summary) -> str:
     record, history = summary.record or Record(layers=[]), summary.history
     layers = record.layers
-    most_uneven = sorted(
-        range(len(layers)), key=lambda index: (-layers[index].max_load, -layers[index].score)
-    )
+    most_uneven = sorted(range(len(layers)), key=lambda at: (-layers[at].max_load, -layers[at].score))
     labels = short_names([layer.name for layer in layers])
     names = names_over_time = [labels[layer.name] for layer in layers]
     if history and len(names) != len(history.scores):
         names_over_time = [f"layer {index}" for index in range(len(history.scores))]
-    largest = sorted(
-        record.domains, key=lambda name: -sum(layer.tokens for layer in record.domains[name].layers)
-    )
-    domains = {name: record.domains[name] for name in record.domains if name in largest[:_MOST_DOMAINS]}
+    tokens = {name: sum(layer.tokens for layer in domain.layers) for name, domain in record.domains.items()}
+    largest = sorted(tokens, key=lambda name: -tokens[name])[:_MOST_DOMAINS]
+    domains = {name: domain for name, domain in record.domains.items() if name in largest}
 
     by_domain, by_chance = specialisation(record) if domains else ([], [])
     most_specialised = sorted(range(len(by_domain)), key=lambda index: -by_domain[index])

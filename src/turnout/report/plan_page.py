@@ -1,4 +1,4 @@
-"""A plan as a page, with its curves."""
+"""The HTML report of `turnout plan`, with its charts."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import cycle
@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 from turnout._files import write_text
 from turnout._folder import Folder
 from turnout.plan.plan import Plan
-from turnout.report.drawing import BLUE, GREY, ORANGE, RED, new_figure, render
+from turnout.report.drawing import BLUE, DOTTED, GREY, ORANGE, RED, new_figure, render
 from turnout.report.plans import introduction, part_name, sections
 from turnout.report.printing import printable
 
@@ -21,12 +21,11 @@ _Points = Iterable[tuple[float, float]]
 
 def write_plan_page(plan: Plan, folder: Path) -> None:
     drawn = [
-        (one, list(_CHARTS[one.name](plan)) if one.tables and one.name in _CHARTS else [])
-        for one in sections(plan)
+        (section, list(_CHARTS[section.name](plan)) if section.tables and section.name in _CHARTS else [])
+        for section in sections(plan)
     ]
-    page = render(
-        "plan.html", title=printable(plan.model.name), introduction=introduction(plan), sections=drawn
-    )
+    title = printable(plan.model.name)
+    page = render("plan.html", title=title, introduction=introduction(plan), sections=drawn)
     write_text(Folder(folder).report, page)
 
 
@@ -37,7 +36,7 @@ def _lines(curves: Mapping[str, _Points], x_label: str, y_label: str, *, log_x: 
         traces.append(go.Scatter(x=x, y=y, name=name, line={"color": color, "width": 1.8}))
     figure = new_figure(traces, x_label, y_label, showlegend=len(traces) > 1)
     if log_x:
-        figure.update_xaxes(type="log", tickvals=x, ticktext=[_short(one) for one in x])
+        figure.update_xaxes(type="log", tickvals=x, ticktext=[_short(tick) for tick in x])
     return figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom", "bgcolor": None})
 
 
@@ -76,24 +75,24 @@ def _load(plan: Plan) -> Iterator[go.Figure]:
 
 def _capacity(plan: Plan) -> Iterator[go.Figure]:
     curves = {
-        kind + label: [(one.factor, getattr(one, kind)) for one in plan.loads[name].capacities]
+        metric + label: [(row.factor, getattr(row, metric)) for row in plan.loads[name].capacities]
         for name, label in (("formula", ""), ("measured", ", measured"))
         if name in plan.loads
-        for kind in ("dropped", "padding")
+        for metric in ("dropped", "padding")
     }
     yield _lines(curves, "capacity factor", "share", log_x=False).update_yaxes(tickformat=".0%")
 
 
 def _decoding(plan: Plan) -> Iterator[go.Figure]:
-    touched = [(one.sequences, one.experts_touched) for one in plan.decoding]
+    touched = [(row.sequences, row.experts_touched) for row in plan.decoding]
     yield _lines({"touched": touched}, "sequences", "experts touched").update_yaxes(rangemode="tozero")
     if drafts := plan.decoding[0].speed_ups:
         curves = {
-            f"{count} drafted": [(one.sequences, one.speed_ups[count]) for one in plan.decoding]
+            f"{count} drafted": [(row.sequences, row.speed_ups[count]) for row in plan.decoding]
             for count in drafts
         }
         figure = _lines(curves, "sequences", "speed-up by speculation")
-        yield figure.add_hline(y=1, line={"color": GREY, "dash": "dot", "width": 1})
+        yield figure.add_hline(y=1, line=DOTTED)
 
 
 def _step(plan: Plan) -> Iterator[go.Figure]:

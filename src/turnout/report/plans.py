@@ -20,7 +20,7 @@ _ACTIONS = {"train": "Training on", "prefill": "Prefilling", "decode": "Decoding
 
 @dataclass(frozen=True)
 class Section:
-    """Its `notes` say what the figures assume."""
+    """One titled part of a plan's report. Its `notes` say what the figures assume."""
 
     name: str
     title: str
@@ -83,13 +83,11 @@ def _parameters(plan: Plan) -> Section:
         share = f"{count / total:.3%}" if count is not None and total else ""
         rows.append((label, _shown(count, in_count), _shown(count, "{:,}".format, ""), share))
     notes = []
-    if kinds := plan.model.layers:
-        layers = kinds[0]
+    if shapes := plan.model.layers:
+        layers = shapes[0]
         notes.append(f"A token takes {layers.top_k:,} of {layers.num_experts:,} experts: {layers.ratio:.2%}.")
-        if len(kinds) > 1:
-            notes.append(
-                f"The layers have {len(kinds)} shapes. Figures of one layer are for this, the commonest."
-            )
+        if len(shapes) > 1:
+            notes.append(f"The layers have {len(shapes)} shapes. Per-layer figures are for the commonest.")
         if active and floor is not None:
             notes.append(
                 f"{floor / active:.1%} of the active parameters are always on. So halving that ratio "
@@ -103,16 +101,15 @@ def _memory(plan: Plan) -> Section:
     if not plan.weights:
         return Section("memory", "Memory", notes=["Unknown: it needs the total parameters."])
     weights: Rows = [("weights in", "all", "only experts", "on a device", "sequences that fit")]
-    for name, one in plan.weights.items():
-        sizes = (one.bytes, one.experts_alone_bytes, one.device_bytes)
-        weights.append((name, *(_shown(size, in_binary_bytes, "") for size in sizes), _shown(one.sequences)))
+    for name, use in plan.weights.items():
+        sizes = (use.bytes, use.experts_alone_bytes, use.device_bytes)
+        weights.append((name, *(_shown(size, in_binary_bytes, "") for size in sizes), _shown(use.sequences)))
     training: Rows = [("training with", "its state", "with weights and gradients", "on a device")]
-    for name, own in plan.training.items():
-        training.append(
-            (_OPTIMIZERS[name], *map(in_binary_bytes, (own.state_bytes, own.bytes, own.device_bytes)))
-        )
+    for name, optimizer in plan.training.items():
+        totals = (optimizer.state_bytes, optimizer.bytes, optimizer.device_bytes)
+        training.append((_OPTIMIZERS[name], *map(in_binary_bytes, totals)))
     notes = [
-        "Where only the experts take a format, the other weights stay wide.",
+        "Where only the experts take a format, the other weights stay unquantised.",
         "In serving, every device holds all but the experts whole.",
         "Training shards everything, and keeps float32 master weights. Activations are never counted.",
     ]
@@ -120,13 +117,12 @@ def _memory(plan: Plan) -> Section:
 
 
 def _cache(plan: Plan) -> Section:
-    title = f"Cache of {plan.scenario.context:,} tokens"
+    title = f"KV cache of {plan.scenario.context:,} tokens"
     if not plan.caches:
         return Section("cache", title, notes=["Unknown. For bare numbers, give --depth and --heads."])
     rows: Rows = [("attention", "one sequence", "sequences that fit")]
-    rows += [
-        (one.description, in_binary_bytes(one.bytes), _shown(one.sequences)) for one in plan.caches.values()
-    ]
+    for cache in plan.caches.values():
+        rows.append((cache.description, in_binary_bytes(cache.bytes), _shown(cache.sequences)))
     return Section("cache", title, [rows], [f"Values are {plan.scenario.wide_format}."])
 
 
@@ -163,12 +159,10 @@ def _load(plan: Plan) -> Section:
 def _capacity(plan: Plan) -> Section:
     rows: Rows = [("factor", *(f"{factor:g}" for factor in CAPACITY_FACTORS))]
     for name, label in (("formula", ""), ("measured", ", measured")):
-        for kind in ("dropped", "padding") if name in plan.loads else ():
-            rows.append((kind + label, *(_share(getattr(one, kind)) for one in plan.loads[name].capacities)))
-    notes = [
-        "Drops are a share of the choices, and padding of the seats.",
-        "The capacity is the whole batch's.",
-    ]
+        for metric in ("dropped", "padding") if name in plan.loads else ():
+            shares = (getattr(capacity, metric) for capacity in plan.loads[name].capacities)
+            rows.append((metric + label, *map(_share, shares)))
+    notes = ["Drops are a share of the choices, and padding of the whole batch's capacity slots."]
     return Section("capacity", "Capacity", [rows], notes)
 
 
@@ -177,9 +171,9 @@ def _decoding(plan: Plan) -> Section:
     assert intensity
     drafts = plan.decoding[0].speed_ups
     rows: Rows = [("sequences", "experts touched", *(f"{count} drafted" for count in drafts))]
-    for one in plan.decoding:
-        speed_ups = (f"{gain:.2f}×" for gain in one.speed_ups.values())
-        rows.append((f"{one.sequences:,}", f"{one.experts_touched:,.1f}", *speed_ups))
+    for batch in plan.decoding:
+        speed_ups = (f"{gain:.2f}×" for gain in batch.speed_ups.values())
+        rows.append((f"{batch.sequences:,}", f"{batch.experts_touched:,.1f}", *speed_ups))
     yields = ", ".join(f"{tokens:.3f} tokens with {count}" for count, tokens in plan.tokens_per_pass.items())
     notes = [
         f"The experts do {intensity.flops_per_byte:,.1f} FLOPs for each byte that they read. The device can "
@@ -197,9 +191,9 @@ def _all_to_all(plan: Plan) -> Section:
         return Section("all-to-all", title, notes=["Unknown: it needs --d-model."])
     is_spread = plan.scenario.expert_parallel > 1
     rows: Rows = [("tokens in", "at most", "time", *["once for a device", "time"] * is_spread)]
-    for name, one in plan.all_to_all.items():
-        sent = [in_bytes(one.bytes), _shown(one.seconds, in_seconds)] * is_spread
-        rows.append((name, in_bytes(one.max_bytes), _shown(one.max_seconds, in_seconds), *sent))
+    for name, traffic in plan.all_to_all.items():
+        sent = [in_bytes(traffic.bytes), _shown(traffic.seconds, in_seconds)] * is_spread
+        rows.append((name, in_bytes(traffic.max_bytes), _shown(traffic.max_seconds, in_seconds), *sent))
     notes = [
         "Forward, there and back, for an unbiased router. At most, a token is sent to each of its experts.",
         "Turnout sends it once to each device. The bytes are those of all devices, which send at once."
@@ -213,31 +207,23 @@ def _step(plan: Plan) -> Section:
     if not plan.scaling:
         return Section("step", "Step time", notes=["Unknown: it needs the total and the active parameters."])
     rows: Rows = [("devices", "experts over", "step", "tokens/s", "bottleneck", "on a device", "fits")]
-    for one in plan.scaling:
-        rows.append(
-            (
-                f"{one.devices:,}{' ←' * (one == plan.step)}",
-                f"{one.expert_parallel:,}",
-                in_seconds(one.seconds),
-                in_count(one.tokens / one.seconds),
-                f"{part_name(one.bottleneck)} {one.parts[one.bottleneck] / one.seconds:.0%}",
-                in_binary_bytes(one.device_bytes),
-                {True: "yes", False: "no", None: "unknown"}[one.fits],
-            )
-        )
+    for row in plan.scaling:
+        devices = (f"{row.devices:,}{' ←' * (row == plan.step)}", f"{row.expert_parallel:,}")
+        speed = (in_seconds(row.seconds), in_count(row.tokens / row.seconds))
+        bottleneck = f"{part_name(row.bottleneck)} {row.parts[row.bottleneck] / row.seconds:.0%}"
+        fits = {True: "yes", False: "no", None: "unknown"}[row.fits]
+        rows.append((*devices, *speed, bottleneck, in_binary_bytes(row.device_bytes), fits))
     notes = []
     if step := plan.step:
-        parts = ", ".join(
-            f"{part_name(name)} {in_seconds(seconds)}" for name, seconds in step.parts.items() if seconds
-        )
-        notes.append(f"On {step.devices:,}: {parts}.")
+        parts = (f"{part_name(name)} {in_seconds(time)}" for name, time in step.parts.items() if time)
+        notes.append(f"On {step.devices:,}: {', '.join(parts)}.")
     if plan.scaling[-1].devices < 4096:
         hardware = plan.scenario.hardware
         has_rates = hardware.link_bandwidth and hardware.network_bandwidth
         needed = "--depth and --d-model" if has_rates else "--link-bandwidth and --network-bandwidth"
         notes.append(f"More devices need {needed}.")
     if plan.scenario.workload != "train" and plan.model.cache is None:
-        notes.append("The cache is unknown, so its bytes and the time to read them are left out.")
+        notes.append("The KV cache is unknown, so its bytes and the time to read them are left out.")
     notes += [
         f"Each device has {plan.scenario.device_tokens:,} tokens, and works at the rates above.",
         f"Nothing overlaps, and an exchange takes {in_seconds(plan.scenario.hardware.latency)} to start.",
@@ -260,6 +246,6 @@ def _rate(bytes_per_second: float) -> str:
 
 
 def _share(share: float) -> str:
-    return (
-        "0" if not share else "<.01%" if share < 5e-5 else f"{share:.2%}" if share < 0.1 else f"{share:.1%}"
-    )
+    if share < 5e-5:
+        return "<.01%" if share else "0"
+    return f"{share:.2%}" if share < 0.1 else f"{share:.1%}"

@@ -1,4 +1,4 @@
-"""What every command prints with. Users' text stays text in it."""
+"""The console and tables that every command prints with. They never treat users' text as markup."""
 
 import unicodedata
 
@@ -10,7 +10,7 @@ _TEXT_DIRECTION_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FS
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Spell out the characters that a terminal would obey."""
+    """Escape the control characters that a terminal would obey, except those in `keep`."""
 
     def is_control(character: str) -> bool:
         return (

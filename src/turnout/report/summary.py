@@ -1,4 +1,4 @@
-"""What a folder's saved files say, for the terminal and as JSON."""
+"""Summarising the folder of a run or an audit, for the terminal and as JSON."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,7 @@ from turnout.train.metrics import read_metrics
 
 @dataclass(frozen=True)
 class Summary:
-    """A run that has not yet validated has no record, and a record saved from Python has no history."""
+    """A folder's results. A run has no record until it validates, and a bare record has no history."""
 
     folder: Folder
     history: History | None
@@ -46,11 +46,8 @@ class Summary:
         return self.audit.judgement if self.audit else (self.record or Record(layers=[])).judge()
 
     def as_json(self) -> dict[str, Any]:
-        last = (
-            self.history.last.model_dump(include={"step", "loss", "val_loss", "seconds"})
-            if self.history
-            else {}
-        )
+        fields = {"step", "loss", "val_loss", "seconds"}
+        last = self.history.last.model_dump(include=fields) if self.history else {}
         record = self.record.model_dump(mode="json") if self.record else None
         judgement = self.judgement.as_json() if self.record else {}
         if self.record:
@@ -63,9 +60,9 @@ class Summary:
             return
         console = plain_console()
         if self.record and self.record.layers:
-            kind = "validation tokens" if self.history else "tokens"
+            tokens = "validation tokens" if self.history else "tokens"
             when = "" if self.record.step is None else f" after step {self.record.step:,}"
-            console.print(f"\nWhere {self.record.layers[0].tokens:,} {kind} went{when}:\n")
+            console.print(f"\nWhere {self.record.layers[0].tokens:,} {tokens} went{when}:\n")
             console.print(load_table(self.record))
             console.print()
             if (ranks := rank_table(self.record)).row_count:
@@ -75,8 +72,6 @@ class Summary:
             console.print()
         if self.history:
             last = self.history.last
-            loss = (
-                f"loss {last.loss:.4f}" if last.val_loss is None else f"validation loss {last.val_loss:.4f}"
-            )
-            print(f"Step {last.step:,}, after {last.seconds:,.0f} s: {loss} nats per token")
+            label, loss = ("loss", last.loss) if last.val_loss is None else ("validation loss", last.val_loss)
+            print(f"Step {last.step:,}, after {last.seconds:,.0f} s: {label} {loss:.4f} nats per token")
         print(f"Report: {printable(str(self.folder.report.resolve()))}")

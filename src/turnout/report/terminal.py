@@ -17,14 +17,14 @@ if TYPE_CHECKING:  # they would load scipy and torch
     from turnout.data.perplexity import Evaluation
     from turnout.record.judgement import Judgement
 
-NO_FINDINGS = "No findings: nothing stands out from what an unbiased router does by chance."
+NO_FINDINGS = "No findings: nothing stands out from what random routing would do."
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_NUMBERS, _MOST_BARS = 8, 32
 _LEVEL_STYLES = {"critical": "bold red", "warning": "yellow", "info": "blue"}
 
 
 def load_table(record: Record) -> Table:
-    """One row for each layer. Loads are counts over the mean count."""
+    """Tabulate each layer's expert load: its token counts over their mean."""
     labels = short_names([layer.name for layer in record.layers])
     as_numbers = all(layer.num_experts <= _MOST_NUMBERS for layer in record.layers)
     rows = table("layer", "S", "max/mean", "unused", Column("each expert's load, 1 = even", overflow="fold"))
@@ -39,7 +39,7 @@ def load_table(record: Record) -> Table:
 
 
 def rank_table(record: Record) -> Table:
-    """One row for each layer whose experts are spread."""
+    """Tabulate each rank's load, for the layers that use expert parallelism."""
     labels = short_names([layer.name for layer in record.layers])
     rows = table("layer", "straggler factor", Column("each rank's load, 1 = even", overflow="fold"))
     for layer in record.layers:
@@ -52,9 +52,8 @@ def rank_table(record: Record) -> Table:
 
 def expert_table(layer: LayerRecord) -> Table:
     rows = table("expert", "count", "load", "mean probability")
-    for expert, (count, load, prob) in enumerate(
-        zip(layer.counts, layer.loads, layer.mean_probs, strict=True)
-    ):
+    figures = zip(layer.counts, layer.loads, layer.mean_probs, strict=True)
+    for expert, (count, load, prob) in enumerate(figures):
         rows.add_row(str(expert), f"{count:,}", f"{load:.2f}", f"{prob:.4f}")
     return rows
 
@@ -68,7 +67,7 @@ def domain_table(record: Record) -> Table:
 
 
 def show_judgement(console: Console, record: Record, judgement: "Judgement") -> None:
-    """The worst finding of each kind, and where else that kind was found."""
+    """Print the worst finding of each kind, and where else that kind was found."""
     labels = short_names([layer.name for layer in record.layers])
     rows = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
     for worst, *others in by_kind(judgement.findings):
@@ -93,7 +92,7 @@ def _numbers(loads: list[float]) -> str:
 
 
 def _bars(loads: list[float]) -> str:
-    """Even load is half height. Where experts share a bar, it shows the busiest."""
+    """Draw loads as a sparkline, with even load at half height. A shared bar shows its busiest expert."""
     size = math.ceil(len(loads) / _MOST_BARS)
     peaks = (max(loads[first : first + size]) for first in range(0, len(loads), size))
     return "".join(
@@ -106,7 +105,7 @@ class ConventionRow(NamedTuple):
     title: str
     loss: float | None
     even_loss: float
-    coefficient: float  # it gives the record's own weighted loss at even load
+    coefficient: float  # the one that matches the record's weighted loss at even load
     remark: str
 
 
@@ -121,17 +120,12 @@ def convention_rows(record: Record) -> list[ConventionRow]:
             convert_coefficient(1, record.convention, name, layers=len(layers), top_k=k, biased=biased)
             for k in sorted({layer.top_k for layer in layers})
         )
-        caveats = "; ".join(dict.fromkeys(caveat for one in conversions for caveat in one.caveats))
+        caveats = "; ".join(dict.fromkeys(caveat for result in conversions for caveat in result.caveats))
         remark = f"Not the same loss: {caveats}" if caveats else "The same loss, up to a factor"
+        if name == record.convention:
+            remark = "This record's own"
         loss, even_loss = record.loss_in(name), record.even_loss_in(name)
-        rows.append(
-            ConventionRow(
-                name,
-                CONVENTIONS[name].title,
-                loss if math.isfinite(loss) else None,
-                even_loss,
-                record.coefficient * record.even_loss_in(record.convention) / even_loss,
-                "This record's own" if name == record.convention else remark,
-            )
-        )
+        known_loss = loss if math.isfinite(loss) else None
+        coefficient = record.coefficient * record.even_loss_in(record.convention) / even_loss
+        rows.append(ConventionRow(name, CONVENTIONS[name].title, known_loss, even_loss, coefficient, remark))
     return rows

@@ -1,4 +1,4 @@
-"""What an MoE will cost, by formula and by simulation. No weights are loaded."""
+"""Estimate an MoE's memory, load and step time, by formula and by simulation. No weights are loaded."""
 
 from turnout.plan.estimator import estimate
 from turnout.plan.hardware import Hardware

@@ -1,18 +1,18 @@
-"""Why a sparse model needs a large batch, and what speculation gains at a small one."""
+"""Decoding by batch size: the experts' arithmetic intensity, and the gain from speculative decoding."""
 
 from pydantic import BaseModel
 
 from turnout.plan.scenario import VALUE_BYTES, Scenario
 from turnout.plan.shape import ExpertLayers, Shape
 from turnout.plan.simulation import Routings
-from turnout.plan.work import dense_work, expert_work
+from turnout.plan.steps import dense_work, expert_work
 
 DRAFTS = (1, 2, 3)
-_SEQUENCES = [4**power for power in range(6)]
+_BATCH_SIZES = [4**power for power in range(6)]
 
 
 class Intensity(BaseModel):
-    """Of the experts' products. From `compute_bound_tokens` on, they take longer than reading the weights."""
+    """The arithmetic intensity of the expert GEMMs, and the batch size at which they become compute-bound."""
 
     tokens_per_expert: float
     flops_per_byte: float
@@ -21,7 +21,7 @@ class Intensity(BaseModel):
 
 
 class Decoding(BaseModel):
-    """`speed_ups` are by the number of drafts, on one device, if drafting is free."""
+    """Decoding one batch on one device. `speed_ups` are by the number of draft tokens, if those are free."""
 
     sequences: int
     experts_touched: float
@@ -43,7 +43,7 @@ def tokens_per_pass(acceptance: float) -> dict[int, float]:
 
 
 def decoding(shape: Shape, routings: Routings, scenario: Scenario) -> list[Decoding]:
-    """A pass that checks drafts touches more experts, which takes back part of the gain."""
+    """Estimate the speed-ups by batch size. Verifying drafts touches more experts, which lowers the gain."""
     scenario = scenario.model_copy(update={"workload": "decode"})
 
     def seconds(sequences: int, drafts: int) -> float:
@@ -55,14 +55,9 @@ def decoding(shape: Shape, routings: Routings, scenario: Scenario) -> list[Decod
         return total
 
     yields = {} if shape.always_on_parameters is None else tokens_per_pass(scenario.acceptance)
-    return [
-        Decoding(
-            sequences=sequences,
-            experts_touched=routings.touched(shape.layers[0], sequences),
-            speed_ups={
-                drafts: tokens * seconds(sequences, 0) / seconds(sequences, drafts)
-                for drafts, tokens in yields.items()
-            },
-        )
-        for sequences in _SEQUENCES
-    ]
+    rows = []
+    for sequences in _BATCH_SIZES:
+        gains = {n: tokens * seconds(sequences, 0) / seconds(sequences, n) for n, tokens in yields.items()}
+        touched = routings.touched(shape.layers[0], sequences)
+        rows.append(Decoding(sequences=sequences, experts_touched=touched, speed_ups=gains))
+    return rows

@@ -1,7 +1,8 @@
-"""`estimate`: from a model and a scenario to a `Plan`."""
+"""`estimate`: work out a `Plan` for a model, a workload and some hardware."""
 
 from collections import Counter
 from os import PathLike
+from statistics import mode
 from typing import TYPE_CHECKING, Any
 
 from turnout._validation import reading
@@ -16,8 +17,8 @@ from turnout.plan.scenario import (
     Scenario,
     WeightFormat,
     Workload,
+    largest_group,
     wide_format_beside,
-    widest_spread,
 )
 from turnout.plan.shape import Shape
 from turnout.plan.simulation import Measured, Unbiased
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 _USUAL_DEVICE_TOKENS = {"train": 8192, "prefill": 8192, "decode": 64}
-_USUAL_CONTEXT = 4096
 
 
 def estimate(
@@ -51,21 +51,21 @@ def estimate(
     trust_remote_code: bool = False,
     **sizes: Any,
 ) -> Plan:
-    """What a model will cost to train or serve.
+    """Estimate what a model will cost to train or serve.
 
     Args:
         model: a module, a folder, a config.json, the TOML settings of a run, a Hugging Face name,
             "mixtral-8x7b", "deepseek-v3", "kimi-k3" or "motif-3".
-        preset: one of `turnout train`'s, in place of a model.
-        record: or its file or folder. Its load stands beside an unbiased router's, and enters the times.
+        preset: a preset of `turnout train`, in place of a model.
+        record: a `Record`, or its file or folder. Its load is shown beside random routing's, and sets times.
         workload: by default "train", or "decode" if the weights are quantised.
-        tokens: of one step on all devices. By default 8,192 on each, or 64 in decoding.
-        context: by default 4,096, or that of one of Turnout's own models.
+        tokens: the tokens in one step, over all devices. By default 8,192 on each, or 64 in decoding.
+        context: the sequence length. By default 4,096, or the trained context of one of Turnout's own models.
         devices: by default 1, or as many as the record's experts were spread over.
         expert_parallel: the devices that share one copy of the experts. By default as many as can.
-        hardware: or the name of a profile, or "local" to measure it.
-        drop_rate: the share of the choices for which a capacity factor is sought.
-        acceptance: the chance that a draft is accepted in speculative decoding.
+        hardware: a `Hardware`, the name of a profile, or "local" to measure this machine.
+        drop_rate: the share of routing choices that may be dropped. The plan finds a capacity factor for it.
+        acceptance: the probability that a draft token is accepted in speculative decoding.
         sizes: in place of a model: `total_parameters`, `active_parameters`, `vocabulary`, `bias`, and the
             sizes of `DecoderConfig`. With a model, `num_experts` and `top_k` change it.
     """
@@ -85,7 +85,7 @@ def estimate(
             devices=devices,
             expert_parallel=devices if expert_parallel is None else expert_parallel,
             tokens=1 << 40 if tokens is None else tokens,
-            context=_USUAL_CONTEXT if context is None else context,
+            context=4096 if context is None else context,
             weight_format=weight_format,
             exchange_format=exchange_format or "none",
             drop_rate=drop_rate,
@@ -93,8 +93,8 @@ def estimate(
             hardware=Hardware.named(hardware) if isinstance(hardware, str) else hardware,
         )
     if records and model is None and not preset and not sizes.keys() & {"num_experts", "top_k"}:
-        num_experts, top_k = Counter((one.num_experts, one.top_k) for one in records).most_common(1)[0][0]
-        records = [one for one in records if (one.num_experts, one.top_k) == (num_experts, top_k)]
+        num_experts, top_k = mode((layer.num_experts, layer.top_k) for layer in records)
+        records = [layer for layer in records if (layer.num_experts, layer.top_k) == (num_experts, top_k)]
         sizes |= {"num_experts": num_experts, "top_k": top_k}
     shape = shape_of(model, preset, sizes, asked.wide_format, trust_remote_code)
     _check_record(records, shape)
@@ -102,55 +102,52 @@ def estimate(
     fewest = min((layers.num_experts for layers in shape.layers), default=1)
     if expert_parallel is not None and asked.expert_parallel > fewest:
         raise ValueError(f"{expert_parallel:,} devices cannot share out the {fewest:,} experts of a layer")
-    most_spread = fewest if expert_parallel is None else asked.expert_parallel
+    max_group = fewest if expert_parallel is None else asked.expert_parallel
     context = asked.context if context else shape.context or asked.context
     usual = max(_USUAL_DEVICE_TOKENS[asked.workload], 0 if asked.workload == "decode" else context)
     settled = {
-        "expert_parallel": widest_spread(asked.devices, most_spread),
+        "expert_parallel": largest_group(asked.devices, max_group),
         "tokens": asked.devices * usual if tokens is None else tokens,
         "context": context,
     }
     with reading("cannot plan"):
         routed = scenario = Scenario.model_validate(dict(asked) | settled)
     if records and tokens is None:
-        routed = scenario.model_copy(update={"tokens": max(one.tokens for one in records) * scenario.groups})
-    return _answers(shape, scenario, routed, records, most_spread)
+        recorded_tokens = max(layer.tokens for layer in records)
+        routed = scenario.model_copy(update={"tokens": recorded_tokens * scenario.groups})
+    return _build_plan(shape, scenario, routed, records, max_group)
 
 
 def _check_record(records: list[LayerRecord], shape: Shape) -> None:
-    if uneven := [one.name for one in records if len(set(Counter(one.expert_ranks).values())) > 1]:
+    if uneven := [layer.name for layer in records if len(set(Counter(layer.expert_ranks).values())) > 1]:
         raise ValueError(f"the record's ranks hold unequal numbers of the experts of {uneven[0]}")
-    theirs = {(one.top_k, one.num_experts) for one in records}
-    if records and theirs != (own := {(layers.top_k, layers.num_experts) for layers in shape.layers}):
-        recorded, planned = (" and ".join(f"{k} of {e}" for k, e in sorted(one)) for one in (theirs, own))
-        raise ValueError(f"the record routes to {recorded} experts, but the model to {planned or 'none'}")
+    recorded = {(layer.top_k, layer.num_experts) for layer in records}
+    planned = {(layers.top_k, layers.num_experts) for layers in shape.layers}
+    if records and recorded != planned:
+        got, wanted = (" and ".join(f"{k} of {e}" for k, e in sorted(side)) for side in (recorded, planned))
+        raise ValueError(f"the record routes to {got} experts, but the model to {wanted or 'none'}")
 
 
-def _answers(
-    shape: Shape, scenario: Scenario, routed: Scenario, records: list[LayerRecord], most_spread: int
+def _build_plan(
+    shape: Shape, scenario: Scenario, routed: Scenario, records: list[LayerRecord], max_group: int
 ) -> Plan:
-    """`routed` has the batch whose load is shown."""
-    placement = {
-        one.name: one.expert_ranks
-        for one in records
-        if one.expert_ranks and max(one.expert_ranks) + 1 == scenario.expert_parallel
-    }
+    """Compute every figure of the plan. The loads are for the batch size of `routed`."""
+    same_ranks = [layer for layer in records if len(layer.rank_counts or ()) == scenario.expert_parallel]
+    placement = {layer.name: layer.expert_ranks for layer in same_ranks if layer.expert_ranks}
     measured = Measured(records, placement) if records else None
     routings = measured or Unbiased()
-    own = steps(shape, routings, [scenario])
-    scaling = [*own, *steps(shape, routings, scaled(scenario, most_spread))]
-    of_experts: dict[str, Any] = {}
+    asked_step = steps(shape, routings, [scenario])
+    scaling = [*asked_step, *steps(shape, routings, scaled(scenario, max_group))]
+    expert_figures: dict[str, Any] = {}
     if shape.layers:
         layers = shape.layers[0]
-        loads = {
-            "formula": formula_load(layers, routed),
-            "simulated": simulated_load(Unbiased(), layers, routed),
-        }
+        loads = {"formula": formula_load(layers, routed)}
+        loads["simulated"] = simulated_load(Unbiased(), layers, routed)
         if measured:
             loads["measured"] = simulated_load(measured, layers, routed)
             if placed := placed_load(loads["measured"], measured, layers, routed):
                 loads["placed"] = placed
-        of_experts = {
+        expert_figures = {
             "loads": loads,
             "intensity": intensity(layers, scenario),
             "decoding": decoding(shape, routings, scenario),
@@ -163,7 +160,7 @@ def _answers(
         training=memory.training(shape, scenario),
         caches=memory.caches(shape, scenario),
         tokens_per_pass=tokens_per_pass(scenario.acceptance),
-        step=next(iter(own), None),
+        step=next(iter(asked_step), None),
         scaling=sorted(scaling, key=lambda step: step.devices),
-        **of_experts,
+        **expert_figures,
     )

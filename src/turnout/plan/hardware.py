@@ -1,4 +1,4 @@
-"""`Hardware`: the rates of one device, and of the links between devices."""
+"""`Hardware`: the FLOP rate and bandwidths of a device and its links, with profiles of common GPUs."""
 
 from typing import Annotated, Self
 
@@ -10,10 +10,10 @@ _Rate = Annotated[float, Field(ge=1e3, le=1e21)]
 
 
 class Hardware(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
-    """Bandwidths are in bytes per second, and those between devices in each direction.
+    """The peak rates of one device. Bandwidths are in bytes per second, and per direction between devices.
 
     Attributes:
-        flops: of dense products in bfloat16, per second.
+        flops: the FLOPs per second of dense bfloat16 GEMMs.
         link_bandwidth: from one device to the others of its node.
         network_bandwidth: from one device to other nodes.
         latency: the seconds that each exchange between devices takes at least. No datasheet gives it.
@@ -37,7 +37,7 @@ class Hardware(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
 
     @classmethod
     def measured(cls, device: str = "auto", *, dtype: str = "bfloat16") -> Self:
-        """This machine's rates for products in `dtype`. It takes a few seconds, and cannot see links."""
+        """Measure this machine's memory bandwidth and `dtype` GEMM rate, but no links, in a few seconds."""
         from turnout.plan.probes import measure
 
         return cls(source="measured just now", **measure(device, dtype))
@@ -51,7 +51,7 @@ class Hardware(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
 
     @property
     def ridge(self) -> float:
-        """The FLOPs that take as long as reading one byte."""
+        """The roofline's ridge point: the FLOPs that take as long as reading one byte."""
         return self.flops / self.memory_bandwidth
 
 
@@ -74,7 +74,5 @@ PROFILES = {
     "h100": _profile("H100 SXM", "NVIDIA's H100 and DGX H100 datasheets", 989.5, 80, 3350, 450, 50),
     "h200": _profile("H200 SXM", "NVIDIA's H200 and DGX H200 datasheets", 989.5, 141, 4800, 450, 50),
     "b200": _profile("B200", "NVIDIA's HGX B200 and DGX B200 datasheets", 2250, 180, 8000, 900, 50),
-    "mi300x": _profile(
-        "MI300X", "AMD's MI300X datasheet, with a 400 Gb/s network", 1307.4, 192, 5300, 448, 50
-    ),
+    "mi300x": _profile("MI300X", "AMD's MI300X datasheet; a 400 Gb/s network", 1307.4, 192, 5300, 448, 50),
 }

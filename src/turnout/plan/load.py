@@ -1,4 +1,4 @@
-"""How unevenly the experts and devices are loaded, and what a capacity would drop."""
+"""How unevenly the experts and devices are loaded, and what a capacity limit would drop."""
 
 import math
 from bisect import bisect_left
@@ -21,7 +21,7 @@ _CURVE_TOKENS = [4**power for power in range(3, 11)]
 
 
 class Capacity(BaseModel):
-    """`dropped` is a share of the choices, and `padding` one of the seats."""
+    """The effect of a capacity factor: the share of choices `dropped`, and of capacity slots left empty."""
 
     factor: float
     dropped: float
@@ -29,13 +29,14 @@ class Capacity(BaseModel):
 
 
 class Load(BaseModel):
-    """
+    """How unevenly one batch loads the experts and the devices.
+
     Attributes:
-        tokens: those that are routed together.
+        tokens: the tokens that are routed together.
         cv: the standard deviation of the experts' counts, over their mean.
         straggler_expert, straggler_device: the highest count over the mean.
-        idle_share: of the experts' time, while the devices wait for the busiest.
-        capacity_factor: that of the fewest seats that keep to the scenario's drop rate.
+        idle_share: the share of the experts' time that the devices spend waiting for the busiest.
+        capacity_factor: the smallest that keeps to the scenario's drop rate.
         straggler_by_tokens: `straggler_expert` in batches of other sizes.
     """
 
@@ -50,43 +51,39 @@ class Load(BaseModel):
 
 
 def formula_load(layers: ExpertLayers, scenario: Scenario) -> Load:
-    """The drops are exact. The straggler factors, 1 + CV·√(2 ln n), are mostly too high."""
+    """Compute random routing's load. Drops are exact; stragglers, 1 + CV·√(2 ln n), are mostly too high."""
     tokens, devices, experts = scenario.group_tokens, scenario.expert_parallel, layers.num_experts
     cv, held = variation(tokens, layers.ratio), math.ceil(experts / devices)
     device_cv = cv * math.sqrt((experts - held) / max(experts - 1, 1) / held)  # a hypergeometric's
     of_device = held * devices / experts * (1 + device_cv * math.sqrt(2 * math.log(devices)))
-    return _load(
-        layers,
-        scenario,
-        partial(_dropped_by_chance, tokens, layers.ratio),
-        cv,
-        min(1 + cv * math.sqrt(2 * math.log(experts)), 1 / layers.ratio),
-        min(of_device, devices * min(held / layers.top_k, 1)),
-    )
+    expert_factor = min(1 + cv * math.sqrt(2 * math.log(experts)), 1 / layers.ratio)
+    device_factor = min(of_device, devices * min(held / layers.top_k, 1))
+    dropped_with = partial(_dropped_at_random, tokens, layers.ratio)
+    return _load(layers, scenario, dropped_with, cv, expert_factor, device_factor)
 
 
 def simulated_load(routings: Routings, layers: ExpertLayers, scenario: Scenario) -> Load:
-    """Figures are means over the batches, and for a record over its layers."""
+    """Simulate the load. Figures are means over the batches, and for a record over its layers."""
     (batches,) = routings.batches(layers, [scenario.group_tokens])
-    load = _load(
-        layers,
-        scenario,
-        lambda seats: float((batches - seats).clip(min=0).sum() / max(batches.sum(), 1)),
-        float((batches.std(1) / batches.mean(1).clip(min=1e-30)).mean()),
-        _straggler(batches),
-        _straggler(by_device(batches, scenario.expert_parallel)),
-    )
+
+    def dropped_with(slots: int) -> float:
+        return float((batches - slots).clip(min=0).sum() / max(batches.sum(), 1))
+
+    cv = float((batches.std(1) / batches.mean(1).clip(min=1e-30)).mean())
+    device_factor = _straggler(by_device(batches, scenario.expert_parallel))
+    load = _load(layers, scenario, dropped_with, cv, _straggler(batches), device_factor)
     curve = map(_straggler, routings.batches(layers, _CURVE_TOKENS))
     return load.model_copy(update={"straggler_by_tokens": dict(zip(_CURVE_TOKENS, curve, strict=True))})
 
 
 def placed_load(load: Load, measured: Measured, layers: ExpertLayers, scenario: Scenario) -> Load | None:
-    """`load` with the experts where `plan_placement` puts them. It needs equally many on each device."""
+    """Recompute `load` with the experts placed by `plan_placement`. None unless they divide evenly."""
     devices = scenario.expert_parallel
     if devices == 1 or layers.num_experts % devices:
         return None
-    undropped = [one.model_copy(update={"kept": one.counts}) for one in measured.like(layers)]
-    placement = {one.name: layer_placement(one, devices, SEARCH_STEPS // len(undropped)) for one in undropped}
+    undropped = [layer.model_copy(update={"kept": layer.counts}) for layer in measured.like(layers)]
+    steps = SEARCH_STEPS // len(undropped)
+    placement = {layer.name: layer_placement(layer, devices, steps) for layer in undropped}
     (batches,) = Measured(undropped, placement).batches(layers, [scenario.group_tokens])
     straggler = _straggler(by_device(batches, devices))
     return load.model_copy(update={"straggler_device": straggler, "idle_share": 1 - 1 / straggler})
@@ -107,13 +104,12 @@ def _load(
     even = Fraction(scenario.group_tokens * layers.top_k, layers.num_experts)
 
     def capacity(factor: Fraction) -> Capacity:
-        dropped = dropped_with(seats := math.ceil(factor * even))
-        return Capacity(
-            factor=float(factor), dropped=dropped, padding=max(1 - even * (1 - dropped) / seats, 0)
-        )
+        dropped = dropped_with(slots := math.ceil(factor * even))
+        padding = max(1 - even * (1 - dropped) / slots, 0)
+        return Capacity(factor=float(factor), dropped=dropped, padding=padding)
 
-    seats = range(scenario.group_tokens)
-    needed = bisect_left(seats, True, lo=1, key=lambda count: dropped_with(count) <= scenario.drop_rate)
+    slots = range(scenario.group_tokens)
+    needed = bisect_left(slots, True, lo=1, key=lambda count: dropped_with(count) <= scenario.drop_rate)
     return Load(
         tokens=scenario.group_tokens,
         cv=cv,
@@ -125,9 +121,12 @@ def _load(
     )
 
 
-def _dropped_by_chance(tokens: int, rate: float, seats: int) -> float:
-    """E[max(X − C, 0)]/E[X] = P(X′ ≥ C) − C·P(X > C)/E[X], for a binomial X, and X′ with one trial less."""
-    if seats >= tokens:
+def _dropped_at_random(tokens: int, rate: float, slots: int) -> float:
+    """The share of choices that random routing drops, with C capacity slots for each expert.
+
+    E[max(X − C, 0)]/E[X] = P(X′ ≥ C) − C·P(X > C)/E[X], for a binomial X, and X′ with one trial less.
+    """
+    if slots >= tokens:
         return 0.0
-    beyond = betainc(seats + 1, tokens - seats, rate)
-    return float(np.clip(betainc(seats, tokens - seats, rate) - seats * beyond / (tokens * rate), 0, 1))
+    beyond = betainc(slots + 1, tokens - slots, rate)
+    return float(np.clip(betainc(slots, tokens - slots, rate) - slots * beyond / (tokens * rate), 0, 1))

@@ -1,6 +1,7 @@
-"""A model's shape from the model itself, built without its weights."""
+"""Read a model's `Shape` from the model itself, built on the meta device so that no weights are loaded."""
 
 from collections import Counter
+from itertools import chain
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -25,49 +26,49 @@ from turnout.train.config import merged, new_config, read_toml
 from turnout.train.presets import with_presets
 
 
-def model_shape(model: str | PathLike[str] | nn.Module, wide_format: str, trust_remote_code: bool) -> Shape:
+def model_shape(model: str | PathLike[str] | nn.Module, dtype: str, trust_remote_code: bool) -> Shape:
     if isinstance(model, nn.Module):
-        return _shape(unwrapped(model), type(unwrapped(model)).__name__, wide_format)
+        return _shape(unwrapped(model), type(unwrapped(model)).__name__, dtype)
     if not isinstance(model, str | PathLike):
         raise TypeError(f"a model is a name, a path or a torch.nn.Module, got {type(model).__name__}")
     folder = Folder(Path(name := fspath(model)))
     if folder.checkpoint.exists() or folder.description.exists():
-        skeleton = open_model(name, Loading("cpu", trust_remote_code=trust_remote_code)).meta_model()
+        meta_model = open_model(name, Loading("cpu", trust_remote_code=trust_remote_code)).meta_model()
     else:
         from turnout.hf.opening import skeleton_of
 
         limits = {"layers": MOST_LAYERS, "experts": MOST_EXPERTS}
-        skeleton = skeleton_of(name, trust_remote_code=trust_remote_code, limits=limits)
-    return _shape(skeleton, name, wide_format)
+        meta_model = skeleton_of(name, trust_remote_code=trust_remote_code, limits=limits)
+    return _shape(meta_model, name, dtype)
 
 
-def new_decoder_shape(file: str | None, preset: str | None, sizes: dict[str, Any], wide_format: str) -> Shape:
-    """What `turnout train` would build from these."""
-    own = {key: size for key, size in sizes.items() if key != "vocabulary"}
-    if foreign := sorted(own.keys() - DecoderConfig.model_fields.keys()):
+def new_decoder_shape(file: str | None, preset: str | None, sizes: dict[str, Any], dtype: str) -> Shape:
+    """Find the shape of the decoder that `turnout train` would build from these settings."""
+    overrides = {key: size for key, size in sizes.items() if key != "vocabulary"}
+    if foreign := sorted(overrides.keys() - DecoderConfig.model_fields.keys()):
         raise ValueError(f"{foreign[0]} is no setting of Turnout's decoder, which is counted from its sizes")
-    implied = {} if preset or file else _implied_by(own)
-    given = merged(read_toml(Path(file)) if file else {}, {"model": implied | own})
+    implied = {} if preset or file else _implied_by(overrides)
+    given = merged(read_toml(Path(file)) if file else {}, {"model": implied | overrides})
     config = new_config(with_presets(given, preset=preset))
     if not isinstance(decoder := config.model, DecoderConfig):
         raise ValueError(f"{file} names a transformers model: plan that model, and not these settings")
-    if own.keys() & {"num_experts", "top_k"} and not decoder.moe_layers:
+    if overrides.keys() & {"num_experts", "top_k"} and not decoder.moe_layers:
         raise ValueError("this model is dense, so it has no experts to change")
     if (layers := decoder.depth + decoder.mtp_modules) > MOST_LAYERS:
         raise ValueError(f"a plan takes at most {MOST_LAYERS:,} layers, and this model has {layers:,}")
     vocabulary = sizes.get("vocabulary") or tokenizer_named(config.training.tokenizer).vocabulary
     with torch.device("meta"):
-        skeleton = Decoder(decoder, vocabulary)
+        meta_model = Decoder(decoder, vocabulary)
     name = file or (f"The {preset} preset" if preset else "The decoder")
     note = (
         f"It is Turnout's decoder with {decoder.depth} layers of width {decoder.d_model:,}, "
         f"{decoder.heads} heads of {decoder.d_head}, and a vocabulary of {vocabulary:,}."
     )
-    return _shape(skeleton, name, wide_format).model_copy(update={"notes": [note]})
+    return _shape(meta_model, name, dtype).model_copy(update={"notes": [note]})
 
 
 def _implied_by(sizes: dict[str, Any]) -> dict[str, Any]:
-    """Bare numbers mean the same with a vocabulary as without, whatever the decoder's own defaults."""
+    """Fill in the settings that bare numbers imply, so that they mean the same with a vocabulary or not."""
     implied: dict[str, Any] = {"mixers": ["latent"]} if "d_kv_latent" in sizes else {}
     if heads := sizes.get("heads"):
         implied["kv_heads"] = heads
@@ -76,13 +77,13 @@ def _implied_by(sizes: dict[str, Any]) -> dict[str, Any]:
     return implied
 
 
-def _shape(model: nn.Module, name: str, wide_format: str) -> Shape:
-    kinds = Counter(map(_kind, found := layers_in_use(model)))
+def _shape(model: nn.Module, name: str, dtype: str) -> Shape:
+    found = layers_in_use(model)
     layers = [
-        kind.model_copy(update={"count": count, "parameters": count * (kind.parameters or 0)})
-        for kind, count in kinds.most_common()
+        layer.model_copy(update={"count": count, "parameters": count * (layer.parameters or 0)})
+        for layer, count in Counter(map(_layer_shape, found)).most_common()
     ]
-    growths = language_model(model).cache_growth(getattr(torch, wide_format))
+    growths = language_model(model).cache_growth(getattr(torch, dtype))
     is_quantized = any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())
     return Shape(
         name=name,
@@ -97,7 +98,7 @@ def _shape(model: nn.Module, name: str, wide_format: str) -> Shape:
     )
 
 
-def _kind(layer: WatchedLayer) -> ExpertLayers:
+def _layer_shape(layer: WatchedLayer) -> ExpertLayers:
     experts = layer.module.get_submodule("experts")
     is_stacked = not isinstance(experts, nn.ModuleDict)  # Switch keeps a module for each
     return ExpertLayers(
@@ -109,16 +110,17 @@ def _kind(layer: WatchedLayer) -> ExpertLayers:
 
 
 def _router_width(layer: WatchedLayer) -> int | None:
-    return next((one.shape[1] for one in layer.router.parameters() if one.dim() == 2), None)
+    return next((weight.shape[1] for weight in layer.router.parameters() if weight.dim() == 2), None)
 
 
 def _pooled(layers: list[list[CacheGrowth]]) -> list[CacheGrowth]:
-    """One for each window."""
-    growths = [growth for layer in layers for growth in layer]
-    alike = {one.window: [other for other in growths if other.window == one.window] for one in growths}
+    """Sum the layers' KV cache sizes into one entry for each attention window."""
+    by_window: dict[int | None, list[CacheGrowth]] = {}
+    for growth in chain.from_iterable(layers):
+        by_window.setdefault(growth.window, []).append(growth)
     return [
-        CacheGrowth(sum(one.state for one in own), sum(one.per_token for one in own), window)
-        for window, own in alike.items()
+        CacheGrowth(sum(growth.state for growth in group), sum(growth.per_token for growth in group), window)
+        for window, group in by_window.items()
     ]
 
 

@@ -1,4 +1,4 @@
-"""A model's shape from bare numbers. Whatever does not follow from them stays unknown."""
+"""Work out a model's `Shape` from bare numbers. Whatever does not follow from them stays unknown."""
 
 from typing import Annotated, Self
 
@@ -12,7 +12,7 @@ _Width = Annotated[int, Field(gt=0, le=1 << 24)]
 _Parameters = Annotated[int, Field(gt=0, le=10**16)]
 _Layers = Annotated[int, Field(ge=0, le=MOST_LAYERS)]
 _ROUNDING_OF_PUBLISHED_COUNTS = 0.1
-# A number says nothing without one of those that it needs.
+# Each size means nothing without at least one of the sizes beside it.
 _NEEDS = {
     "num_experts": ("top_k",),
     "top_k": ("num_experts",),
@@ -36,7 +36,7 @@ def flag_of(name: str) -> str:
 
 
 class Numbers(BaseModel, extra="forbid", frozen=True):
-    """The names are those of `DecoderConfig`."""
+    """The sizes that a user gives in place of a model, named as in `DecoderConfig`."""
 
     total_parameters: _Parameters | None = None
     active_parameters: _Parameters | None = None
@@ -70,7 +70,7 @@ class Numbers(BaseModel, extra="forbid", frozen=True):
         return self
 
     def shape(self, name: str, value_bytes: int) -> Shape:
-        """`value_bytes` is the size of a cached value."""
+        """Derive the model's shape. `value_bytes` is the size of one value in the KV cache."""
         self._check_complete()
         layers, notes = [], []
         total, active = self.total_parameters, self.active_parameters
@@ -78,34 +78,25 @@ class Numbers(BaseModel, extra="forbid", frozen=True):
             count = self.depth and self.depth - self.dense_layers
             if self.d_hidden and not (total or active):
                 count = count or 1
-                total = count * (self.num_experts * self._expert() + self._around_the_experts())
+                total = count * (self.num_experts * self._expert_size() + self._unrouted_size())
                 which = "one MoE layer" if count == 1 else "the MoE layers"
                 notes.append(f"Only the parameters of {which} are counted. A vocabulary adds a decoder.")
-            routed = count * self.num_experts * self._expert() if count and self.d_hidden else None
+            routed = count * self.num_experts * self._expert_size() if count and self.d_hidden else None
             total, active, routed = _completed(total, active, routed, self.top_k, self.num_experts)
-            if (
-                count
-                and total
-                and routed
-                and self.d_hidden
-                and count * self._around_the_experts() > total - routed
-            ):
+            unrouted = count * self._unrouted_size() if count and self.d_hidden else 0
+            if total and routed and unrouted and unrouted > total - routed:
                 raise ValueError("by their widths the MoE layers alone have more parameters than the total")
             routing = {"num_experts": self.num_experts, "top_k": self.top_k, "parameters": routed}
             layers.append(ExpertLayers(count=count, d_token=self.d_latent or self.d_model, **routing))
         elif active and total != active:
             raise ValueError("--active-parameters needs --experts and --top-k")
-        attention = None
-        if self.depth and self.heads and (self.d_head or not self.d_kv_latent):
-            sizes = {"layers": self.depth, "heads": self.heads, "d_head": self._d_head()}
-            attention = Attention(**sizes, d_cached=self._d_cached())
         return Shape(
             name=name,
             total_parameters=total,
             active_parameters=active if layers else total,
             d_model=self.d_model,
             layers=layers,
-            attention=attention,
+            attention=self._attention(),
             cache=self._cache(value_bytes),
             notes=notes,
         )
@@ -121,8 +112,8 @@ class Numbers(BaseModel, extra="forbid", frozen=True):
         if not (self.num_experts or self.heads or self.d_kv_latent or self.total_parameters):
             raise ValueError("there is nothing to plan: name a model, or give --experts and --top-k")
 
-    def _expert(self, d_token: int | None = None, experts: int = 1) -> int:
-        """Several `experts` side by side are one wider one."""
+    def _expert_size(self, d_token: int | None = None, experts: int = 1) -> int:
+        """Count an expert's parameters. Several `experts` count as one with that many times `d_hidden`."""
         assert self.d_model
         assert self.d_hidden
         d_token, d_hidden = d_token or self.d_latent or self.d_model, experts * self.d_hidden
@@ -136,11 +127,11 @@ class Numbers(BaseModel, extra="forbid", frozen=True):
 
         return activation_named(self.activation).gated
 
-    def _around_the_experts(self) -> int:
-        """The router, the latent's projections and the shared experts."""
+    def _unrouted_size(self) -> int:
+        """Count an MoE layer's other parameters: its router, latent projections and shared experts."""
         assert self.d_model
         assert self.num_experts
-        shared = self._expert(self.d_model, self.shared_experts) if self.shared_experts else 0
+        shared = self._expert_size(self.d_model, self.shared_experts) if self.shared_experts else 0
         return self.d_model * (self.num_experts + 2 * (self.d_latent or 0)) + shared
 
     def _d_head(self) -> int:
@@ -150,6 +141,12 @@ class Numbers(BaseModel, extra="forbid", frozen=True):
         if not self.d_model or self.d_model % self.heads:
             raise ValueError("--heads needs --d-head, or a --d-model that it divides")
         return self.d_model // self.heads
+
+    def _attention(self) -> Attention | None:
+        if not (self.depth and self.heads) or (self.d_kv_latent and not self.d_head):
+            return None
+        d_head = self._d_head()
+        return Attention(layers=self.depth, heads=self.heads, d_head=d_head, d_cached=self._d_cached())
 
     def _d_cached(self) -> int | None:
         return self.d_kv_latent and self.d_kv_latent + (self.d_rotary or 0)
@@ -162,27 +159,22 @@ class Numbers(BaseModel, extra="forbid", frozen=True):
         else:
             size = 2 * (self.kv_heads or self.heads or 0) * self._d_head() * value_bytes
         unbounded = -(-self.depth // self.global_every) if self.global_every else 0
-        return [
-            CacheGrowth(0, layers * size, window)
-            for layers, window in ((unbounded, None), (self.depth - unbounded, self.window))
-            if layers
-        ]
+        groups = ((unbounded, None), (self.depth - unbounded, self.window))
+        return [CacheGrowth(0, layers * size, window) for layers, window in groups if layers]
 
 
 def _completed(
     total: int | None, active: int | None, routed: int | None, top_k: int, num_experts: int
 ) -> tuple[int | None, int | None, int | None]:
-    """Any two give the third, as total − active = routed·(1 − k/E)."""
+    """Derive the missing parameter count from the other two, as total − active = routed·(1 − k/E)."""
     if total and active and top_k == num_experts and active != total:
         raise ValueError("a token that takes every expert uses all the parameters: active must equal total")
     if total and active and top_k < num_experts:
         implied = (total - active) * num_experts // (num_experts - top_k)
         if not 0 < implied <= total:
-            raise ValueError(
-                f"with {top_k} of {num_experts} experts, the active parameters must be at least "
-                f"{in_count(total * top_k // num_experts)} and below {in_count(total)}: "
-                f"got {in_count(active)}"
-            )
+            bounds = f"at least {in_count(total * top_k // num_experts)} and below {in_count(total)}"
+            rule = f"with {top_k} of {num_experts} experts, the active parameters must be {bounds}"
+            raise ValueError(f"{rule}: got {in_count(active)}")
         if routed and abs(routed / implied - 1) > _ROUNDING_OF_PUBLISHED_COUNTS:
             raise ValueError(
                 f"the widths give the routed experts {in_count(routed)} parameters, but the total and "

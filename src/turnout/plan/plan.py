@@ -1,4 +1,4 @@
-"""`Plan`: the answers, and their file."""
+"""`Plan`: the result of `estimate`, and its JSON file."""
 
 from os import PathLike
 from pathlib import Path
@@ -20,13 +20,13 @@ from turnout.plan.traffic import AllToAll
 
 
 class Plan(BaseModel, frozen=True):
-    """What is unknown is None, or empty. Figures of one layer are those of the commonest kind.
+    """A model's estimated costs. What is unknown is None or empty. Layer figures are for the commonest kind.
 
     Attributes:
-        loads: by "formula" and "simulated" for an unbiased router. With a record also "measured", and
+        loads: by "formula" and "simulated" for random routing. With a record also "measured", and
             "placed" with the experts moved between the devices.
-        tokens_per_pass: of speculative decoding, by the number of drafts.
-        step: in the scenario. `scaling` has it among those on 1 to 4,096 devices.
+        tokens_per_pass: the tokens that a pass of speculative decoding yields, by the number of drafts.
+        step: one step in the scenario. `scaling` has it among the steps on 1 to 4,096 devices.
     """
 
     format: FormatNumber = 1
@@ -57,7 +57,7 @@ class Plan(BaseModel, frozen=True):
     @computed_field
     @property
     def always_on_parameters(self) -> int | None:
-        """The floor under the active parameters, which no sparsity lowers."""
+        """The parameters outside the routed experts, which every token uses however sparse the routing."""
         return self.model.always_on_parameters
 
     @computed_field
@@ -68,7 +68,7 @@ class Plan(BaseModel, frozen=True):
     @computed_field
     @property
     def straggler_expert(self) -> float | None:
-        """From the record, if there is one."""
+        """The busiest expert's count over the mean: from the record if there is one, or else simulated."""
         return self._load.straggler_expert if self._load else None
 
     @computed_field
@@ -89,10 +89,9 @@ class Plan(BaseModel, frozen=True):
 
 
 def check_free_for_plan(folder: Folder) -> None:
-    """An earlier plan may be replaced, and nothing else."""
+    """Raise if saving a plan in `folder` would overwrite anything but an earlier plan."""
     nearest_folder(folder.path)
     found = [file for file in (folder.plan, folder.report) if file.exists()]
     if found and not is_own_json(Plan, folder.plan):
-        raise FileExistsError(
-            f"{folder.path} is not a plan, but holds {found[0].name}: move it, or pass another --out"
-        )
+        problem = f"{folder.path} is not a plan, but holds {found[0].name}"
+        raise FileExistsError(f"{problem}: move it, or pass another --out")

@@ -1,4 +1,4 @@
-"""What this machine can do at best: its dense product rate and its read bandwidth."""
+"""Measure this machine's peak dense GEMM rate and its memory read bandwidth."""
 
 import time
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Probes:
-    """Rival ways to do one amount of work."""
+    """Several ways to do the same `amount` of work, in FLOPs or bytes. The fastest gives the peak rate."""
 
     amount: float
     ways: dict[str, Callable[[], object]]
@@ -34,12 +34,12 @@ def bandwidth_probes(device: torch.device = _CPU) -> Probes:
 
 
 def product_probes(dtype: torch.dtype, device: torch.device = _CPU) -> Probes:
-    """On a CPU torch has two libraries: on AMD processors with AVX-512 oneDNN is about twice as fast as MKL.
+    """Build the GEMMs to time. On a CPU, float32 ones count for any dtype, as values can always be upcast.
 
-    There narrow values can always be upcast, so the float32 products count for them too.
+    There torch has two libraries: on AMD processors with AVX-512, oneDNN is about twice as fast as MKL.
     """
-    size, own = (1536, torch.float32) if device == _CPU else (8192, dtype)
-    x, weight = torch.randn(2, size, size, generator=torch.Generator()).to(device, own)
+    size, mm_dtype = (1536, torch.float32) if device == _CPU else (8192, dtype)
+    x, weight = torch.randn(2, size, size, generator=torch.Generator()).to(device, mm_dtype)
     ways: dict[str, Callable[[], object]] = {"mm": partial(torch.mm, x, weight.T, out=torch.empty_like(x))}
     if device == _CPU and torch.backends.mkldnn.is_available():
         ways["oneDNN"] = partial(F.linear, x.to_mkldnn(), weight.to_mkldnn())
@@ -49,7 +49,7 @@ def product_probes(dtype: torch.dtype, device: torch.device = _CPU) -> Probes:
 
 
 def measure(device_name: str, dtype: str) -> dict[str, Any]:
-    """Fields of `Hardware`."""
+    """Time the probes on a device, and return the results as fields of `Hardware`."""
     if dtype not in ("float32", "bfloat16"):
         raise ValueError(f"the dtype must be float32 or bfloat16, got {dtype!r}")
     device = resolve_device(device_name)
@@ -62,9 +62,8 @@ def measure(device_name: str, dtype: str) -> dict[str, Any]:
         return time.perf_counter() - start
 
     def rate(probes: Probes) -> float:
-        return probes.best_rate(
-            {name: min(map(seconds, [way] * _ROUNDS)) for name, way in probes.ways.items()}
-        )
+        fastest = {name: min(map(seconds, [way] * _ROUNDS)) for name, way in probes.ways.items()}
+        return probes.best_rate(fastest)
 
     return {
         "name": f"this machine's {device}",

@@ -1,4 +1,4 @@
-"""`Scenario`: how the model would be run."""
+"""`Scenario`: the workload, batch size, devices and formats that a plan is made for."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -11,13 +11,13 @@ Workload = Literal["train", "prefill", "decode"]
 WeightFormat = Literal["float32", "bfloat16", "mxfp8", "int8", "int4"]
 ExchangeFormat = Literal["none", "fp8", "mxfp8"]
 
-# With the scales of each 32 values. Those of whole rows or tensors are too few to count.
+# These include a scale for each block of 32 values. Per-row and per-tensor scales are too few to count.
 VALUE_BYTES = {"float32": 4, "bfloat16": 2, "fp8": 1, "mxfp8": 8.25 / 8, "int8": 1, "int4": 4.5 / 8}
 _Devices = Annotated[int, Field(gt=0, le=1 << 20)]
 
 
 class Scenario(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
-    """`tokens` are a step's, on all devices. A group of `expert_parallel` devices holds every expert once."""
+    """How the model is run: `tokens` a step over all devices, in groups that each hold every expert once."""
 
     workload: Workload
     devices: _Devices
@@ -35,10 +35,8 @@ class Scenario(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         if self.devices % self.expert_parallel:
             raise ValueError(f"{self.devices} devices do not make whole groups of {self.expert_parallel}")
         if self.tokens < self.groups:
-            raise ValueError(
-                f"{self.devices:,} devices hold {self.groups:,} copies of the experts, and each needs "
-                f"a token: there are only {self.tokens:,}"
-            )
+            copies = f"{self.devices:,} devices hold {self.groups:,} copies of the experts"
+            raise ValueError(f"{copies}, and each needs a token: there are only {self.tokens:,}")
         if self.workload == "train" and self.weight_format != self.wide_format:
             raise ValueError(f"weights in {self.weight_format} cannot be trained: plan to decode or prefill")
         return self
@@ -49,7 +47,7 @@ class Scenario(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
 
     @property
     def group_tokens(self) -> int:
-        """Those that are routed together."""
+        """The tokens of one expert-parallel group, which are routed together."""
         return math.ceil(self.tokens / self.groups)
 
     @property
@@ -62,10 +60,10 @@ class Scenario(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
 
 
 def wide_format_beside(weight_format: str) -> str:
-    """Of activations and the cache."""
+    """The unquantised dtype that activations and the KV cache have beside weights in this format."""
     return "float32" if weight_format == "float32" else "bfloat16"
 
 
-def widest_spread(devices: int, most: int) -> int:
-    """The largest group that divides the devices, and has at most `most`."""
+def largest_group(devices: int, most: int) -> int:
+    """Find the largest expert-parallel group size, up to `most`, that divides the devices."""
     return next(size for size in range(min(devices, most), 0, -1) if devices % size == 0)

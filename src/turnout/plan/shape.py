@@ -14,8 +14,8 @@ def check_routing(num_experts: int, top_k: int) -> None:
         raise ValueError(f"a token cannot take {top_k:,} of {num_experts:,} experts")
     if num_experts > MOST_EXPERTS or num_experts * top_k > _MOST_DRAWS_FOR_A_BATCH:
         raise ValueError(
-            f"{top_k:,} of {num_experts:,} experts is too many to simulate: there may be {MOST_EXPERTS:,}, "
-            f"and their number times k may be {_MOST_DRAWS_FOR_A_BATCH:,}"
+            f"{top_k:,} of {num_experts:,} experts is too many to simulate: the limits are "
+            f"{MOST_EXPERTS:,} experts, and {_MOST_DRAWS_FOR_A_BATCH:,} for the number of experts times top-k"
         )
 
 
@@ -23,8 +23,8 @@ class ExpertLayers(BaseModel, frozen=True):
     """`count` MoE layers that are alike.
 
     Attributes:
-        d_token: the width in which a token reaches an expert, which is the latent's if there is one.
-        parameters: of the routed experts of all these layers.
+        d_token: the width of an expert's input: the latent width if there is one, or else `d_model`.
+        parameters: the routed experts' parameters in all these layers.
     """
 
     count: int | None = None
@@ -43,7 +43,7 @@ class ExpertLayers(BaseModel, frozen=True):
 
 
 class Attention(BaseModel, frozen=True):
-    """Under latent attention, `d_cached` is the width of the latent and its rotated key."""
+    """The attention layers' sizes. Under MLA, `d_cached` is the width of the KV latent plus its RoPE key."""
 
     layers: int
     heads: int
@@ -52,12 +52,13 @@ class Attention(BaseModel, frozen=True):
 
 
 class Shape(BaseModel, frozen=True):
-    """
+    """A model's parameter counts and layer sizes.
+
     Attributes:
-        layers: the commonest kind comes first. Those of MTP modules are left out.
-        cache: with values of the plan's wide format.
-        saved_bytes: the weights as they are saved, if some are quantised.
-        context: that of one of Turnout's own models.
+        layers: the MoE layers, commonest kind first. Those of MTP modules are left out.
+        cache: how the KV cache grows, with values in the plan's unquantised dtype.
+        saved_bytes: the size of the weights as they are saved, if some are quantised.
+        context: the trained context, for one of Turnout's own models.
     """
 
     name: str
@@ -85,7 +86,7 @@ class Shape(BaseModel, frozen=True):
         return None if self.cache is None else sum(growth.bytes_at(tokens) for growth in self.cache)
 
     def with_routing(self, num_experts: int | None, top_k: int | None) -> "Shape":
-        """Each expert keeps its size, and the routers have a row for each."""
+        """Change the number of experts or top-k. Experts keep their size, and routers have a row for each."""
         if (num_experts, top_k) != (None, None) and not self.layers:
             raise ValueError(f"{self.name} is dense, so it has no experts to change")
         changed, routers = [], 0
@@ -93,9 +94,8 @@ class Shape(BaseModel, frozen=True):
             count = before.num_experts if num_experts is None else num_experts
             check_routing(count, k := before.top_k if top_k is None else top_k)
             parameters = before.parameters and before.parameters * count // before.num_experts
-            changed.append(
-                before.model_copy(update={"num_experts": count, "top_k": k, "parameters": parameters})
-            )
+            routing = {"num_experts": count, "top_k": k, "parameters": parameters}
+            changed.append(before.model_copy(update=routing))
             routers += (count - before.num_experts) * (before.count or 0) * (self.d_model or 0)
         if changed == self.layers:
             return self
@@ -103,12 +103,9 @@ class Shape(BaseModel, frozen=True):
         assert self.always_on_parameters is not None
         routed = sum(layers.parameters or 0 for layers in changed)
         active = sum(layers.active_parameters for layers in changed)
-        return self.model_copy(
-            update={
-                "name": f"{self.name}, changed to {changed[0].top_k} of {changed[0].num_experts} experts",
-                "layers": changed,
-                "total_parameters": self.total_parameters + routers + routed - self.routed_parameters,
-                "active_parameters": self.always_on_parameters + routers + active,
-                "saved_bytes": None,
-            }
-        )
+        name = f"{self.name}, changed to {changed[0].top_k} of {changed[0].num_experts} experts"
+        counts = {
+            "total_parameters": self.total_parameters + routers + routed - self.routed_parameters,
+            "active_parameters": self.always_on_parameters + routers + active,
+        }
+        return self.model_copy(update={"name": name, "layers": changed, "saved_bytes": None, **counts})

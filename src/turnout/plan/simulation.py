@@ -1,4 +1,4 @@
-"""Batches of experts' counts: from an unbiased router, or from a record of a real one."""
+"""Simulate how many tokens each expert gets in a batch: under random routing, or from a routing record."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,24 +14,25 @@ from turnout.record.layer import LayerRecord
 Batches = NDArray[np.float64]  # [batches, experts]
 
 _DRAWS, _MOST_BATCHES = 1 << 22, 2048  # in one call, which takes a fraction of a second
-_LARGEST_URN = 10**9  # numpy's
+_LARGEST_URN = 10**9  # numpy's limit for a hypergeometric draw
 
 
 class Routings(Protocol):
     def batches(self, layers: ExpertLayers, sizes: Sequence[int]) -> list[Batches]:
-        """For each of these numbers of tokens. They are the same at every call."""
+        """Draw the experts' counts in batches of each size, in tokens. Every call gives the same draws."""
 
     def touched(self, layers: ExpertLayers, tokens: int) -> float:
         """How many experts get a token, on average."""
 
 
 class Unbiased:
-    """Each token takes k different experts at random."""
+    """Random routing: each token takes k different experts at random."""
 
     def batches(self, layers: ExpertLayers, sizes: Sequence[int]) -> list[Batches]:
-        """Expert by expert: a token that still lacks j of the m that are left takes the next with chance j/m.
+        """Draw the counts expert by expert, at a cost that does not grow with the tokens.
 
-        Only the number of tokens for each j is kept, so the cost does not grow with the tokens.
+        A token that still lacks j of the m experts left takes the next with probability j/m, so only the
+        number of tokens for each j is kept.
         """
         random, top_k = np.random.default_rng(0), layers.top_k
         repeats = _repeats(layers.num_experts * top_k, len(sizes))
@@ -51,7 +52,7 @@ class Unbiased:
 
 @dataclass(frozen=True)
 class Measured:
-    """A batch is drawn from the record's own tokens, so one that is as large has just the record's load.
+    """Routing drawn from a record's tokens, so a batch as large as the record has exactly its load.
 
     With a `placement`, a layer's experts come in the order of their ranks.
     """
@@ -60,20 +61,21 @@ class Measured:
     placement: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     def batches(self, layers: ExpertLayers, sizes: Sequence[int]) -> list[Batches]:
-        random, alike = np.random.default_rng(0), self.like(layers)
-        repeats = max(1, _repeats(layers.num_experts, len(sizes)) // len(alike))
-        return [np.concatenate([self._drawn(one, size, repeats, random) for one in alike]) for size in sizes]
+        random, records = np.random.default_rng(0), self.like(layers)
+        repeats = max(1, _repeats(layers.num_experts, len(sizes)) // len(records))
+        draws = ([self._drawn(layer, size, repeats, random) for layer in records] for size in sizes)
+        return [np.concatenate(by_layer) for by_layer in draws]
 
     def touched(self, layers: ExpertLayers, tokens: int) -> float:
-        rates = np.array([np.divide(one.counts, one.tokens) for one in self.like(layers)])
+        rates = np.array([np.divide(layer.counts, layer.tokens) for layer in self.like(layers)])
         return float((1 - (1 - rates.clip(max=1)) ** tokens).sum(1).mean())
 
     def like(self, layers: ExpertLayers) -> list[LayerRecord]:
         wanted = (layers.num_experts, layers.top_k)
-        return [one for one in self.records if (one.num_experts, one.top_k) == wanted]
+        return [layer for layer in self.records if (layer.num_experts, layer.top_k) == wanted]
 
     def _drawn(self, record: LayerRecord, tokens: int, repeats: int, random: np.random.Generator) -> Batches:
-        """A record does not say which experts were chosen together, so each is drawn by itself."""
+        """Draw each expert's count independently, as a record does not say which were chosen together."""
         counts = np.minimum(record.counts, record.tokens)
         if record.name in self.placement:
             counts = counts[np.argsort(self.placement[record.name], kind="stable")]
@@ -86,7 +88,7 @@ class Measured:
 
 
 def _scaled_up(counts: NDArray[np.int64], recorded: int, tokens: int) -> Batches:
-    """Part of a record's unevenness is its own sampling noise, of which a larger batch has less."""
+    """Scale counts up to a larger batch, removing the sampling noise that such a batch would not have."""
     lost_noise = (counts * (1 - counts / recorded)).mean() * (1 - recorded / tokens)
     kept = math.sqrt(max(1 - lost_noise / counts.var(), 0)) if counts.var() else 0
     return (counts.mean() + kept * (counts - counts.mean())) * (tokens / recorded)
@@ -97,7 +99,7 @@ def _repeats(draws: int, sizes: int) -> int:
 
 
 def by_device(batches: Batches, devices: int) -> Batches:
-    """Each device holds neighbouring experts, and as nearly as can be the same number."""
+    """Sum the counts by device. Each holds consecutive experts, split as evenly as possible."""
     return np.add.reduceat(batches, np.arange(devices) * batches.shape[1] // devices, axis=1)
 
 

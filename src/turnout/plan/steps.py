@@ -1,26 +1,77 @@
-"""A step's time on any number of devices, and what limits it."""
+"""Estimate a step's time on any number of devices. GEMMs, memory reads and communication do not overlap."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pydantic import BaseModel, computed_field
 
 from turnout.plan import memory
-from turnout.plan.scenario import VALUE_BYTES, Scenario, widest_spread
+from turnout.plan.scenario import VALUE_BYTES, Scenario, largest_group
 from turnout.plan.shape import ExpertLayers, Shape
 from turnout.plan.simulation import Batches, Routings, by_device, straggler_factors
 from turnout.plan.traffic import all_to_all, sharding_seconds
-from turnout.plan.work import dense_work, expert_work
 
 SCALES = [2**power for power in range(13)]
+_UPDATE_BYTES = 28  # AdamW reads and writes 12 for each parameter, reads its gradient and writes its value
+
+
+class Work(NamedTuple):
+    """The seconds that one device spends on GEMMs and on reading memory."""
+
+    compute: float
+    memory: float
+
+
+def passes(scenario: Scenario) -> int:
+    """A step's cost in forward passes. Backward has twice the GEMMs, reads weights and writes gradients."""
+    return 3 if scenario.workload == "train" else 1
+
+
+def matmul_work(parameters: float, scenario: Scenario) -> Work:
+    """Time multiplying one token by these weights, and reading them once."""
+    hardware, touched = scenario.hardware, passes(scenario) * parameters
+    size = VALUE_BYTES[scenario.weight_format]
+    return Work(2 * touched / hardware.flops, touched * size / hardware.memory_bandwidth)
+
+
+def expert_work(layers: ExpertLayers, scenario: Scenario) -> Work:
+    """Time one token through one expert in each of these layers, and reading those experts once."""
+    return matmul_work((layers.parameters or 0) / layers.num_experts, scenario)
+
+
+def dense_work(shape: Shape, scenario: Scenario, tokens: int, cached_sequences: int) -> Work:
+    """Time all but the routed experts: the weights that are always on, attention, and the optimiser."""
+    hardware, weights = scenario.hardware, matmul_work(shape.always_on_parameters or 0, scenario)
+    read = float(cached_sequences * (shape.cache_bytes(scenario.context) or 0))
+    if scenario.workload == "train":
+        read += _UPDATE_BYTES * (shape.total_parameters or 0) / scenario.devices
+    attending = passes(scenario) * _attention_flops(shape, scenario) / hardware.flops
+    return Work(tokens * (weights.compute + attending), weights.memory + read / hardware.memory_bandwidth)
+
+
+def _attention_flops(shape: Shape, scenario: Scenario) -> float:
+    """Count one token's attention FLOPs: at full context in decoding, or else the mean over a sequence."""
+    if not shape.attention or not shape.cache:
+        return 0
+    is_decoding, seen = scenario.workload == "decode", 0.0
+    context = scenario.context if is_decoding else min(scenario.context, scenario.tokens)
+    for growth in shape.cache:
+        reach = min(context, growth.window or context)
+        seen += growth.per_token * (reach if is_decoding else reach - reach**2 / context / 2)
+    attention = shape.attention
+    mean_seen = seen / sum(growth.per_token for growth in shape.cache)
+    width = (is_decoding and attention.d_cached) or attention.d_head  # decoding attends to the latent itself
+    return 4 * attention.layers * attention.heads * width * mean_seen
 
 
 class Step(BaseModel):
-    """
+    """The time and memory of one step on some number of devices.
+
     Attributes:
         parts: the seconds of "compute", "memory", "stragglers", "all_to_all" and "sharding".
         expert_seconds: the routed experts' time in all layers, on the busiest device. It is in the parts.
-        device_bytes: weights and cache, or in training weights, gradients and AdamW's state. No activations.
-        fits: None if the device's memory is unknown, or the cache that would decide it.
+        device_bytes: weights and KV cache, or in training weights, gradients and AdamW state. No activations.
+        fits: None if the device's memory is unknown, or the KV cache size that would decide it.
     """
 
     devices: int
@@ -42,25 +93,24 @@ class Step(BaseModel):
         return max(self.parts, key=self.parts.__getitem__)
 
 
-def scaled(scenario: Scenario, most_spread: int) -> list[Scenario]:
-    """On other numbers of devices, each of which has as many tokens as before."""
+def scaled(scenario: Scenario, max_group: int) -> list[Scenario]:
+    """Repeat the scenario on other numbers of devices, with as many tokens on each device as before."""
     others = []
-    for devices in (one for one in SCALES if one != scenario.devices):
-        spread = widest_spread(devices, most_spread)
+    for devices in (count for count in SCALES if count != scenario.devices):
+        spread = largest_group(devices, max_group)
         tokens = max(round(scenario.tokens * devices / scenario.devices), devices // spread)
-        others.append(
-            scenario.model_copy(update={"devices": devices, "expert_parallel": spread, "tokens": tokens})
-        )
+        changes = {"devices": devices, "expert_parallel": spread, "tokens": tokens}
+        others.append(scenario.model_copy(update=changes))
     return others
 
 
 def steps(shape: Shape, routings: Routings, scenarios: Sequence[Scenario]) -> list[Step]:
-    """Those are left out for which a size or a rate is unknown."""
+    """Estimate a step in each scenario, leaving out those for which a size or a rate is unknown."""
     if shape.always_on_parameters is None:
         return []
     sizes = sorted({scenario.group_tokens for scenario in scenarios})
     drawn = [dict(zip(sizes, routings.batches(layers, sizes), strict=True)) for layers in shape.layers]
-    found = (_step(shape, one, [own[one.group_tokens] for own in drawn]) for one in scenarios)
+    found = (_step(shape, case, [by_size[case.group_tokens] for by_size in drawn]) for case in scenarios)
     return list(filter(None, found))
 
 
@@ -71,7 +121,8 @@ def _step(shape: Shape, scenario: Scenario, batches: Sequence[Batches]) -> Step 
     experts = waiting = exchanging = 0.0
     for layers, counts in zip(shape.layers, batches, strict=True):
         work = expert_work(layers, scenario)
-        choices, touched = (by_device(one, scenario.expert_parallel) for one in (counts, counts.clip(max=1)))
+        choices = by_device(counts, scenario.expert_parallel)
+        touched = by_device(counts.clip(max=1), scenario.expert_parallel)
         seconds = choices * work.compute + touched * work.memory
         compute, reading = compute + choices.mean() * work.compute, reading + touched.mean() * work.memory
         experts += seconds.max(1).mean()
@@ -98,7 +149,7 @@ def _step(shape: Shape, scenario: Scenario, batches: Sequence[Batches]) -> Step 
 
 
 def _all_to_all_seconds(layers: ExpertLayers, scenario: Scenario, choices: Batches) -> float | None:
-    """Of all these layers' forward passes. The busiest device has the most to receive."""
+    """Time the all-to-alls of these layers' forward passes, on the device with the most to receive."""
     if scenario.expert_parallel == 1:
         return 0
     format = scenario.wide_format if scenario.exchange_format == "none" else scenario.exchange_format

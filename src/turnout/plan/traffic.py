@@ -1,4 +1,4 @@
-"""What travels between the devices: tokens to their experts and back, and in training the weights."""
+"""Estimate communication: the all-to-all of expert parallelism, and the collectives of sharded training."""
 
 import math
 
@@ -9,7 +9,7 @@ from turnout.plan.shape import ExpertLayers, Shape
 
 
 class AllToAll(BaseModel):
-    """One layer's forward pass, there and back. The bytes are those of all devices, which send at once.
+    """The dispatch and combine of one layer's forward pass. Bytes are over all devices, which send at once.
 
     `max_bytes` sends a token to each of its experts, and `bytes` once to each other device that holds one.
     """
@@ -41,7 +41,7 @@ def all_to_all(layers: ExpertLayers, scenario: Scenario, format: str) -> AllToAl
 
 
 def _exchange_seconds(size: float, scenario: Scenario) -> float | None:
-    """One device's bytes, in equal parts to the others of its group. A group fills whole nodes first."""
+    """Time one device sending `size` bytes, split evenly over its group. A group fills whole nodes first."""
     hardware, others = scenario.hardware, scenario.expert_parallel - 1
     far = max(others - (hardware.node_devices - 1), 0) / max(others, 1)
     parts = [(size * (1 - far), hardware.link_bandwidth), (size * far, hardware.network_bandwidth)]
@@ -51,15 +51,15 @@ def _exchange_seconds(size: float, scenario: Scenario) -> float | None:
 
 
 def sharding_seconds(shape: Shape, scenario: Scenario) -> float | None:
-    """Fully sharded training gathers each weight twice and reduces its gradient, among all that share it."""
-    routed, wide = shape.routed_parameters, VALUE_BYTES[scenario.wide_format]
-    others = _ring_seconds(((shape.total_parameters or 0) - routed) * wide, 1, scenario)
-    experts = _ring_seconds(routed * wide / scenario.expert_parallel, scenario.expert_parallel, scenario)
+    """Time fully sharded training's two all-gathers of each weight and the reduction of its gradient."""
+    routed, itemsize = shape.routed_parameters, VALUE_BYTES[scenario.wide_format]
+    others = _ring_seconds(((shape.total_parameters or 0) - routed) * itemsize, 1, scenario)
+    experts = _ring_seconds(routed * itemsize / scenario.expert_parallel, scenario.expert_parallel, scenario)
     return None if others is None or experts is None else 3 * (others + experts)
 
 
 def _ring_seconds(size: float, stride: int, scenario: Scenario) -> float | None:
-    """Among every `stride`-th device. Those of one node pool their shares of the network."""
+    """Time a ring collective over every `stride`-th device. Those of a node pool their network bandwidth."""
     hardware, members = scenario.hardware, scenario.devices // stride
     if members == 1:
         return 0

@@ -1,1 +1,1 @@
-"""The sums that are left when the tokens are gone."""
+"""Routing records: per-layer statistics of where the tokens went, and what can be concluded from them."""

@@ -1,4 +1,4 @@
-"""Why the balancing loss differs between two records."""
+"""Explain why the load-balancing loss differs between two records. S is that loss with no coefficient."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from turnout.record.record import Record
 
 
 class Change(BaseModel):
-    """`change` is exactly the sum of the four causes after it.
+    """A figure in records A and B. Its `change` is exactly the sum of the four causes after it.
 
     Attributes:
         moved_tokens: E·Σ Δf·P̄, where a bar is the mean of the two records.
@@ -32,7 +32,7 @@ class Change(BaseModel):
 
 
 class LayerChange(BaseModel):
-    """`changed_routes` is the share of tokens whose set of experts differs, where that is known."""
+    """How one layer changed. `changed_routes` is the share of tokens whose experts differ, if known."""
 
     name: str
     score: Change
@@ -41,7 +41,7 @@ class LayerChange(BaseModel):
 
 
 class Comparison(BaseModel):
-    """`score` and `changed_routes` are means over the layers."""
+    """How two records differ. `score` and `changed_routes` are means over the layers."""
 
     weighted_loss: Change
     score: Change
@@ -53,7 +53,7 @@ class Comparison(BaseModel):
 
 
 def compare(a: Record, b: Record) -> Comparison:
-    """Layers are matched by their order."""
+    """Split the change in the load-balancing loss from `a` to `b` into causes. Layers match by order."""
     _check_shapes(a, b)
     pairs = [pair for pair in zip(a.layers, b.layers, strict=True) if pair[0].tokens and pair[1].tokens]
     if not pairs:
@@ -79,9 +79,8 @@ def compare(a: Record, b: Record) -> Comparison:
         coefficient=(new_weight - old_weight) * (old_score + new_score) / 2,
         scope=weight * ((new_score - score.b) - (old_score - score.a)),
     )
-    return Comparison(
-        weighted_loss=loss, score=score, warnings=list(_differences(a, b, len(pairs))), layers=layers
-    )
+    warnings = list(_differences(a, b, len(pairs)))
+    return Comparison(weighted_loss=loss, score=score, warnings=warnings, layers=layers)
 
 
 def _applied_score(record: Record) -> float:
@@ -106,10 +105,8 @@ def _check_shapes(a: Record, b: Record) -> None:
         raise ValueError(f"cannot compare: A has {len(a.layers)} MoE layers and B has {len(b.layers)}")
     for old, new in zip(a.layers, b.layers, strict=True):
         if old.num_experts != new.num_experts:
-            raise ValueError(
-                f"cannot compare: layer {old.name!r} has {old.num_experts} experts in A "
-                f"and {new.num_experts} in B"
-            )
+            sizes = f"{old.num_experts} experts in A and {new.num_experts} in B"
+            raise ValueError(f"cannot compare: layer {old.name!r} has {sizes}")
 
 
 def _differences(a: Record, b: Record, compared_layers: int) -> Iterator[str]:
@@ -130,10 +127,10 @@ def _differences(a: Record, b: Record, compared_layers: int) -> Iterator[str]:
         yield f"{'B' if a.coefficient else 'A'} has no coefficient, so its loss counts as 0"
     for side, record in (("A", a), ("B", b)):
         if not all(abs(sum(layer.mean_probs) - 1) < 0.01 for layer in record.layers if layer.tokens):
-            yield f"the probabilities in {side} are NaN or do not sum to 1, so its S means nothing"
+            yield f"the probabilities in {side} are NaN or do not sum to 1, so its loss means nothing"
     drops = [any(layer.dropped for layer in record.layers) for record in (a, b)]
     if drops[0] != drops[1]:
-        yield f"only {'A' if drops[0] else 'B'} dropped choices: S counts them before any capacity limit"
+        yield f"only {'A' if drops[0] else 'B'} dropped choices: the loss counts them before any drop"
     if a.domains and b.domains and a.domains.keys() != b.domains.keys():
         yield "the domains differ: other text moves tokens even in the same model"
     if left_out := len(a.layers) - compared_layers:

@@ -1,4 +1,4 @@
-"""How other libraries define the balancing loss, and what a coefficient becomes in each."""
+"""How other libraries define the load-balancing loss, and what a coefficient becomes in each."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ Counted = Literal["counts", "first_counts", "unbiased_counts"]  # the fields of 
 
 @dataclass(frozen=True)
 class Convention:
-    """The loss is a sum over pools of layers, of the mean of their S.
+    """A library's load-balancing loss: a sum over pools of layers, of their mean S = E·Σ fᵢPᵢ.
 
     Attributes:
         sums_layers: each layer is a pool of its own.
@@ -39,7 +39,7 @@ class Convention:
         return top_k if self.times_top_k else 1
 
     def pools(self, names: Sequence[str]) -> list[list[int]]:
-        """The places of the layers in each."""
+        """Group the layers' indices into pools."""
         pools: dict[object, list[int]] = {}
         for index, name in enumerate(names):
             in_encoder = self.shares_counts and "encoder" in name.split(".")  # as in transformers' Switch
@@ -67,7 +67,7 @@ def convention_named(name: str) -> Convention:
 
 
 class Conversion(NamedTuple):
-    """`caveats` say why the two losses still differ away from even load. With none they are the same loss."""
+    """A converted coefficient. `caveats` say why the losses differ at uneven load; with none they do not."""
 
     coefficient: float
     caveats: tuple[str, ...]
@@ -86,11 +86,11 @@ def convert_coefficient(
     top_k: int,
     biased: bool = False,
 ) -> Conversion:
-    """The coefficient that gives the same loss in `target` at even load.
+    """Convert a load-balancing loss coefficient, so that it gives the same loss in `target` at even load.
 
     Args:
         layers: the number of MoE layers. For an encoder-decoder, convert each half alone.
-        biased: whether a selection bias or a group limit can pass over the largest logits.
+        biased: whether the bias of aux-loss-free balancing, or a group limit, can skip the largest logits.
     """
     if not 0 <= coefficient < math.inf:
         raise ValueError(f"coefficient must be a finite number of at least 0, got {coefficient}")
@@ -98,11 +98,11 @@ def convert_coefficient(
     old, new = convention_named(source), convention_named(target)
     old_even, new_even = (side.scale(top_k) * (layers if side.sums_layers else 1) for side in (old, new))
     caveats = []
-    for one, other in ((old, new), (new, old)) if coefficient else ():
-        if one.shares_counts and not other.shares_counts and layers > 1:
-            caveats.append(f"{one.title} pools the layers, so their imbalances can cancel")
-        if one.counted(top_k) == "first_counts" != other.counted(top_k):
-            caveats.append(f"at k = 2, {one.title} counts only first choices")
-        if biased and one.reroutes and not other.reroutes:
-            caveats.append(f"{one.title} counts the largest logits, and not the choices that ran")
+    for side, other in ((old, new), (new, old)) if coefficient else ():
+        if side.shares_counts and not other.shares_counts and layers > 1:
+            caveats.append(f"{side.title} pools the layers, so their imbalances can cancel")
+        if side.counted(top_k) == "first_counts" != other.counted(top_k):
+            caveats.append(f"at k = 2, {side.title} counts only first choices")
+        if biased and side.reroutes and not other.reroutes:
+            caveats.append(f"{side.title} counts the largest logits, and not the choices that ran")
     return Conversion(coefficient * old_even / new_even, tuple(caveats))

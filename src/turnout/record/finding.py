@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 Level = Literal["info", "warning", "critical"]
 # Within a level, findings are listed in this order.
@@ -23,14 +23,8 @@ Kind = Literal[
 _MOST_LISTED = 5
 
 
-class Finding(BaseModel):
-    """
-    Attributes:
-        layer: the layer's name, or None for a finding about several.
-        experts: those that it is about, worst first.
-    """
-
-    model_config = ConfigDict(frozen=True)
+class Finding(BaseModel, frozen=True):
+    """A routing problem in one `layer`, or in several if that is None. Its `experts` come worst first."""
 
     level: Level
     kind: Kind
@@ -56,7 +50,7 @@ def by_kind(findings: Iterable[Finding]) -> list[list[Finding]]:
 
 
 def listed(noun: str, items: Sequence[object]) -> str:
-    """ "expert 3", "experts 3 and 5", or "experts 3, 5, 6, 8, 9 and 12 more"."""
+    """List items in words: "expert 3", "experts 3 and 5", or "experts 3, 5, 6, 8, 9 and 12 more"."""
     if len(items) == 1:
         return f"{noun} {items[0]}"
     words = list(map(str, items))
@@ -66,7 +60,7 @@ def listed(noun: str, items: Sequence[object]) -> str:
 
 
 def percent(share: float) -> str:
-    """Only all is 100%, and only none is 0%."""
+    """Format a share as a percentage, without rounding it to 100% or to 0%."""
     if 0.9995 <= share < 1:
         return "over 99.9%"
     return f"{100 * share:.3g}%" if share >= 1e-4 or share == 0 else "under 0.01%"

@@ -1,23 +1,25 @@
-"""All the findings of a record, and what it has too few tokens to show."""
+"""Judge a record: each layer's findings, imbalance that pooling hides, and what needs more tokens."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any
 
 from turnout.record import noise
-from turnout.record.finding import Finding, listed, worst_first
+from turnout.record.finding import Finding, Level, listed, worst_first
 from turnout.record.layer import LayerRecord, short_names
 from turnout.record.layer_findings import JudgedLayer, layer_findings
-from turnout.record.pooling_findings import pooled_layers, pooled_tokens
+
+_NOTICEABLE_CROWDING, _SERIOUS_CROWDING = 1.1, 1.5
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """
-    Attributes:
-        findings: worst first.
-        notes: sentences on what could not be judged.
-        enough_tokens: whether an overload that would be a warning stands out from chance in every layer
-            that saw tokens.
+    """A record's `findings`, worst first, with `notes` on what could not be judged.
+
+    `enough_tokens` says whether an overload that would be a warning can be told from random routing, in
+    every layer that saw tokens.
     """
 
     findings: list[Finding]
@@ -36,22 +38,22 @@ def judge(records: list[LayerRecord], domains: dict[str, list[LayerRecord]]) -> 
         for index, layer in enumerate(records)
         if any(layer.counts)
     }
-    findings = list(pooled_layers(list(layers.values())))
+    findings = list(_pooled_layers(list(layers.values())))
     for index, layer in layers.items():
         findings += layer_findings(layer)
-        findings += pooled_tokens(layer, {name: parts[index] for name, parts in domains.items()})
+        findings += _pooled_tokens(layer, {name: parts[index] for name, parts in domains.items()})
 
     notes = []
     if idle := [labels[layer.name] for layer in records if not any(layer.counts)]:
         notes.append(f"No token reached {listed('layer', idle)}, so there is nothing to judge there.")
-    if noisy := [layer for layer in layers.values() if layer.chance_load > layer.serious_load]:
+    if noisy := [layer for layer in layers.values() if layer.random_load > layer.serious_load]:
         where = "" if len(noisy) == len(layers) else f" {listed('layer', [layer.label for layer in noisy])}"
-        worst = max(noisy, key=lambda layer: layer.chance_load / layer.serious_load)
+        worst = max(noisy, key=lambda layer: layer.random_load / layer.serious_load)
         where = " milder imbalance" + (where and f" in{where}") if findings else where
         tokens = worst.record.tokens
         notes.append(
             f"{'1 token is' if tokens == 1 else f'{tokens:,} tokens are'} too few to judge{where}: "
-            f"chance alone can give an expert {worst.chance_load:.2f}× the mean load. "
+            f"chance alone can give an expert {worst.random_load:.2f}× the mean load. "
             f"It takes about {_tokens_needed(worst):,} to show {worst.serious_load:.2f}×."
         )
     return Judgement(worst_first(findings), notes, bool(layers) and not noisy)
@@ -63,3 +65,67 @@ def _tokens_needed(layer: JudgedLayer) -> int:
         tokens += tokens // 16 + 1
     unit = 10 ** max(len(str(tokens)) - 2, 0)
     return (tokens // unit + 1) * unit
+
+
+def _crowding_bar(pool: JudgedLayer) -> float:
+    """The crowding of parts at which pooling hides at least half of their unevenness."""
+    return 1 + 2 * max(pool.crowding(*pool.pairs_and_matches) - 1, 0)
+
+
+def _hidden_crowding(part: JudgedLayer, pairs: int, matches: int, bar: float, tests: int = 1) -> float:
+    """Return the part's crowding if it is noticeable and over `bar` by more than noise, or else 0."""
+    crowding = part.crowding(pairs, matches)
+    is_hidden = crowding >= _NOTICEABLE_CROWDING and part.is_more_crowded(pairs, matches, bar, tests)
+    return crowding if is_hidden else 0.0
+
+
+def _level(crowding: float) -> Level:
+    """Warn only once a batch crowds onto few experts, which costs time. Mild specialisation is wanted."""
+    return "warning" if crowding >= _SERIOUS_CROWDING else "info"
+
+
+def _pooled_layers(layers: Sequence[JudgedLayer]) -> Iterator[Finding]:
+    if len(layers) < 2 or len({(layer.record.num_experts, layer.record.top_k) for layer in layers}) > 1:
+        return
+    nameless = (layer.record.model_copy(update={"name": "", "rule": ""}) for layer in layers)
+    pool = JudgedLayer(reduce(add, nameless), "", 1)
+    bar = _crowding_bar(pool)
+    if not any(_hidden_crowding(layer, *layer.pairs_and_matches, bar) for layer in layers):
+        return
+    pairs, matches = map(sum, zip(*(layer.pairs_and_matches for layer in layers), strict=True))
+    if pool.is_more_crowded(pairs, matches, bar):
+        worst = max(layers, key=lambda layer: layer.record.max_load)
+        message = (
+            "Pooling the layers hides their imbalance. Pooled, as in transformers, the load-balancing loss "
+            f"S is {pool.record.score:.3f} and the busiest expert gets {pool.record.max_load:.2f}× the mean. "
+            f"Layer {worst.label} alone has S = {worst.record.score:.3f} and {worst.record.max_load:.2f}×."
+        )
+        yield Finding(level="warning", kind="pooled_layers", message=message)
+
+
+def _pooled_tokens(layer: JudgedLayer, domains: Mapping[str, LayerRecord]) -> Iterator[Finding]:
+    """Report imbalance within a domain, or within sequences where no domain explains it."""
+    bar, record, detail = _crowding_bar(layer), layer.record, layer.record.detail
+    parts = {name: JudgedLayer(part, "", layer.layers) for name, part in domains.items() if any(part.counts)}
+    hidden = {
+        name: _hidden_crowding(part, *part.pairs_and_matches, bar, len(parts)) for name, part in parts.items()
+    }
+    if any(hidden.values()):
+        name = max(hidden, key=lambda name: hidden[name])
+        part = domains[name]
+        expert = part.counts.index(max(part.counts))
+        message = (
+            f"In layer {layer.label}, pooling the domains hides their imbalance. Pooled, S is "
+            f"{record.score:.3f} and the busiest expert gets {record.max_load:.2f}× the mean load. "
+            f"{name!r} alone has S = {part.score:.3f} and {part.max_load:.2f}×."
+        )
+        yield layer.finding(_level(hidden[name]), "pooled_domains", hidden[name], message, [expert])
+    elif detail and (crowding := _hidden_crowding(layer, detail.pairs, detail.matches, bar)):
+        pooled = max(layer.crowding(*layer.pairs_and_matches), 1)
+        message = (
+            f"In layer {layer.label}, pooling the sequences hides their imbalance. Pooled, S is "
+            f"{record.score:.3f} and in effect {record.num_experts / pooled:.3g} experts are used. Within a "
+            f"sequence, S is {detail.sequence_score_sum / record.tokens:.3f} and "
+            f"{record.num_experts / crowding:.3g} are."
+        )
+        yield layer.finding(_level(crowding), "pooled_sequences", crowding, message)

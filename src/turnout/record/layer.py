@@ -1,4 +1,4 @@
-"""`LayerRecord`: one layer's sums, and the figures that follow from them."""
+"""`LayerRecord`: one MoE layer's routing statistics as sums, and the figures that follow from them."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -17,14 +17,14 @@ _Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 
 
 class Detail(BaseModel):
-    """Sums that only findings need. The last three are 0 where the sequences are unknown.
+    """Extra routing statistics that only findings need. The last three are 0 where the sequences are unknown.
 
     Attributes:
         near_ties: the tokens whose last choice was near-tied with the next best expert.
         spread_sum: the standard deviation of a token's logits, summed over the tokens.
         pairs: the pairs of tokens that lie in one sequence.
         matches: the experts that both tokens of such a pair chose, summed over the pairs.
-        sequence_score_sum: the S of each token's own sequence, summed over the tokens.
+        sequence_score_sum: the load-balancing loss S of each token's sequence, summed over the tokens.
     """
 
     model_config = RECORD_CONFIG
@@ -40,7 +40,7 @@ class Detail(BaseModel):
 
 
 class LayerRecord(BaseModel):
-    """What one layer did with `tokens` real tokens.
+    """How one layer routed `tokens` tokens, not counting padding.
 
     Attributes:
         rule: the name of the routing rule.
@@ -50,10 +50,10 @@ class LayerRecord(BaseModel):
         first_counts, unbiased_counts: how often each expert had the largest logit, and one of the `top_k`
             largest. Other libraries' losses count these. None where they are unknown.
         z_sum: logsumexp(logits)², summed over the tokens.
-        local_score_sum: the S of each token's own sequence or micro-batch, summed over the tokens.
-            None unless the loss had such a scope.
+        local_score_sum: the load-balancing loss S of each token's sequence or micro-batch, summed over the
+            tokens. None unless the loss had such a scope.
         detail: None unless it was measured, as `seen.record(detail=True)` does.
-        expert_ranks: the rank that held each expert. None unless they were spread, and in one way.
+        expert_ranks: the rank that held each expert. None unless they were sharded, and always alike.
     """
 
     model_config = RECORD_CONFIG
@@ -82,7 +82,7 @@ class LayerRecord(BaseModel):
     @computed_field
     @property
     def score(self) -> float:
-        """S = E·Σ fᵢPᵢ, where f is an expert's share of the choices. Even load gives 1, but so can uneven."""
+        """The load-balancing loss S = E·Σ fᵢPᵢ (f: share of choices). Even load gives 1, as can uneven."""
         return self.score_with(self.counts)
 
     @computed_field
@@ -131,7 +131,7 @@ class LayerRecord(BaseModel):
         return sum(self.counts) - sum(self.kept)
 
     def score_with(self, counts: Sequence[int]) -> float:
-        """S, with f from these counts."""
+        """Compute the load-balancing loss S with f taken from these counts."""
         overlap = sum(count * prob for count, prob in zip(counts, self.mean_probs, strict=True))
         return self.num_experts * overlap / max(sum(counts), 1)
 
@@ -140,8 +140,8 @@ class LayerRecord(BaseModel):
 
     def __add__(self, other: Self) -> Self:
         for field in ("name", "rule", "num_experts", "top_k"):
-            if (ours := getattr(self, field)) != (theirs := getattr(other, field)):
-                raise ValueError(f"cannot pool layers whose {field} differs: {ours!r} and {theirs!r}")
+            if (left := getattr(self, field)) != (right := getattr(other, field)):
+                raise ValueError(f"cannot pool layers whose {field} differs: {left!r} and {right!r}")
         local = (self.local_score_sum, other.local_score_sum)
         sums = {
             "tokens": self.tokens + other.tokens,
@@ -151,22 +151,20 @@ class LayerRecord(BaseModel):
             "expert_ranks": self.expert_ranks if self.expert_ranks == other.expert_ranks else None,
         }
         for field in PER_EXPERT:
-            ours, theirs = getattr(self, field), getattr(other, field)
-            sums[field] = ours and theirs and list(map(add, ours, theirs))
+            left, right = getattr(self, field), getattr(other, field)
+            sums[field] = left and right and list(map(add, left, right))
         return self.model_copy(update=sums)
 
     @model_validator(mode="before")
     @classmethod
     def _accept_means(cls, fields: Any) -> Any:
-        """Other programs may write `mean_probs` alone."""
+        """Derive `prob_sums` from `mean_probs`, which is all that other programs may write."""
         match fields:
-            case {"mean_probs": [*means], "tokens": int(tokens) | float(tokens)} if (
-                "prob_sums" not in fields and tokens < 1 << 63
-            ):
-                return {
-                    **fields,
-                    "prob_sums": [p * tokens if isinstance(p, int | float) else p for p in means],
-                }
+            case {"prob_sums": _}:
+                return fields
+            case {"mean_probs": [*means], "tokens": int(tokens) | float(tokens)} if tokens < 1 << 63:
+                sums = [p * tokens if isinstance(p, int | float) else p for p in means]
+                return {**fields, "prob_sums": sums}
         return fields
 
     @model_validator(mode="after")
@@ -179,10 +177,8 @@ class LayerRecord(BaseModel):
         if self.top_k > self.num_experts:
             raise ValueError(f"top_k is {self.top_k}, but there are only {self.num_experts} experts")
         # Under expert choice, whose counts are all equal, `top_k` is a mean that each call rounds.
-        if sum(self.counts) > self.tokens * self.top_k and len(set(self.counts)) > 1:
-            raise ValueError(
-                f"{self.tokens} tokens cannot make {sum(self.counts)} choices at top_k {self.top_k}"
-            )
+        if (choices := sum(self.counts)) > self.tokens * self.top_k and len(set(self.counts)) > 1:
+            raise ValueError(f"{self.tokens} tokens cannot make {choices} choices at top_k {self.top_k}")
         if any(kept > count for kept, count in zip(self.kept, self.counts, strict=True)):
             raise ValueError("an expert kept more choices than it was given")
         if max(self.counts) > self.tokens:
@@ -194,15 +190,14 @@ class LayerRecord(BaseModel):
 
 
 def short_names(names: Sequence[str]) -> dict[str, str]:
-    """Long names of layers lose the dotted parts that all begin or end with: "model.layers.3.mlp" is "3"."""
+    """Drop the dotted parts that long layer names all begin or end with: "model.layers.3.mlp" gives "3"."""
     parts = [name.split(".") for name in names]
     if len(set(names)) < 2 or max(map(len, names)) <= _LONGEST_PLAIN_NAME:
         return {name: name for name in names}
     start = _shared_start(parts)
     end = _shared_start([part[start:][::-1] for part in parts])
-    return {
-        name: ".".join(part[start : len(part) - end]) or name for name, part in zip(names, parts, strict=True)
-    }
+    middles = (".".join(part[start : len(part) - end]) for part in parts)
+    return {name: middle or name for name, middle in zip(names, middles, strict=True)}
 
 
 def _shared_start(rows: list[list[str]]) -> int:

@@ -1,4 +1,4 @@
-"""What is wrong within one layer. Noise decides whether there is a finding, and size its level."""
+"""Find one layer's routing problems. A finding must exceed sampling noise, and its size sets its level."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from turnout.record.layer import TIE_GAP, LayerRecord
 
 _SERIOUS_LOAD, _STARVED_LOAD = 1.5, 0.25
 _NEAR_ONE = 1.1
-_NARROW_CROWDING = 3.8  # under 4, so that noise does not decide for exactly a quarter of the experts
+_COLLAPSED_CROWDING = 3.8  # under 4, so that noise does not decide for exactly a quarter of the experts
 # Rounding to bfloat16 alone ties a quarter of the tokens at 16 of 896. No working router ties nearly all.
 _FEWEST_NOTABLE_TIES, _MOST_ORDINARY_TIES = 1 / 3, 0.99
 
@@ -42,22 +42,22 @@ class JudgedLayer:
         return noise.most_by_chance(self.record.tokens, self.rate, self.tests)
 
     @property
-    def chance_load(self) -> float:
-        """The highest load that chance explains."""
+    def random_load(self) -> float:
+        """The highest load that random routing would reach."""
         return self.most_by_chance / self.mean_count
 
     @property
     def serious_load(self) -> float:
-        """With few experts no load can be high, so a quarter of the way to every token is serious too."""
+        """The load that is a warning: 1.5, or with few experts a quarter of the way to every token."""
         return min(_SERIOUS_LOAD, 1 + (1 / self.rate - 1) / 4)
 
     @cached_property
     def pairs_and_matches(self) -> tuple[int, int]:
-        """The pairs of tokens, and the experts that those pairs have in common."""
+        """Count the pairs of tokens, and the experts that those pairs have in common."""
         return math.comb(self.record.tokens, 2), sum(math.comb(count, 2) for count in self.record.counts)
 
     def crowding(self, pairs: int, matches: int) -> float:
-        """E·Σ fᵢ² without the bias that few tokens give it. The load is as if on E / crowding experts."""
+        """Estimate E·Σ fᵢ² without small-sample bias. The load is as if on E / crowding experts."""
         return matches / (pairs * self.rate**2 * self.record.num_experts) if pairs else 1.0
 
     def is_more_crowded(self, pairs: int, matches: int, than: float, tests: int = 1) -> bool:
@@ -68,9 +68,8 @@ class JudgedLayer:
     def finding(
         self, level: Level, kind: Kind, size: float, message: str, experts: Sequence[int] = ()
     ) -> Finding:
-        return Finding(
-            level=level, kind=kind, message=message, layer=self.record.name, experts=list(experts), size=size
-        )
+        name = self.record.name
+        return Finding(level=level, kind=kind, message=message, layer=name, experts=list(experts), size=size)
 
 
 def layer_findings(layer: JudgedLayer) -> Iterator[Finding]:
@@ -92,23 +91,23 @@ def _several(experts: Sequence[int], adjective: str) -> str:
 
 
 def _collapse(layer: JudgedLayer) -> Iterator[Finding]:
-    """An expert is nine tenths of the way to getting every token, or a quarter of the experts do the work."""
+    """Report an expert that is 90% of the way to every token, or a quarter of them doing all the work."""
     record, order = layer.record, _busiest_first(layer.record)
     nearly_all = max((0.9 + 0.1 * layer.rate) * record.tokens, layer.most_by_chance + 1)
     always_on = [expert for expert in order if record.counts[expert] >= nearly_all]
     crowding = layer.crowding(*layer.pairs_and_matches)
-    is_narrow = crowding >= _NARROW_CROWDING and layer.is_more_crowded(*layer.pairs_and_matches, than=2)
-    if not (always_on or is_narrow):
+    is_crowded = crowding >= _COLLAPSED_CROWDING and layer.is_more_crowded(*layer.pairs_and_matches, than=2)
+    if not (always_on or is_crowded):
         return
     in_effect = record.num_experts / crowding
-    extent = "collapsed" if is_narrow or in_effect < 1.25 * record.top_k else "partly collapsed"
+    extent = "collapsed" if is_crowded or in_effect < 1.25 * record.top_k else "partly collapsed"
     busiest = [expert for expert in order if record.counts[expert] == record.counts[order[0]]]
     share = record.counts[order[0]] / record.tokens
+    who = f"{listed('expert', busiest)} {'each get' if busiest[1:] else 'gets'}"
+    tokens = "every token" if share == 1 else f"{percent(share)} of the tokens"
     message = (
-        f"Layer {layer.label} has {extent}: {listed('expert', busiest)} "
-        f"{'each get' if busiest[1:] else 'gets'} "
-        f"{'every token' if share == 1 else f'{percent(share)} of the tokens'}, where an even share is "
-        f"{percent(layer.rate)}. In effect it uses {in_effect:.3g} of its {record.num_experts} experts."
+        f"Layer {layer.label} has {extent}: {who} {tokens}, where an even share is {percent(layer.rate)}. "
+        f"In effect it uses {in_effect:.3g} of its {record.num_experts} experts."
     )
     yield layer.finding("critical", "collapse", crowding, message, always_on or order[: round(in_effect)])
 
@@ -120,7 +119,7 @@ def _overloaded(layer: JudgedLayer) -> Iterator[Finding]:
         return
     message = (
         f"Layer {layer.label} has {_several(experts, 'overloaded')}: expert {experts[0]} gets "
-        f"{record.max_load:.2f}× the mean load, where chance explains up to {layer.chance_load:.2f}×."
+        f"{record.max_load:.2f}× the mean load, where random routing would reach {layer.random_load:.2f}×."
     )
     level: Level = "warning" if record.max_load >= layer.serious_load else "info"
     yield layer.finding(level, "overloaded", record.max_load, message, experts)
@@ -134,7 +133,7 @@ def _unused(layer: JudgedLayer) -> Iterator[Finding]:
     experts = [expert for expert, count in enumerate(record.counts) if count == 0]
     message = (
         f"Layer {layer.label} has {_several(experts, 'unused')}: none of {record.tokens:,} tokens chose "
-        f"{listed('expert', experts)}.{f' Chance explains up to {limit} unused.' if limit else ''}"
+        f"{listed('expert', experts)}.{f' Random routing would leave up to {limit}.' if limit else ''}"
     )
     yield layer.finding("warning", "unused", len(experts) / record.num_experts, message, experts)
 
@@ -148,7 +147,7 @@ def _underused(layer: JudgedLayer) -> Iterator[Finding]:
     load = record.counts[experts[0]] / layer.mean_count
     message = (
         f"Layer {layer.label} has {_several(experts, 'underused')}: expert {experts[0]} gets {load:.2g}× the "
-        f"mean load, where chance explains down to {limit / layer.mean_count:.2f}×."
+        f"mean load, where random routing would fall to {limit / layer.mean_count:.2f}×."
     )
     yield layer.finding("warning" if load <= _STARVED_LOAD else "info", "underused", -load, message, experts)
 
@@ -157,8 +156,8 @@ def _misleading_score(layer: JudgedLayer) -> Iterator[Finding]:
     record = layer.record
     if record.score <= _NEAR_ONE:
         message = (
-            f"In layer {layer.label}, the score S = {record.score:.5g} looks balanced but hides uneven "
-            f"counts: they run from {min(record.counts):,} to {max(record.counts):,}."
+            f"In layer {layer.label}, the load-balancing loss S = {record.score:.5g} looks balanced but "
+            f"hides uneven counts: they run from {min(record.counts):,} to {max(record.counts):,}."
         )
         yield layer.finding("warning", "misleading_score", record.max_load, message)
 
@@ -177,13 +176,13 @@ def _dropped(layer: JudgedLayer) -> Iterator[Finding]:
     lost = [count - kept for count, kept in zip(record.counts, record.kept, strict=True)]
     experts = sorted((expert for expert, count in enumerate(lost) if count), key=lambda expert: -lost[expert])
     # The mean excess of a normal count over its mean, which is what a capacity factor of 1 turns away.
-    by_chance = noise.variation(record.tokens, layer.rate) / math.sqrt(2 * math.pi)
+    random_share = noise.variation(record.tokens, layer.rate) / math.sqrt(2 * math.pi)
     cause = "GShard's lottery or a capacity limit" if record.rule == "gshard" else "a capacity limit"
     message = (
         f"In layer {layer.label}, {cause} dropped {record.dropped:,} of {sum(record.counts):,} "
         f"choices ({percent(share)}), most of all at expert {experts[0]}."
     )
-    yield layer.finding("warning" if share > by_chance else "info", "dropped", share, message, experts)
+    yield layer.finding("warning" if share > random_share else "info", "dropped", share, message, experts)
 
 
 def _near_ties(layer: JudgedLayer) -> Iterator[Finding]:

@@ -1,6 +1,6 @@
-"""What an unbiased router does by chance: each token takes k of the E experts, independently of the others.
+"""Bounds on what random routing would reach, where each token takes k of the E experts independently.
 
-`tests` is the number of chances that a figure had to stand out, such as the experts of all layers.
+`tests` is the number of comparisons to correct for (Bonferroni), such as the experts of all layers.
 """
 
 import math
@@ -14,7 +14,7 @@ FALSE_ALARMS = 1e-4  # of each kind of finding, in a whole record
 
 @lru_cache(maxsize=256)
 def most_by_chance(trials: int, rate: float, tests: int) -> int:
-    """The highest binomial count that chance explains."""
+    """The highest binomial count that random routing would reach, bar false alarms."""
     if not 0 < rate < 1:
         return trials if rate > 0 else 0
 
@@ -29,12 +29,12 @@ def fewest_by_chance(trials: int, rate: float, tests: int) -> int:
 
 
 def most_unused_by_chance(tokens: int, num_experts: int, rate: float, tests: int) -> int:
-    """One idle expert makes another less likely, so a binomial errs on the safe side."""
+    """Bound the unused experts. One makes another less likely, so a binomial errs on the safe side."""
     return most_by_chance(num_experts, (1 - rate) ** tokens, tests)
 
 
 def most_matches_by_chance(pairs: int, num_experts: int, top_k: int, crowding: float, tests: int) -> float:
-    """How many experts `pairs` pairs of tokens can have in common, at `crowding` times the even rate.
+    """Bound how many experts `pairs` pairs of tokens have in common, at `crowding` times the even rate.
 
     Within one set of tokens this is a shifted χ² with E - 1 degrees of freedom, and the bound is Laurent and
     Massart's (2000). Several sets have a lighter tail. The last term covers very small sets.
@@ -47,5 +47,5 @@ def most_matches_by_chance(pairs: int, num_experts: int, top_k: int, crowding: f
 
 
 def variation(tokens: int, rate: float) -> float:
-    """The standard deviation of an expert's count, over its mean."""
+    """The coefficient of variation of an expert's count under random routing."""
     return math.sqrt((1 - rate) / (tokens * rate))

@@ -1,4 +1,4 @@
-"""Which rank should hold each expert, so that the busiest rank does least."""
+"""Expert placement: choose the rank that holds each expert, so that the busiest rank does least."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _MOST_EXPERTS_SEARCHED = 32  # with more, swaps alone come close to the mean
 
 
 def plan_placement(record: Record, ranks: int) -> dict[str, list[int]]:
-    """For each layer's name, the rank of each expert. Every rank gets equally many.
+    """Choose a rank for each expert, by layer name, to even out the load. Every rank gets equally many.
 
     The load is the choices that ran. The result is never worse than the record's own placement, or than
     the experts in their order. It is the best there is for up to 16 experts, and a local optimum beyond.
@@ -50,7 +50,7 @@ def _peak(loads: NDArray[np.int64], homes: Sequence[int]) -> int:
 
 
 def _heaviest_first(loads: NDArray[np.int64], ranks: int) -> list[int]:
-    """Each goes to the least busy rank that has room."""
+    """Place the experts greedily, heaviest first, each on the least busy rank that has room."""
     totals, room, homes = np.zeros(ranks), np.full(ranks, len(loads) // ranks), [0] * len(loads)
     for expert in np.argsort(-loads, kind="stable"):
         homes[expert] = rank = int(np.where(room > 0, totals, np.inf).argmin())
@@ -64,37 +64,37 @@ def _swapped(loads: NDArray[np.int64], start: Sequence[int]) -> list[int]:
     homes = np.array(start)
     while True:
         totals = np.bincount(homes, loads)
-        peak, own = totals.max(), np.flatnonzero(homes == totals.argmax())
-        shed = loads[own, None] - loads
+        peak, busiest = totals.max(), np.flatnonzero(homes == totals.argmax())
+        shed = loads[busiest, None] - loads
         peaks = np.maximum(peak - shed, totals[homes] + shed)
         row, other = divmod(int(peaks.argmin()), len(loads))
         if peaks[row, other] >= peak:
             return homes.tolist()
-        homes[[own[row], other]] = homes[[other, own[row]]]
+        homes[[busiest[row], other]] = homes[[other, busiest[row]]]
 
 
 def _searched(loads: Sequence[int], ranks: int, peak: int, steps: int) -> list[int] | None:
-    """Branch and bound, for a placement below `peak`. Its limit is in steps, so that all ranks agree."""
+    """Search for a placement below `peak` by branch and bound. The limit is in steps, so all ranks agree."""
     order = sorted(range(len(loads)), key=lambda expert: -loads[expert])
     lightest = np.cumsum([0, *sorted(loads)]).tolist()
     totals, room, homes = [0] * ranks, [len(loads) // ranks] * ranks, [0] * len(loads)
     best = None
 
-    def seat(seated: int) -> None:
+    def place(placed: int) -> None:
         nonlocal best, peak, steps
         steps -= 1
         if steps < 0 or max(totals) >= peak or (peak - 1) * ranks < lightest[-1]:
             return
-        if seated == len(loads):
+        if placed == len(loads):
             best, peak = homes.copy(), max(totals)
             return
-        expert = order[seated]
+        expert = order[placed]
         alike = {(totals[rank], room[rank]): rank for rank in range(ranks) if room[rank]}
-        for (total, places), rank in sorted(alike.items()):
-            if total + loads[expert] + lightest[places - 1] < peak:
-                homes[expert], totals[rank], room[rank] = rank, total + loads[expert], places - 1
-                seat(seated + 1)
-                totals[rank], room[rank] = total, places
+        for (total, free), rank in sorted(alike.items()):
+            if total + loads[expert] + lightest[free - 1] < peak:
+                homes[expert], totals[rank], room[rank] = rank, total + loads[expert], free - 1
+                place(placed + 1)
+                totals[rank], room[rank] = total, free
 
-    seat(0)
+    place(0)
     return best

@@ -1,4 +1,4 @@
-"""`Record`: where the tokens went, and its JSON file."""
+"""`Record`: the routing statistics of a model's MoE layers, and its JSON file."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -26,15 +26,15 @@ _Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Record(BaseModel):
-    """Each layer's sums over some tokens. `a + b` gives the record of both sets of tokens.
+    """Each MoE layer's routing statistics over some tokens. `a + b` gives the record of both sets of tokens.
 
     Attributes:
         version: the version of Turnout that made it.
         step: the training step after which it was measured, if that is known.
         stage: the mode that the model ran in, if that is known.
-        convention: whose definition of the loss `coefficient` belongs to.
-        scope: the tokens that are pooled into each S of `weighted_loss`.
-        coefficient, z_coefficient: the weights of the two losses, and 0 where none was applied.
+        convention: whose definition of the load-balancing loss `coefficient` belongs to.
+        scope: the tokens that are pooled into each load-balancing loss S of `weighted_loss`.
+        coefficient, z_coefficient: the weights of that loss and of the z-loss, and 0 if not applied.
         domains: the same tokens again, split by the text they came from. It may be empty.
     """
 
@@ -54,13 +54,13 @@ class Record(BaseModel):
     @computed_field
     @property
     def score(self) -> float:
-        """The mean of the layers' S."""
+        """The layers' mean load-balancing loss S, with no coefficient."""
         return self._layer_mean("score")
 
     @computed_field
     @property
     def weighted_loss(self) -> float:
-        """`coefficient` times the loss in its own `convention` and `scope`."""
+        """`coefficient` times the load-balancing loss in the record's `convention` and `scope`."""
         if not self.coefficient:
             return 0.0
         layers = self._busy_layers
@@ -89,12 +89,12 @@ class Record(BaseModel):
 
     @property
     def straggler_factors(self) -> list[float] | None:
-        """Each layer's, if all have their experts spread over ranks."""
+        """Each layer's straggler factor, or None unless all have their experts spread over ranks."""
         factors = [layer.straggler_factor for layer in self.layers if layer.straggler_factor is not None]
         return factors if factors and len(factors) == len(self.layers) else None
 
     def loss_in(self, convention: ConventionName) -> float:
-        """The loss of all these tokens together, with no coefficient, as that library computes it.
+        """Compute the load-balancing loss of all these tokens as that library does, with no coefficient.
 
         NaN if the record lacks the counts that it needs, or its layers cannot be pooled.
         """
@@ -124,7 +124,7 @@ class Record(BaseModel):
         return [layer for layer in self.layers if layer.tokens]
 
     def judge(self) -> "Judgement":
-        """What is wrong with the routing, beyond what chance explains with this many tokens."""
+        """Find the routing's problems, beyond what random routing would reach with this many tokens."""
         from turnout.record.judgement import judge  # scipy is slow to load, and training does not need it
 
         return judge(self.layers, {name: part.layers for name, part in self.domains.items()})
@@ -141,7 +141,7 @@ class Record(BaseModel):
         return sum(values) / max(len(values), 1)
 
     def __add__(self, other: "Record") -> "Record":
-        """No one loss describes records whose loss settings differ, so their pool has none."""
+        """Pool two records. If their loss settings differ, no one loss describes both, so it has none."""
         if not isinstance(other, Record):
             return NotImplemented
         names, other_names = ([layer.name for layer in record.layers] for record in (self, other))
@@ -169,7 +169,7 @@ class Record(BaseModel):
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Record":
-        """From its file, or from the folder of a run or an audit."""
+        """Load a record from its file, or from the folder of a run or an audit."""
         path = Folder(Path(path)).record if Path(path).is_dir() else path
         record = read_json(cls, path)
         if "format" not in record.model_fields_set:
@@ -182,5 +182,5 @@ def pool(records: Iterable[Record]) -> Record:
 
 
 def by_domain(domains: Mapping[str, Record]) -> Record:
-    """The pool of several texts' records, which also keeps each under its name."""
+    """Pool the records of several texts, and keep each under its name as a domain."""
     return pool(domains.values()).model_copy(update={"domains": dict(domains)})

@@ -1,1 +1,1 @@
-"""Measuring where a finished model sends some text, or where a log says that it went."""
+"""Audits: measuring a trained model's routing, by running it on text or by reading a router log."""

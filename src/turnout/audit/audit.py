@@ -1,4 +1,4 @@
-"""`Audit`: a record, what it was taken from, and its folder."""
+"""`Audit`: a routing record, its source and a sample of routed tokens, saved together in a folder."""
 
 import json
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from turnout.record.record import Record
 
 
 class OwnLoss(BaseModel):
-    """The balancing loss that a model reports, before its coefficient, and what that is at even load."""
+    """The load-balancing loss that a model reports, before its coefficient, and its value at even load."""
 
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
@@ -24,12 +24,13 @@ class OwnLoss(BaseModel):
 
 
 class Source(BaseModel):
-    """
+    """The model or router log that an audit measured.
+
     Attributes:
         name: the model or the log, as it was given.
         values: what a log's numbers were read as.
-        exact_ties: a log's rows whose last choice had to be settled by the experts' order.
-        cut_domains: those of which only the start was read.
+        exact_ties: how many of a log's rows tied for the last top-k place, which the lower expert won.
+        cut_domains: the domains of which only the start was read.
     """
 
     format: FormatNumber = 1
@@ -53,7 +54,7 @@ class Audit:
         return self.record.judge()
 
     def save(self, folder: Folder) -> None:
-        """It replaces an earlier audit. The parts of the two never lie side by side."""
+        """Write the audit. An earlier one is deleted first, so that the files of the two never mix."""
         with folder.locked():
             check_free_for_audit(folder)
             for file in (folder.report, folder.sample, folder.record):

@@ -1,4 +1,4 @@
-"""Running a model over some text, one batch at a time."""
+"""Auditing a model: running it over text, one batch at a time, and recording its routing."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -36,7 +36,7 @@ def audit_model(
     saved.check_context(context)
     records: dict[str, Record] = {}
     passages: list[Passage] = []
-    own_loss, own_sum, done = None, 0.0, 0
+    aux_loss, aux_loss_sum, done = None, 0.0, 0
     with tokenized(domains, saved.tokenizer, context, max_tokens) as texts:
         sizes = [text.tokens for text in texts]
         on_progress(0, sum(sizes))
@@ -46,10 +46,10 @@ def audit_model(
         for text, room in zip(texts, shares(sizes, sampled), strict=True):
             for tokens, mask in text.batches(can_pad=saved.masks_padding):
                 with watch(model) as seen:
-                    own_loss = saved.route(model, tokens.to(device_of(model)), mask.to(device_of(model)))
+                    aux_loss = saved.route(model, tokens.to(device_of(model)), mask.to(device_of(model)))
                 record, count = seen.record(detail=True), int(mask.sum())
                 records[text.name] = records[text.name] + record if text.name in records else record
-                own_sum += (own_loss or 0) * count
+                aux_loss_sum += (aux_loss or 0) * count
                 if room:
                     choices = _choices(layers, seen.routings, mask)
                     passages += _passages(saved.tokenizer, text.name, tokens, mask, choices, room)
@@ -60,7 +60,7 @@ def audit_model(
         dtype=str(next(model.parameters()).dtype).removeprefix("torch."),
         context=context,
         cut_domains=[text.name for text in texts if not text.is_whole],
-        own_loss=None if own_loss is None else OwnLoss(value=own_sum / done, even=layers[0].top_k),
+        own_loss=None if aux_loss is None else OwnLoss(value=aux_loss_sum / done, even=layers[0].top_k),
     )
     record = by_domain(records).model_copy(update=saved.loss_settings)
     return Audit(source, record, Sample.of(passages) if passages else None)
@@ -69,7 +69,7 @@ def audit_model(
 def _choices(
     layers: Sequence[WatchedLayer], routings: dict[str, list[Routing]], mask: Tensor
 ) -> NDArray[np.int32]:
-    """[layers, batch, length, top_k] in each layer's first pass, with the heaviest gate first."""
+    """The experts chosen in each layer's first pass, [layers, batch, length, top_k], largest gate first."""
     choices = np.full((len(layers), *mask.shape, max(layer.top_k for layer in layers)), NO_EXPERT, np.int32)
     for layer_choices, passes in zip(choices, routings.values(), strict=True):
         for routing in passes[:1]:
@@ -82,7 +82,7 @@ def _choices(
 def _passages(
     tokenizer: Tokenizer, domain: str, tokens: Tensor, mask: Tensor, choices: NDArray[np.int32], room: int
 ) -> Iterator[Passage]:
-    """The batch's rows, up to `room` tokens in all."""
+    """Yield a passage for each row of the batch, up to `room` tokens in all."""
     for row, length in enumerate(mask.sum(1).tolist()):
         if length := min(length, room):
             kept = tokens[row, :length].tolist()

@@ -1,4 +1,4 @@
-"""What the experts are for: their domains, their tokens, and the company that they keep."""
+"""Expert specialisation: each expert's domains and typical tokens, and which are chosen together."""
 
 import math
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _TYPICAL_ODDS = 20  # against an unbiased expert having any typical token
 
 
 class Pair(NamedTuple):
-    """`lift` is `tokens` over the number that independent choices would give."""
+    """Two experts that share `tokens` tokens, which is `lift` times what independent choices would give."""
 
     first: int
     second: int
@@ -27,7 +27,7 @@ class Pair(NamedTuple):
 def specialisation(record: Record) -> tuple[list[float], list[float]]:
     """For each layer, the share of choices that would have to move for all domains to load the experts alike.
 
-    The second list is what chance alone would give.
+    The second list is what random routing would reach.
     """
     measured, by_chance = [], []
     for index, layer in enumerate(record.layers):
@@ -43,11 +43,10 @@ def specialisation(record: Record) -> tuple[list[float], list[float]]:
 
 
 def frequent_pairs(choices: Choices, num_experts: int, most: int) -> list[Pair]:
-    """The pairs that are chosen together more often than chance explains, the least likely first."""
+    """The pairs chosen together more often than random routing would reach, the most significant first."""
     tokens, experts = (choices >= 0).nonzero()[0], choices[choices >= 0]
-    visits = sparse.csr_array(
-        (np.ones(len(tokens), np.int64), (tokens, experts)), (len(choices), num_experts)
-    )
+    ones = np.ones(len(tokens), np.int64)
+    visits = sparse.csr_array((ones, (tokens, experts)), (len(choices), num_experts))
     pairs = sparse.triu(visits.T @ visits, 1)
     if not pairs.nnz:
         return []
@@ -72,7 +71,7 @@ def _surprise(counts: NDArray[np.int64], expected: NDArray[np.float64]) -> NDArr
 def _independent_pairs(
     counts: NDArray[np.int64], pairs: int, first: NDArray[np.int64], second: NDArray[np.int64]
 ) -> NDArray[np.float64]:
-    """wᵢ·wⱼ, fitted so that each expert is in as many pairs as it really is. None pairs with itself."""
+    """Expected pair counts wᵢ·wⱼ, fitted to each expert's real number of pairs. None pairs with itself."""
     targets = counts * (2 * pairs / counts.sum())
     weights = targets / math.sqrt(2 * pairs)
     for _ in range(50):
@@ -81,7 +80,7 @@ def _independent_pairs(
 
 
 def typical_tokens(choices: Choices, words: NDArray[np.intp], num_experts: int, most: int) -> list[list[int]]:
-    """The words that each expert gets more of than its share, the least likely by chance first.
+    """The words that each expert gets more of than its share, the most significant first.
 
     `words` numbers each token's text, with -1 for a token to leave out. A word needs two visits.
     """
@@ -96,4 +95,4 @@ def typical_tokens(choices: Choices, words: NDArray[np.intp], num_experts: int, 
     order = np.lexsort((-surprise, expert))
     order = order[((visits > 1) & (surprise > math.log(_TYPICAL_ODDS * vocabulary)))[order]]
     bounds = np.searchsorted(expert[order], np.arange(1, num_experts))
-    return [own[:most].tolist() for own in np.split(word[order], bounds)]
+    return [ranked[:most].tolist() for ranked in np.split(word[order], bounds)]

@@ -1,4 +1,4 @@
-"""`Sample`: a bounded number of tokens with the experts of each, and its file."""
+"""`Sample`: a bounded number of tokens and the experts that each was routed to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from turnout.record.record import Record
 
 
 class Passage(NamedTuple):
-    """One sequence. `experts` is [layers, tokens, top_k]."""
+    """One sampled sequence. `experts` is [layers, tokens, top_k]."""
 
     domain: str
     tokens: list[int]
@@ -25,11 +25,7 @@ class Passage(NamedTuple):
 
 
 class SampleText(BaseModel):
-    """
-    Attributes:
-        passages: each sequence's domain and number of tokens.
-        tokens, pieces: each token's number, and the text that it adds.
-    """
+    """Each sampled sequence's domain and length, each token's id, and the piece of text that it adds."""
 
     format: FormatNumber = 1
     passages: list[tuple[str, PositiveInt]]
@@ -39,7 +35,7 @@ class SampleText(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """`experts` is [layers, tokens, top_k], with the heaviest gate first and -1 for none."""
+    """Tokens and their routes. `experts` is [layers, tokens, top_k], largest gate first, -1 for none."""
 
     text: SampleText
     experts: NDArray[np.signedinteger]
@@ -64,7 +60,7 @@ class Sample:
         return spans
 
     def changed_routes(self, other: "Sample") -> NDArray[np.bool_] | None:
-        """[layers, tokens]: whether a token's set of experts differs. None if the sequences differ."""
+        """Whether each token's set of experts differs, [layers, tokens]. None if the sequences differ."""
         lengths = [[length for _, length in sample.text.passages] for sample in (self, other)]
         if self.text.tokens != other.text.tokens or lengths[0] != lengths[1]:
             return None

@@ -1,4 +1,4 @@
-"""One pass over some text, which leaves on disk what chosen modules were given."""
+"""Calibration: one pass over some text, which saves the inputs of chosen modules to disk."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -30,7 +30,7 @@ class Call(NamedTuple):
 
 
 class Sites(NamedTuple):
-    """Modules by their names. Those that are `scored` also keep a gradient, in every second batch."""
+    """The names of the modules to record. `scored` ones also keep a gradient, in every second batch."""
 
     always: Collection[str]
     scored: Collection[str] = ()
@@ -45,41 +45,40 @@ class Calibration:
 
     @property
     def halves(self) -> tuple["Calibration", "Calibration"]:
-        """To fit candidates on, and to score them on. Each would look too good on its own text."""
+        """Split the batches, to fit candidates and to score them. A fit looks too good on its own text."""
         return replace(self, batches=self.batches[::2]), replace(self, batches=self.batches[1::2])
 
     def calls(self, name: str) -> list[Call]:
         calls: list[Call] = []
         for batch in self.batches:
             with open_tensors(_file(self.folder, batch)) as file:
-                own = [key for key in file.offset_keys() if key.startswith(f"{name}/")]
-                kept = {key.removeprefix(name): file.get_tensor(key).to(self.devices[name]) for key in own}
+                keys = [key for key in file.offset_keys() if key.startswith(f"{name}/")]
+                kept = {key.removeprefix(name): file.get_tensor(key).to(self.devices[name]) for key in keys}
             for number in range(sum(key.endswith("/0") for key in kept)):
                 inputs = [kept[key] for place in range(_MOST_INPUTS) if (key := f"/{number}/{place}") in kept]
                 calls.append(Call(inputs, kept.get(f"/{number}/gradient"), kept.get(f"/{number}/output")))
         return calls
 
     def rows(self, name: str) -> list[Tensor]:
-        """Each input of all its calls, with a row for a token. The list is empty if it never ran."""
+        """Each input of a module over all its calls, with a row for each token. Empty if it never ran."""
         inputs = zip(*(call.inputs for call in self.calls(name)), strict=True)
-        return [torch.cat([one.reshape(-1, one.shape[-1]) for one in own]) for own in inputs]
+        return [torch.cat([x.reshape(-1, x.shape[-1]) for x in tensors]) for tensors in inputs]
 
 
 def calibrate(
     model: nn.Module, batches: Sequence[Tensor], sites: Sites, folder: Path, advance: Advance
 ) -> Calibration:
-    """A batch that the folder has already is not run again."""
+    """Record the `sites` on each batch. A batch that the folder has already is not run again."""
     folder.mkdir(parents=True, exist_ok=True)
     for number, tokens in enumerate(batches):
         if not _file(folder, number).exists():
-            own = sites if number % 2 else Sites(sites.always)
-            kept = _recorded(model, tokens.to(device_of(model)), own, seed=number)
+            batch_sites = sites if number % 2 else Sites(sites.always)
+            kept = _recorded(model, tokens.to(device_of(model)), batch_sites, seed=number)
             with replacing(_file(folder, number)) as draft:
                 draft.write_bytes(save(kept))
         advance(tokens.numel())
-    devices = {
-        name: next(model.get_submodule(name).parameters()).device for name in (*sites.always, *sites.scored)
-    }
+    names = (*sites.always, *sites.scored)
+    devices = {name: next(model.get_submodule(name).parameters()).device for name in names}
     return Calibration(folder, range(len(batches)), devices)
 
 
@@ -94,13 +93,11 @@ def _recorded(model: nn.Module, tokens: Tensor, sites: Sites, seed: int) -> dict
     def keep(key: str, tensor: Tensor) -> None:
         kept[key] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
-    def after(
-        name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-    ) -> Any:
+    def after(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         call, output = f"{name}/{calls[name]}/", first_of(result)
         calls[name] += 1
         given = args[:_MOST_INPUTS] or [kwargs["hidden_states"]]
-        for number, tensor in enumerate(takewhile(lambda one: isinstance(one, Tensor), given)):
+        for number, tensor in enumerate(takewhile(lambda arg: isinstance(arg, Tensor), given)):
             keep(f"{call}{number}", tensor)
         if name not in sites.scored:
             return result
@@ -116,16 +113,13 @@ def _recorded(model: nn.Module, tokens: Tensor, sites: Sites, seed: int) -> dict
         for name in dict.fromkeys([*sites.always, *sites.scored]):
             hook = model.get_submodule(name).register_forward_hook(partial(after, name), with_kwargs=True)
             stack.callback(hook.remove)
-        logits = torch.cat([one.flatten(0, 1) for one in logits_of(model, tokens, with_mtp=True)]).float()
+        logits = torch.cat([head.flatten(0, 1) for head in logits_of(model, tokens, with_mtp=True)]).float()
         if not logits.isfinite().all():
-            raise FloatingPointError(
-                "the model's logits are not finite on the calibration text: try a wider --dtype"
-            )
+            raise FloatingPointError("the logits on the calibration text are not finite: try --dtype float32")
         if sites.scored:
             # With targets that the model draws itself, the squared gradient is the curvature of the KL.
-            drawn = torch.multinomial(
-                logits.detach().softmax(-1).cpu(), 1, generator=torch.Generator().manual_seed(seed)
-            )
+            generator = torch.Generator().manual_seed(seed)
+            drawn = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=generator)
             F.cross_entropy(logits, drawn[:, 0].to(logits.device), reduction="sum").backward()
     return kept
 

@@ -35,7 +35,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Freedom:
-    """The formats that may be chosen, and whether k may: a smaller one saves no bytes."""
+    """What a search may choose: the weight formats, and whether to lower top-k, which saves no bytes."""
 
     experts: Sequence[WeightFormat | None]
     dense: Sequence[WeightFormat | None]
@@ -45,7 +45,7 @@ class Freedom:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """`growth` is what each choice adds to the model's size. `weights` take the choice's format."""
+    """A layer or weight to decide on. `growth` is the size each choice adds. `weights` take its format."""
 
     name: str
     growth: dict[Choice, Size]
@@ -54,26 +54,26 @@ class Part:
 
 
 def parts_of(model: nn.Module, freedom: Freedom) -> list[Part]:
-    """Those that text runs through. Nothing is known about the others, such as a vision tower."""
-    running, skeleton = _running_modules(model), on_meta(model)
+    """List the parts that text runs through. Nothing is known about others, such as a vision tower."""
+    running, meta_model = _running_modules(model), on_meta(model)
     weights = [weight for weight in dense_weights(model) if running.intersection(weight.owners)]
-    forms = {layer.name: layer for layer in expert_layers(skeleton)}
+    meta_layers = {layer.name: layer for layer in expert_layers(meta_model)}
     parts = [
-        Part(layer.name, dict(_expert_growth(forms[layer.name], freedom)), layer)
+        Part(layer.name, dict(_expert_growth(meta_layers[layer.name], freedom)), layer)
         for layer in expert_layers(model)
         if layer.name in running
     ]
     for mixer, growth in _mixer_growth(model, weights, freedom):
-        parts.append(Part(mixer.name, growth, mixer, own := _within(mixer, weights)))
-        weights = [weight for weight in weights if weight not in own]
+        parts.append(Part(mixer.name, growth, mixer, inside := _within(mixer, weights)))
+        weights = [weight for weight in weights if weight not in inside]
     for weight in weights:
-        growth = {Choice(format=one): Size(_growth([weight.tensor], one), 0, 0) for one in freedom.dense}
+        growth = {Choice(format=fmt): Size(_growth([weight.tensor], fmt), 0, 0) for fmt in freedom.dense}
         parts.append(Part(weight.names[0], growth, weights=[weight]))
     return parts
 
 
 def runs_alone(layer: ExpertLayer) -> bool:
-    """Whether its block can be given the tokens and nothing else. Some blocks are a whole decoder layer."""
+    """Whether the layer's block needs only hidden states to run. Some blocks are a whole decoder layer."""
     return not hasattr(layer.block, "self_attn")
 
 
@@ -93,22 +93,20 @@ def _expert_growth(layer: ExpertLayer, freedom: Freedom) -> Iterator[tuple[Choic
     for fewer in _with_fewer_experts(layer, freedom):
         for width, format in product(sorted(widths, reverse=True), freedom.experts):
             shape = ExpertShape.of(fewer).model_copy(update={"d_hidden": width})
-            own = shape.applied_to(fewer)
-            saved = _growth([own.bank.w_in, own.bank.w_out], format)
-            size = weight_bytes(own.block) + saved - weight_bytes(layer.block)
-            active = (_active(own) - _active(layer)) * _is_active(layer.name)
-            yield (
-                Choice(shape=None if shape == ExpertShape.of(layer) else shape, format=format),
-                Size(size, active, 0),
-            )
+            candidate = shape.applied_to(fewer)
+            quantizing = _growth([candidate.bank.w_in, candidate.bank.w_out], format)
+            size = weight_bytes(candidate.block) + quantizing - weight_bytes(layer.block)
+            active = (_active(candidate) - _active(layer)) * _is_active(layer.name)
+            choice = Choice(shape=None if shape == ExpertShape.of(layer) else shape, format=format)
+            yield choice, Size(size, active, 0)
 
 
 def _with_fewer_experts(layer: ExpertLayer, freedom: Freedom) -> Iterator[ExpertLayer]:
     yield layer
     counts = {share_of(layer.num_experts, share, layer.groups) for share in _EXPERT_SHARES}
-    top_ks = (
-        {max(1, share_of(layer.top_k, share)) for share in _TOP_K_SHARES} if freedom.top_k else {layer.top_k}
-    )
+    top_ks = {layer.top_k}
+    if freedom.top_k:
+        top_ks = {max(1, share_of(layer.top_k, share)) for share in _TOP_K_SHARES}
     for count, top_k in sorted(product(counts, top_ks), reverse=True)[1:] if runs_alone(layer) else ():
         if count >= layer.fewest_experts:
             try:
@@ -133,18 +131,19 @@ def _mixer_growth(
     growth: dict[str, dict[Choice, Size]] = {mixer.name: {} for mixer in mixers}
     caches = cache_bytes(model, freedom.cache_tokens)
     for share in _STATE_SHARES:
-        # A family's cache is measured, so all the mixers shrink together in a copy of the model.
+        # A family's KV cache is measured, so all the mixers shrink together in a copy of the model.
         child = copied(model)
         smaller = [_with_share(mixer, share) for mixer in mixers]
-        for own in smaller:
-            own.install(child)
-        own_caches = cache_bytes(child, freedom.cache_tokens)
-        for (mixer, own), format in product(zip(mixers, smaller, strict=True), freedom.dense):
+        for small in smaller:
+            small.install(child)
+        child_caches = cache_bytes(child, freedom.cache_tokens)
+        for (mixer, small), format in product(zip(mixers, smaller, strict=True), freedom.dense):
             tensors = [child.get_parameter(weight.names[0]) for weight in _within(mixer, weights)]
-            growth[mixer.name][Choice(d_state=None if own is mixer else own.d_state, format=format)] = Size(
-                weight_bytes(own.module) + _growth(tensors, format) - weight_bytes(mixer.module),
-                (parameters(own.module) - parameters(mixer.module)) * _is_active(mixer.name),
-                0 if mixer.index is None or not caches else own_caches[mixer.index] - caches[mixer.index],
+            choice = Choice(d_state=None if small is mixer else small.d_state, format=format)
+            growth[mixer.name][choice] = Size(
+                weight_bytes(small.module) + _growth(tensors, format) - weight_bytes(mixer.module),
+                (parameters(small.module) - parameters(mixer.module)) * _is_active(mixer.name),
+                0 if mixer.index is None or not caches else child_caches[mixer.index] - caches[mixer.index],
             )
     for mixer in mixers:
         if mixer.is_removable:
@@ -169,7 +168,7 @@ def _within(mixer: MixerLayer, weights: list[DenseWeight]) -> list[DenseWeight]:
 def _growth(matrices: Sequence[Tensor], format: WeightFormat | None) -> int:
     if format is None:
         return 0
-    return sum(stored_bytes(unfilled(one.to("meta"), format)) - one.nbytes for one in matrices)
+    return sum(stored_bytes(unfilled(matrix.to("meta"), format)) - matrix.nbytes for matrix in matrices)
 
 
 def size_of(model: nn.Module, cache_tokens: int) -> Size:

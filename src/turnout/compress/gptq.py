@@ -1,7 +1,7 @@
-"""Rounding to 4 bits so that each weight makes up for the errors of those before it.
+"""GPTQ (Frantar et al. 2022, arXiv:2210.17323) to int4, in the form that needs no inverse.
 
-This is GPTQ (Frantar et al. 2022, arXiv:2210.17323), in the form that needs no inverse. It minimises
-the error of the outputs on the calibration inputs, tr((W − Q)·H·(W − Q)ᵀ) with H = Σ x·xᵀ.
+Each weight is rounded so as to make up for the errors of those before it. That minimises the error of
+the outputs on the calibration inputs, tr((W − Q)·H·(W − Q)ᵀ) with the Hessian H = Σ x·xᵀ.
 """
 
 import torch
@@ -16,47 +16,46 @@ from turnout.formats.quantized import QuantizedTensor
 from turnout.observe.banks import Bank
 
 _VALUES_AT_ONCE = 1 << 23
-# An expert sees few tokens. Its H is drawn towards a prior, as if that had this many for each input.
+# An expert sees few tokens. Its H is shrunk towards a prior, worth this many tokens for each input.
 _PRIOR_TOKENS = 1.0
 _DAMPING = 0.02
-_LARGEST_NORM = 3.0  # over the median token's
+_LARGEST_NORM = 3.0  # of a token, as a multiple of the median token's
 
 
 @torch.no_grad()
 def rounded_experts(bank: Bank, x: Tensor, experts: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
-    """`w_in` and `w_out`. A token counts by the square of its gate."""
-    layer_moments = _moments(x.float()) / max(len(x), 1)
-    layer_moments = _drawn_to_diagonal(layer_moments, len(x))
+    """Quantise the experts' `w_in` and `w_out` with GPTQ. A token is weighted by the square of its gate."""
+    layer_hessian = _shrunk_to_diagonal(_hessian(x.float()) / max(len(x), 1), len(x))
     at_once = max(1, _VALUES_AT_ONCE // (bank.w_in.shape[2] * max(bank.w_in.shape[1:])))
     packed_in, packed_out = [], []
     for first in range(0, len(bank.w_in), at_once):
-        chunk, moments_in, moments_out = slice(first, first + at_once), [], []
+        chunk, hessians_in, hessians_out = slice(first, first + at_once), [], []
         for expert in range(len(bank.w_in))[chunk]:
-            own = visit(bank, expert, x, experts, gates)
-            weights = own.gates.square().clamp(min=1e-12)
-            # The count of equally weighted tokens that would give as steady an estimate.
+            seen = visit(bank, expert, x, experts, gates)
+            weights = seen.gates.square().clamp(min=1e-12)
+            # The effective sample size: how many equally weighted tokens would give as steady an estimate.
             tokens = float(weights.sum().square() / weights.square().sum()) if len(weights) else 0.0
             roots = (weights / weights.sum()).sqrt()[:, None]
-            moments_in.append(_moments(own.x, roots).lerp_(layer_moments, _prior_share(x.shape[1], tokens)))
-            moments_out.append(_drawn_to_diagonal(_moments(own.hidden, roots), tokens))
-        packed_in.append(_rounded(bank.w_in[chunk], torch.stack(moments_in)))
-        packed_out.append(_rounded(bank.w_out[chunk], torch.stack(moments_out)))
-    return _standing_for(bank.w_in, torch.cat(packed_in)), _standing_for(bank.w_out, torch.cat(packed_out))
+            hessians_in.append(_hessian(seen.x, roots).lerp_(layer_hessian, _prior_share(x.shape[1], tokens)))
+            hessians_out.append(_shrunk_to_diagonal(_hessian(seen.hidden, roots), tokens))
+        packed_in.append(_gptq(bank.w_in[chunk], torch.stack(hessians_in)))
+        packed_out.append(_gptq(bank.w_out[chunk], torch.stack(hessians_out)))
+    return _as_int4(bank.w_in, torch.cat(packed_in)), _as_int4(bank.w_out, torch.cat(packed_out))
 
 
 @torch.no_grad()
 def rounded_matrix(weight: Float[Tensor, "outputs inputs"], x: Float[Tensor, "tokens inputs"]) -> Tensor:
-    moments = _drawn_to_diagonal(_moments(x.float()), len(x))
+    hessian = _shrunk_to_diagonal(_hessian(x.float()), len(x))
     rows = weight.split(max(1, _VALUES_AT_ONCE // weight.shape[1]))
-    return _standing_for(weight, torch.cat([_rounded(some[None], moments[None])[0] for some in rows]))
+    return _as_int4(weight, torch.cat([_gptq(some[None], hessian[None])[0] for some in rows]))
 
 
-def _standing_for(weights: Tensor, packed: Tensor) -> Tensor:
+def _as_int4(weights: Tensor, packed: Tensor) -> Tensor:
     return QuantizedTensor(packed, "int4", weights.shape[-1], weights.dtype)
 
 
-def _moments(rows: Tensor, roots: Tensor | float = 1.0) -> Tensor:
-    """A few tokens have activations a thousand times the others'. Fitting those would ruin all the rest."""
+def _hessian(rows: Tensor, roots: Tensor | float = 1.0) -> Tensor:
+    """Σ x·xᵀ with norms clipped: a few tokens' are a thousand times the others', and would ruin the fit."""
     norms = rows.norm(dim=1, keepdim=True)
     largest = _LARGEST_NORM * norms[norms > 0].median().nan_to_num(1)
     rows = rows * (roots * largest / norms.clamp(min=largest))
@@ -67,45 +66,45 @@ def _prior_share(inputs: int, tokens: float) -> float:
     return _PRIOR_TOKENS * inputs / (_PRIOR_TOKENS * inputs + tokens)
 
 
-def _drawn_to_diagonal(moments: Tensor, tokens: float) -> Tensor:
-    diagonal = moments.diagonal()
-    return moments.lerp((diagonal + diagonal.median()).div(2).diag(), _prior_share(len(moments), tokens))
+def _shrunk_to_diagonal(hessian: Tensor, tokens: float) -> Tensor:
+    diagonal = hessian.diagonal()
+    return hessian.lerp((diagonal + diagonal.median()).div(2).diag(), _prior_share(len(hessian), tokens))
 
 
-def _rounded(
-    weights: Float[Tensor, "matrices outputs inputs"], moments: Float[Tensor, "matrices inputs inputs"]
+def _gptq(
+    weights: Float[Tensor, "matrices outputs inputs"], hessian: Float[Tensor, "matrices inputs inputs"]
 ) -> UInt8[Tensor, "matrices outputs bytes"]:
     if not weights.abs().amax().isfinite():
         raise ValueError("weights that are not finite cannot be quantised")
-    spare = -weights.shape[2] % BLOCK
-    # By input, so that each step works on whole rows. Rows that are done hold their errors.
-    left = F.pad(weights.mT.float(), (0, 0, 0, spare)).contiguous()
-    factor = _lower_factor(F.pad(moments, (0, spare, 0, spare)))
-    codes, all_scales = torch.empty_like(left), []
-    for first in range(0, left.shape[1], BLOCK):
+    padding = -weights.shape[2] % BLOCK
+    # A row for each input, so that each step works on whole rows. Rows that are done hold their errors.
+    work = F.pad(weights.mT.float(), (0, 0, 0, padding)).contiguous()
+    factor = _lower_factor(F.pad(hessian, (0, padding, 0, padding)))
+    codes, all_scales = torch.empty_like(work), []
+    for first in range(0, work.shape[1], BLOCK):
         group = slice(first, first + BLOCK)
-        own, original = factor[:, group, group], left[:, group].clone()
-        importance = own.diagonal(dim1=1, dim2=2)[..., None]
+        block, original = factor[:, group, group], work[:, group].clone()
+        importance = block.diagonal(dim1=1, dim2=2)[..., None]
         # Where the group's weights would best lie, given the errors so far.
-        carried = factor[:, group, :first] @ left[:, :first]
-        wanted = original + torch.linalg.solve_triangular(own, carried, upper=False)
+        carried = factor[:, group, :first] @ work[:, :first]
+        wanted = original + torch.linalg.solve_triangular(block, carried, upper=False)
         scales = int4_scales(wanted, 1, importance.square())
-        steps, feedback = scales.where(scales != 0, 1), own / importance
+        steps, feedback = scales.where(scales != 0, 1), block / importance
         wanted, errors = wanted / steps, torch.zeros_like(wanted)
         for row in range(BLOCK):
             at = slice(row, row + 1)
             target = torch.baddbmm(wanted[:, at], feedback[:, at, :row], errors[:, :row])
             codes[:, group][:, at] = target.round_().clamp_(*INT4_RANGE)
             torch.sub(wanted[:, at], target, out=errors[:, at])
-        left[:, group] = original - codes[:, group] * scales
+        work[:, group] = original - codes[:, group] * scales
         all_scales.append(scales)
     return int4_bytes(codes.mT.unflatten(2, (-1, BLOCK)), torch.cat(all_scales, 1).mT)
 
 
-def _lower_factor(moments: Tensor) -> Tensor:
-    """L with H = LᵀL, so that row j of L·(W − Q)ᵀ depends on the inputs up to j alone."""
-    diagonal = moments.diagonal(dim1=1, dim2=2)
+def _lower_factor(hessian: Tensor) -> Tensor:
+    """Damp H and factor it as LᵀL, so that row j of L·(W − Q)ᵀ depends on the inputs up to j alone."""
+    diagonal = hessian.diagonal(dim1=1, dim2=2)
     typical = diagonal.median(1, keepdim=True).values.maximum(1e-4 * diagonal.mean(1, keepdim=True))
     typical = typical.where(typical > 0, 1)
-    damped = (moments + (_DAMPING * (diagonal + typical) / 2).diag_embed()) / typical[..., None]
+    damped = (hessian + (_DAMPING * (diagonal + typical) / 2).diag_embed()) / typical[..., None]
     return torch.linalg.cholesky(damped.flip(1, 2)).flip(1, 2).mT.contiguous()

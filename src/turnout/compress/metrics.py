@@ -1,4 +1,4 @@
-"""Before and after: size, quality on held-out text, and speed."""
+"""Measuring a model before and after compression: size, quality on held-out text, and speed."""
 
 import math
 import time
@@ -22,14 +22,14 @@ _PROMPT_TOKENS, _TIMED_TOKENS = 4, 4
 
 
 class Quality(BaseModel):
-    """`kl` is from the parent, in nats for a token."""
+    """Perplexity on held-out text, and the KL divergence from the parent in nats per token."""
 
     perplexity: float
     kl: float
 
 
 class Figures(Quality):
-    """`bytes` are those of the tensors, and `sequences` is how many caches fit in memory beside them."""
+    """Quality, size and speed. `sequences` is how many KV caches fit beside the tensors' `bytes`."""
 
     bytes: int
     total_parameters: int
@@ -42,19 +42,18 @@ class Figures(Quality):
 
 @torch.no_grad()
 def qualities(models: Sequence[nn.Module], batches: Sequence[Tensor], advance: Advance) -> list[Quality]:
-    """The first model is the parent. Every token but a window's first is predicted."""
+    """Measure each model against the first, its parent. Every token but a window's first is predicted."""
     losses, divergences = [Loss() for _ in models], [0.0 for _ in models]
     for tokens in batches:
         parent = None
         for number, model in enumerate(models):
-            own = tokens.to(device_of(model))
-            logits = logits_of(model, own)[0][:, :-1]
-            losses[number] += Loss.of(logits, own[:, 1:])
+            ids = tokens.to(device_of(model))
+            logits = logits_of(model, ids)[0][:, :-1]
+            losses[number] += Loss.of(logits, ids[:, 1:])
             log_probs = logits.flatten(0, 1).float().log_softmax(-1)
             parent = log_probs if parent is None else parent
-            divergences[number] += float(
-                F.kl_div(log_probs, parent.to(own.device), reduction="sum", log_target=True)
-            )
+            kl = F.kl_div(log_probs, parent.to(ids.device), reduction="sum", log_target=True)
+            divergences[number] += float(kl)
         advance(tokens.numel())
     if not all(math.isfinite(loss.nats) for loss in losses):
         raise FloatingPointError("the loss on the held-out text is not finite, so nothing was written")
@@ -69,9 +68,9 @@ def speeds(models: Sequence[nn.Module], text: Tensor, batch: int, turns: int = 2
     places = torch.arange(batch)[:, None] * max(1, len(text) // batch) + torch.arange(_PROMPT_TOKENS)
     prompts, steps = text[places % len(text)], [list[float]() for _ in models]
     for _ in range(turns):
-        for model, own in zip(models, steps, strict=True):
-            own += _step_seconds(model, prompts, _TIMED_TOKENS * (4 if batch == 1 else 1))
-    return [batch / median(own) for own in steps]
+        for model, seconds in zip(models, steps, strict=True):
+            seconds += _step_seconds(model, prompts, _TIMED_TOKENS * (4 if batch == 1 else 1))
+    return [batch / median(seconds) for seconds in steps]
 
 
 def _step_seconds(model: nn.Module, prompts: Tensor, count: int) -> list[float]:
@@ -89,9 +88,8 @@ def figures(
     memory: int | None,
 ) -> list[Figures]:
     rows = []
-    for model, quality, alone, batched in zip(
-        models, measured, speeds(models, text, 1), speeds(models, text, BATCH), strict=True
-    ):
+    unbatched_rates, batched_rates = speeds(models, text, 1), speeds(models, text, BATCH)
+    for model, quality, alone, batched in zip(models, measured, unbatched_rates, batched_rates, strict=True):
         size, cache = weight_bytes(model), sum(cache_bytes(model, cache_tokens))
         rows.append(
             Figures(

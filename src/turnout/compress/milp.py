@@ -1,4 +1,4 @@
-"""The integer program: one candidate of each part, with the least loss that stays within the limits."""
+"""The search's integer program (MILP): one candidate for each part, for the least loss within limits."""
 
 import os
 from collections.abc import Sequence
@@ -21,22 +21,21 @@ def solve(
     limits: Sequence[int],
     gap: float = 0,
 ) -> list[int] | None:
-    """The number of each part's candidate, or None if nothing fits.
+    """Return the index of each part's best candidate, or None if nothing fits.
 
     Args:
         losses: by part and candidate.
         sizes: by part, candidate and limit.
         gap: the share by which the loss may exceed the least.
     """
-    own_losses, own_sizes = (
-        [np.array(own, float) for own in losses],
-        [np.array(own, np.int64) for own in sizes],
-    )
-    kept = [_undominated(*part) for part in zip(own_losses, own_sizes, strict=True)]
-    parts = np.concatenate([np.full(len(own), part) for part, own in enumerate(kept)])
-    loss = np.concatenate([own[some] - own.min() for own, some in zip(own_losses, kept, strict=True)])
-    size = np.concatenate([own[some] - own.min(0) for own, some in zip(own_sizes, kept, strict=True)]).T
-    room = np.array(limits) - sum(own.min(0) for own in own_sizes)
+    part_losses = [np.array(part, float) for part in losses]
+    part_sizes = [np.array(part, np.int64) for part in sizes]
+    kept = [_undominated(*part) for part in zip(part_losses, part_sizes, strict=True)]
+    # There is a binary variable for each kept candidate. Losses and sizes count from their part's least.
+    parts = np.concatenate([np.full(len(rows), number) for number, rows in enumerate(kept)])
+    loss = np.concatenate([part[rows] - part.min() for part, rows in zip(part_losses, kept, strict=True)])
+    size = np.concatenate([part[rows] - part.min(0) for part, rows in zip(part_sizes, kept, strict=True)]).T
+    room = np.array(limits) - sum(part.min(0) for part in part_sizes)
     units = np.maximum(size.max(1), 1)
     one_of_each = LinearConstraint(parts == np.arange(len(kept))[:, None], 1, 1)
     margin = np.zeros_like(room)
@@ -59,7 +58,7 @@ def solve(
 
 
 def _quiet_milp(*arguments: Any, **options: Any) -> Any:
-    """HiGHS prints some messages whatever its options, and standard output may be meant for JSON."""
+    """Call `milp` with stdout silenced: HiGHS prints whatever its options, and stdout may be for JSON."""
     kept = os.dup(_STDOUT)
     try:
         with Path(os.devnull).open("wb") as nowhere:
@@ -71,7 +70,7 @@ def _quiet_milp(*arguments: Any, **options: Any) -> Any:
 
 
 def _undominated(losses: NDArray[np.float64], sizes: NDArray[np.int64]) -> NDArray[np.intp]:
-    """Those that no other matches in every respect. Of equals, the first stays."""
+    """The Pareto front: candidates that no other matches in every respect. Of equals, the first stays."""
     table = np.column_stack([losses, sizes])
     no_worse = (table[:, None] <= table[None]).all(-1)
     return np.flatnonzero(~(no_worse & (~no_worse.T | np.tri(len(table), k=-1, dtype=bool).T)).any(0))

@@ -14,7 +14,7 @@ from turnout.formats.layouts import WeightFormat
 
 
 class LayerOutcome(BaseModel):
-    """Experts have the numbers that they had in the parent.
+    """What became of one MoE layer. Experts have the numbers that they had in the parent.
 
     Attributes:
         kept: the parent's number of each expert that the layer now has.
@@ -32,11 +32,12 @@ class LayerOutcome(BaseModel):
 
 
 class Outcome(BaseModel):
-    """
+    """The settings and results of a compression.
+
     Attributes:
         states: each changed mixer's Mamba state, or None if it was removed.
         dense: how many dense weights have each format.
-        frontier: of a search, its estimates of the least KL at several numbers of bytes.
+        frontier: a search's estimates of the least KL at several sizes, as (bytes, KL).
     """
 
     format: FormatNumber = 1

@@ -1,4 +1,4 @@
-"""A compression from start to end: plan, refuse what cannot be, apply, save, reload, compare."""
+"""A compression from start to end: plan, check, apply, save, reload, compare."""
 
 import shutil
 import warnings
@@ -35,7 +35,7 @@ from turnout.train.distillation import Distillation, check_memory
 
 @dataclass(frozen=True)
 class Even:
-    """The same for every layer. The first two are the shares that stay."""
+    """A request to compress every layer alike. `experts` and `width` are the shares to keep."""
 
     experts: float = 1
     width: float = 1
@@ -45,19 +45,19 @@ class Even:
 
 @dataclass(frozen=True)
 class Search:
-    """A limit is a function of what the model has, so that it can be a share of that."""
+    """A request to search within a budget. A limit is a function of the model's size, to allow shares."""
 
     limits: Mapping[str, Callable[[int], int]]
     freedom: Freedom
     rounds: int = 1
 
     def budget(self, space: Space) -> Budget:
-        return {kind: limit(getattr(space.size, kind)) for kind, limit in self.limits.items()}
+        return {name: limit(getattr(space.size, name)) for name, limit in self.limits.items()}
 
 
 @dataclass
 class Compression:
-    """`model` is the child so far. It shares with the parent whatever has not changed."""
+    """A compression in progress. `model` is the result so far, and shares the parent's unchanged tensors."""
 
     parent: nn.Module
     steps: StepCache
@@ -74,7 +74,7 @@ class Compression:
         self._follow(even_recipe(self.model, **vars(request)), is_last=True)
 
     def search(self, request: Search, space: Space) -> None:
-        """`space` is the parent's."""
+        """Score, choose and apply, once for each round. `space` is the parent's search space."""
         budget = request.budget(space)
         for rounds_left in range(request.rounds, 0, -1):
             if self.model is not self.parent:
@@ -90,23 +90,24 @@ class Compression:
         if not is_last and not any(choice.reshapes for choice in recipe.values()):
             return
         calibration = steps.calibration(model, sites_for(model, recipe))
-        self._note(recipe, saliencies := steps.saliencies(model, calibration))
+        self._track_experts(recipe, saliencies := steps.saliencies(model, calibration))
         shaped = steps.with_layers(model, recipe, saliencies, calibration, quantizes=True)
         self.model = steps.with_dense(shaped, recipe, calibration)
         if not healing or not _can_heal(model, recipe, healing):
             return
         self.unhealed = self.model
-        if healing.freeze_experts:  # so healing makes up for their rounding too
+        if healing.freeze_experts:  # so healing makes up for their quantisation error too
             model = steps.healed(shaped, self.parent, healing)
         else:
             model = steps.with_layers(model, recipe, saliencies, calibration, quantizes=False)
             model = steps.healed(model, self.parent, healing)
-            if formats := {name: Choice(format=one.format) for name, one in recipe.items() if one.format}:
+            formats = {name: Choice(format=choice.format) for name, choice in recipe.items() if choice.format}
+            if formats:
                 calibration = steps.calibration(model, sites_for(model, formats))
                 model = steps.with_layers(model, formats, None, calibration, quantizes=True)
         self.model = steps.with_dense(model, recipe, calibration)
 
-    def _note(self, recipe: Recipe, saliencies: dict[str, Saliency]) -> None:
+    def _track_experts(self, recipe: Recipe, saliencies: dict[str, Saliency]) -> None:
         self._saliencies = self._saliencies or saliencies  # the first are in the parent's numbers
         for layer in expert_layers(self.model):
             if shape := recipe.get(layer.name, Choice()).shape:
@@ -116,7 +117,7 @@ class Compression:
     def layers(self) -> Iterator[LayerOutcome]:
         for layer in expert_layers(self.model):
             saliency = self._saliencies[layer.name]
-            scores = saliency.scores(self.steps.rule).tolist()
+            scores, counts = saliency.scores(self.steps.rule).tolist(), saliency.counts
             yield LayerOutcome(
                 name=layer.name,
                 kept=self._kept[layer.name].tolist(),
@@ -125,14 +126,12 @@ class Compression:
                 format=getattr(layer.bank.w_in, "format", None),
                 parent_experts=len(scores),
                 unseen=saliency.unseen,
-                saliency=[
-                    score if count else None for score, count in zip(scores, saliency.counts, strict=True)
-                ],
+                saliency=[score if count else None for score, count in zip(scores, counts, strict=True)],
             )
 
 
 def _can_heal(model: nn.Module, recipe: Recipe, healing: Distillation) -> bool:
-    """What is rounded only after healing is nothing that healing could see."""
+    """Whether distillation has anything to repair. It cannot see what is quantised only afterwards."""
     rounded = (recipe.get(layer.name, Choice()).format for layer in expert_layers(model))
     return any(choice.reshapes for choice in recipe.values()) or (healing.freeze_experts and any(rounded))
 
@@ -152,14 +151,12 @@ def loaded_parent(source: SavedModel) -> nn.Module:
 
 
 def check_even(model: nn.Module, request: Even, healing: Distillation | None = None) -> None:
-    """A skeleton will do."""
+    """Refuse a request that is impossible or changes nothing. The model may be on the meta device."""
     recipe = even_recipe(model, **vars(request))
     if not any(choice != Choice() for choice in recipe.values()):
         raise ValueError("that would change nothing: every layer keeps all its experts and all their width")
     if healing and not _can_heal(model, recipe, healing):
-        raise ValueError(
-            "--heal would change nothing: it makes up for pruning, and for rounding frozen experts"
-        )
+        raise ValueError("--heal would change nothing: it repairs pruning, and quantised frozen experts")
     for layer in expert_layers(on_meta(model)):
         if shape := recipe[layer.name].shape:
             shape.applied_to(layer)
@@ -168,7 +165,7 @@ def check_even(model: nn.Module, request: Even, healing: Distillation | None = N
 def planned(
     parent: nn.Module, request: Even | Search, healing: Distillation | None
 ) -> Callable[[Compression], None]:
-    """The work to do. What cannot be done is refused before any of it begins."""
+    """Check the request before any work begins, and return the function that carries it out."""
     if isinstance(request, Even):
         check_even(parent, request, healing)
         return lambda compression: compression.evenly(request)
@@ -185,7 +182,7 @@ def compress(
     stage: Stage,
     report: Callable[[Outcome, Path], None],
 ) -> Outcome:
-    """`out` appears only when all has gone well. `report` may add files to it."""
+    """Compress `source` into `out`, which appears only on success. `report` may add files to it."""
     parent, is_search = loaded_parent(source), isinstance(job.request, Search)
     carry_out = planned(parent, job.request, job.healing)
     if job.healing:
@@ -194,17 +191,17 @@ def compress(
         done = Compression(parent, StepCache(folder, samples, job.rule, stage), job.healing)
         carry_out(done)
         with new_folder(out) as draft:
-            # transformers' files of a search could pass its budget, by their longer header.
-            child = save_checked(
-                draft, source, done.model, samples.held_out[0], for_transformers=not is_search
-            )
+            # In transformers' format, the longer header could take a search's result past its budget.
+            probe = samples.held_out[0]
+            child = save_checked(draft, source, done.model, probe, for_transformers=not is_search)
             models = [parent, child, *filter(None, [done.unhealed])]
             with stage("Measuring", sum(batch.numel() for batch in samples.held_out)) as advance:
                 before, after, *unhealed = qualities(models, samples.held_out, advance)
                 text = torch.cat([batch.flatten() for batch in samples.held_out])
                 memory = job.memory or memory_of(device_of(parent))
                 before, after = figures(models[:2], [before, after], text, job.cache_tokens, memory)
-            changes, stacked = Changes.between(parent, child), ".experts."
+            changes = Changes.between(parent, child)
+            dense = [stored.format for name, stored in changes.quantized.items() if ".experts." not in name]
             outcome = Outcome(
                 parent=source.name,
                 loads_in_transformers=not Folder(draft).weights.exists(),
@@ -218,7 +215,7 @@ def compress(
                 unhealed=next(iter(unhealed), None),
                 layers=list(done.layers()),
                 states=changes.states,
-                dense=Counter(one.format for name, one in changes.quantized.items() if stacked not in name),
+                dense=Counter(dense),
                 frontier=done.frontier,
             )
             outcome.save(draft)
@@ -228,16 +225,14 @@ def compress(
 
 @contextmanager
 def _work_folder(out: Path, *, survives: bool) -> Iterator[Path]:
-    """One that `survives` stays after a failure, for the same command to take up."""
+    """Lock a folder for intermediate results. If it `survives`, it stays after a failure, for resuming."""
     with exclusively(folder := work_folder_of(out), f"another compression is writing to {out}"):
         try:
             yield folder
         except BaseException:
             if survives:
-                warnings.warn(
-                    f"the work so far is in {folder}: the same command resumes, or you can delete it",
-                    stacklevel=1,
-                )
+                message = f"the work so far is in {folder}: the same command resumes, or you can delete it"
+                warnings.warn(message, stacklevel=1)
             else:
                 shutil.rmtree(folder)
             raise

@@ -1,4 +1,4 @@
-"""A recipe says what becomes of each part of a model. Following one leaves the model itself as it was."""
+"""A recipe says what becomes of each part of a model. Applying one leaves the original unchanged."""
 
 from collections.abc import Callable
 
@@ -16,11 +16,11 @@ from turnout.surgery.experts import ExpertLayer, expert_layers
 from turnout.surgery.mixers import MixerLayer, mixer_layers
 from turnout.surgery.quantize import DenseWeight, dense_weights
 
-_WIDTH_UNIT = 8  # transformers' grouped products need rows of a multiple of 16 bytes
+_WIDTH_UNIT = 8  # transformers' grouped GEMMs need rows of a multiple of 16 bytes
 
 
 class Choice(Settings):
-    """For an MoE layer, a mixer or a dense weight. None leaves things as they are."""
+    """How to compress an MoE layer, a mixer or a dense weight. None leaves things as they are."""
 
     shape: ExpertShape | None = None
     d_state: int | None = None
@@ -38,7 +38,7 @@ Recipe = dict[str, Choice]  # by the name of the part
 def even_recipe(
     model: nn.Module, *, experts: float, width: float, format: WeightFormat | None, dense: WeightFormat | None
 ) -> Recipe:
-    """Every layer keeps these shares of its experts and of their hidden units."""
+    """The recipe in which every layer keeps these shares of its experts and of their hidden units."""
     recipe = {weight.names[0]: Choice(format=dense) for weight in dense_weights(model)} if dense else {}
     for layer in expert_layers(model):
         count = share_of(layer.num_experts, experts, layer.groups)
@@ -48,15 +48,15 @@ def even_recipe(
                 f"--keep-experts {experts:g} leaves {count} of {layer.num_experts} experts, and a layer that "
                 f"chooses {layer.top_k}{groups} needs {layer.fewest_experts}"
             )
-        narrower = min(layer.d_hidden, max(_WIDTH_UNIT, share_of(layer.d_hidden, width, _WIDTH_UNIT)))
-        d_hidden = narrower if width < 1 else layer.d_hidden
+        fewer_units = min(layer.d_hidden, max(_WIDTH_UNIT, share_of(layer.d_hidden, width, _WIDTH_UNIT)))
+        d_hidden = fewer_units if width < 1 else layer.d_hidden
         shape = ExpertShape(num_experts=count, d_hidden=d_hidden, top_k=layer.top_k)
         recipe[layer.name] = Choice(shape=None if shape == ExpertShape.of(layer) else shape, format=format)
     return recipe
 
 
 def share_of(whole: int, share: float, unit: int = 1) -> int:
-    """The nearest multiple of `unit`, and of two the larger."""
+    """Round `share` of `whole` to the nearest multiple of `unit`, with ties going up."""
     return min(whole, int(whole * share / unit + 0.5) * unit)
 
 
@@ -67,52 +67,43 @@ def pruned(
     rule: SaliencyRule,
     rounded: Callable[[ExpertLayer], ExpertLayer] = lambda layer: layer,
 ) -> ExpertLayer:
-    """It is `rounded` while its experts still have the numbers that they had in calibration."""
-    narrowed = rounded(layer.with_channels(best(saliency.units, shape.d_hidden)))
-    return narrowed.with_experts(saliency.best_experts(rule, shape.num_experts, layer.groups), shape.top_k)
+    """Prune hidden units, then experts. `rounded` quantises in between, before experts are renumbered."""
+    smaller = rounded(layer.with_channels(best(saliency.units, shape.d_hidden)))
+    return smaller.with_experts(saliency.best_experts(rule, shape.num_experts, layer.groups), shape.top_k)
 
 
 def reshaped(mixer: MixerLayer, choice: Choice, calibration: Calibration) -> MixerLayer:
     if choice.is_removed:
         return mixer.removed()
-    return (
-        mixer.with_state(best(state_saliency(mixer, calibration), choice.d_state))
-        if choice.d_state
-        else mixer
-    )
+    if not choice.d_state:
+        return mixer
+    return mixer.with_state(best(state_saliency(mixer, calibration), choice.d_state))
 
 
 def dense_formats(model: nn.Module, recipe: Recipe) -> list[tuple[DenseWeight, WeightFormat]]:
-    """A mixer's choice is for all the weights that it holds."""
+    """List the dense weights to quantise, with their formats. A mixer's choice covers all its weights."""
     mixers = [mixer.name for mixer in mixer_layers(model)]
 
     def choice_for(name: str) -> Choice:
         return recipe.get(next((mixer for mixer in mixers if name.startswith(f"{mixer}.")), name), Choice())
 
-    return [(one, format) for one in dense_weights(model) if (format := choice_for(one.names[0]).format)]
+    return [(weight, fmt) for weight in dense_weights(model) if (fmt := choice_for(weight.names[0]).format)]
 
 
 def sites_for(model: nn.Module, recipe: Recipe) -> Sites:
-    """The modules whose inputs following it needs. In 8 bits, the nearest value is good enough."""
+    """The modules whose inputs the recipe needs. 8-bit formats need none: round-to-nearest will do."""
     weights = (weight for weight, format in dense_formats(model, recipe) if format == "int4")
-    return Sites(
-        [
-            *(f"{layer.name}.experts" for layer in expert_layers(model)),
-            *(name for name, choice in recipe.items() if choice.d_state),
-            *(weight.owners[0] for weight in weights if _is_projection(model, weight)),
-        ]
-    )
-
-
-def sorted_by_size(layer: ExpertLayer) -> ExpertLayer:
-    """The same function, in which the columns of W_out that share a scale are alike."""
-    norms = torch.stack([matrix.float().norm(dim=0) for matrix in layer.bank.w_out])
-    return layer.with_channels(norms.argsort(dim=1, descending=True, stable=True))
+    experts = [f"{layer.name}.experts" for layer in expert_layers(model)]
+    mixers = [name for name, choice in recipe.items() if choice.d_state]
+    linears = [weight.owners[0] for weight in weights if _is_untied_linear(model, weight)]
+    return Sites([*experts, *mixers, *linears])
 
 
 def quantized_layer(layer: ExpertLayer, format: WeightFormat, calibration: Calibration) -> ExpertLayer:
     if format == "int4":
-        layer = sorted_by_size(layer)
+        # Sorting the hidden units keeps the function, and makes W_out's columns that share a scale alike.
+        norms = torch.stack([matrix.float().norm(dim=0) for matrix in layer.bank.w_out])
+        layer = layer.with_channels(norms.argsort(dim=1, descending=True, stable=True))
         return layer.with_matrices(*rounded_experts(layer.bank, *routed_rows(layer, calibration)))
     return layer.with_matrices(quantize(layer.bank.w_in, format), quantize(layer.bank.w_out, format))
 
@@ -120,11 +111,11 @@ def quantized_layer(layer: ExpertLayer, format: WeightFormat, calibration: Calib
 def quantized_weight(
     model: nn.Module, weight: DenseWeight, format: WeightFormat, calibration: Calibration
 ) -> Tensor:
-    if format == "int4" and _is_projection(model, weight) and (rows := calibration.rows(weight.owners[0])):
+    if format == "int4" and _is_untied_linear(model, weight) and (rows := calibration.rows(weight.owners[0])):
         return rounded_matrix(weight.tensor, rows[0])
     return quantize(weight.tensor, format)
 
 
-def _is_projection(model: nn.Module, weight: DenseWeight) -> bool:
-    """And nothing else: what suits a head would spoil the embedding that is tied to it."""
+def _is_untied_linear(model: nn.Module, weight: DenseWeight) -> bool:
+    """Whether only one nn.Linear uses the weight. GPTQ on a head would spoil the embedding tied to it."""
     return len(weight.owners) == 1 and isinstance(model.get_submodule(weight.owners[0]), nn.Linear)

@@ -1,4 +1,4 @@
-"""How much each expert, each of its hidden units and each column of a Mamba state did in calibration."""
+"""Saliency for pruning: how much each expert, hidden unit and Mamba state column did in calibration."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -34,7 +34,8 @@ def visit(bank: Bank, expert: int, x: Tensor, experts: Tensor, gates: Tensor) ->
 
 @dataclass(frozen=True)
 class Saliency:
-    """
+    """The importance of one layer's experts, and of their hidden units.
+
     Attributes:
         totals: the sum of gate·‖output‖ over an expert's tokens.
         units: mean |activation| times the norm of the unit's column in W_out.
@@ -49,16 +50,15 @@ class Saliency:
     def of(cls, bank: Bank, x: Tensor, experts: Tensor, gates: Tensor) -> "Saliency":
         counts, totals, units = [], [], []
         for expert, w_out in enumerate(bank.w_out):
-            own, bias = visit(bank, expert, x, experts, gates), bank.biases[1]
-            outputs = linear(
-                own.hidden.to(w_out.dtype), w_out.contiguous(), None if bias is None else bias[expert]
-            )
+            seen, bias = visit(bank, expert, x, experts, gates), bank.biases[1]
+            hidden = seen.hidden.to(w_out.dtype)
+            outputs = linear(hidden, w_out.contiguous(), None if bias is None else bias[expert])
             if bank.finish:
                 outputs = bank.finish(outputs, torch.full((len(outputs),), expert, device=x.device))
             counts.append(len(outputs))
-            totals.append((own.gates.abs() * outputs.float().norm(dim=1)).double().sum())
+            totals.append((seen.gates.abs() * outputs.float().norm(dim=1)).double().sum())
             # Of an expert that calibration never reached, the weights are all that is known.
-            units.append(w_out.float().norm(dim=0) * (own.hidden.abs().mean(0) if len(outputs) else 1))
+            units.append(w_out.float().norm(dim=0) * (seen.hidden.abs().mean(0) if len(outputs) else 1))
         return cls(torch.tensor(counts), torch.stack(totals).cpu(), torch.stack(units).cpu())
 
     @property
@@ -66,12 +66,12 @@ class Saliency:
         return torch.where(self.counts == 0)[0].tolist()
 
     def scores(self, rule: SaliencyRule) -> Float[Tensor, " num_experts"]:
-        """NaN for an unseen expert."""
+        """Score each expert by `rule`, with NaN for one that calibration never reached."""
         scores = {"sum": self.totals, "reap": self.totals / self.counts, "frequency": self.counts.double()}
         return scores[rule].masked_fill(self.counts == 0, torch.nan)
 
     def best_experts(self, rule: SaliencyRule, count: int, groups: int) -> Int64[Tensor, " count"]:
-        """As many of each group. Unseen ones go first."""
+        """Choose the experts to keep, equally many from each group. Unseen ones are pruned first."""
         grouped = self.scores(rule).nan_to_num(-1).view(groups, -1)
         return (best(grouped, count // groups) + grouped.shape[1] * torch.arange(groups)[:, None]).flatten()
 
@@ -81,7 +81,7 @@ def saliency_of(layer: ExpertLayer, calibration: Calibration) -> Saliency:
 
 
 def routed_rows(layer: ExpertLayer, calibration: Calibration) -> list[Tensor]:
-    """(x, experts, gates), as the layer's experts got them."""
+    """The (x, experts, gates) that the layer's experts were given in calibration."""
     w_in = layer.bank.w_in
     none = w_in.new_empty(0, w_in.shape[2])
     return calibration.rows(f"{layer.name}.experts") or [none, none[:, :1].long(), none[:, :1]]
@@ -89,13 +89,12 @@ def routed_rows(layer: ExpertLayer, calibration: Calibration) -> list[Tensor]:
 
 @torch.no_grad()
 def state_saliency(layer: MixerLayer, calibration: Calibration) -> Float[Tensor, "groups d_state"]:
-    """The mean square of what is written to a column, times that of what reads it."""
-    squares = torch.cat(
-        [layer.b_and_c(call.inputs[0]).flatten(0, 1) for call in calibration.calls(layer.name)]
-    ).square()
+    """Score each state column: the mean square of B, which writes it, times that of C, which reads it."""
+    calls = calibration.calls(layer.name)
+    squares = torch.cat([layer.b_and_c(call.inputs[0]).flatten(0, 1) for call in calls]).square()
     return squares.mean(0).prod(0).cpu()
 
 
 def best(scores: Float[Tensor, "rows all"], count: int) -> Int64[Tensor, "rows count"]:
-    """In their old order. Ties go to the lower number."""
+    """The indices of each row's `count` highest scores, in ascending order. Ties go to the lower index."""
     return scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort(1).values

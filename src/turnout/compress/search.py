@@ -29,7 +29,7 @@ _SCORES = TypeAdapter(list[float])
 
 @dataclass(frozen=True)
 class Space:
-    """All that a model could become. Its bytes are those of its weights' file, header included."""
+    """The search space: all that a model could become. Bytes are the weights file's, header included."""
 
     size: Size
     parts: list[Part]
@@ -40,28 +40,24 @@ class Space:
         return cls(size._replace(bytes=size.bytes + header_bytes(model)), parts_of(model, freedom))
 
     def size_with(self, recipe: Recipe) -> Size:
-        return Size(
-            *map(sum, zip(self.size, *(part.growth[recipe[part.name]] for part in self.parts), strict=True))
-        )
+        growths = [part.growth[recipe[part.name]] for part in self.parts]
+        return Size(*map(sum, zip(self.size, *growths, strict=True)))
 
-    def smallest(self, kind: str) -> int:
-        least = (min(getattr(size, kind) for size in part.growth.values()) for part in self.parts)
-        return getattr(self.size, kind) + sum(least)
+    def smallest(self, field: str) -> int:
+        least = (min(getattr(size, field) for size in part.growth.values()) for part in self.parts)
+        return getattr(self.size, field) + sum(least)
 
     def check(self, budget: Budget) -> None:
-        if all(limit >= getattr(self.size, kind) for kind, limit in budget.items()):
-            has = " and ".join(f"{getattr(self.size, kind):,} {kind.replace('_', ' ')}" for kind in budget)
+        if all(limit >= getattr(self.size, field) for field, limit in budget.items()):
+            has = " and ".join(f"{getattr(self.size, field):,} {field.replace('_', ' ')}" for field in budget)
             raise ValueError(f"the model is within its budget already, with {has}")
-        for kind, limit in budget.items():
-            if limit < (smallest := self.smallest(kind)):
-                exactly = (
-                    f"{smallest:,} active parameters"
-                    if kind == "active_parameters"
-                    else f"{smallest:,} bytes ({in_bytes(smallest)})"
-                )
+        for field, limit in budget.items():
+            if limit < (smallest := self.smallest(field)):
+                is_count = field == "active_parameters"
+                unit = "active parameters" if is_count else f"bytes ({in_bytes(smallest)})"
                 raise ValueError(
-                    f"{_FLAGS[kind]} is {limit:,}, but the smallest possible is {exactly}, "
-                    f"{smallest / getattr(self.size, kind):.1%} of what the model has"
+                    f"{_FLAGS[field]} is {limit:,}, but the smallest possible is {smallest:,} {unit}, "
+                    f"{smallest / getattr(self.size, field):.1%} of what the model has"
                 )
 
     def best(
@@ -79,19 +75,18 @@ class Space:
             ]
             for part in self.parts
         ]
+        losses = [[loss for _, loss in candidates] for candidates in options]
         sizes = [
-            [[getattr(part.growth[choice], kind) for kind in budget] for choice, _ in own]
-            for part, own in zip(self.parts, options, strict=True)
+            [[getattr(part.growth[choice], field) for field in budget] for choice, _ in candidates]
+            for part, candidates in zip(self.parts, options, strict=True)
         ]
-        limits = [limit - getattr(self.size, kind) for kind, limit in budget.items()]
-        if (chosen := solve([[loss for _, loss in own] for own in options], sizes, limits, gap)) is None:
-            raise ValueError(f"{' and '.join(_FLAGS[kind] for kind in budget)} cannot be met together")
-        return {
-            part.name: own[index][0] for part, own, index in zip(self.parts, options, chosen, strict=True)
-        }
+        limits = [limit - getattr(self.size, field) for field, limit in budget.items()]
+        if (chosen := solve(losses, sizes, limits, gap)) is None:
+            raise ValueError(f"{' and '.join(_FLAGS[field] for field in budget)} cannot be met together")
+        return {part.name: options[number][chosen[number]][0] for number, part in enumerate(self.parts)}
 
     def on_the_way(self, scores: Mapping[str, list[float]], budget: Budget, rounds_left: int) -> Recipe:
-        """This round's share of the pruning. Formats count as they will be, and wait for the last round."""
+        """Choose this round's share of the pruning. Sizes count the formats that the last round applies."""
         final = self.best(scores, budget)
         if rounds_left == 1:
             return final
@@ -100,10 +95,10 @@ class Space:
             return choice.is_removed or final[name].is_removed or choice.format == final[name].format
 
         unpruned = self.size_with({part.name: _unpruned(part, final[part.name]) for part in self.parts})
-        starts = {kind: max(getattr(unpruned, kind), limit) for kind, limit in budget.items()}
+        starts = {field: max(getattr(unpruned, field), limit) for field, limit in budget.items()}
         looser = {
-            kind: math.ceil(start * (budget[kind] / start) ** (1 / rounds_left))
-            for kind, start in starts.items()
+            field: math.ceil(start * (budget[field] / start) ** (1 / rounds_left))
+            for field, start in starts.items()
         }
         return self.best(scores, looser, has_final_format)
 
@@ -112,31 +107,28 @@ class Space:
 
     def frontier(self, scores: Mapping[str, list[float]], budget: Budget) -> list[tuple[int, float]]:
         """The least loss at sizes from the smallest to the model's own, within the other budgets."""
-        sizes = np.geomspace(
-            self.smallest("bytes"), max(self.size.bytes, self.smallest("bytes")), _FRONTIER_POINTS
-        )
-        recipes = (
-            self.best(scores, {**budget, "bytes": math.ceil(size)}, gap=_FRONTIER_GAP) for size in sizes[1:]
-        )
+        smallest = self.smallest("bytes")
+        sizes = np.geomspace(smallest, max(self.size.bytes, smallest), _FRONTIER_POINTS)
+        budgets = [{**budget, "bytes": math.ceil(size)} for size in sizes[1:]]
+        recipes = (self.best(scores, limits, gap=_FRONTIER_GAP) for limits in budgets)
         return sorted({(self.size_with(recipe).bytes, self.loss_of(scores, recipe)) for recipe in recipes})
 
     def scores(
         self, model: nn.Module, calibration: Calibration, rule: SaliencyRule, folder: Path, advance: Advance
     ) -> dict[str, list[float]]:
-        """A part that the folder has already is not scored again."""
+        """Score every part's candidates. A part that the folder has already is not scored again."""
         scores = {}
         for number, part in enumerate(self.parts):
             if not (path := folder / f"scores-{number}.json").exists():
-                own = score(model, part, calibration, rule)
-                if not all(map(math.isfinite, own)):
-                    raise FloatingPointError(f"the scores of {part.name} are not finite: try a wider --dtype")
-                write_text(path, _SCORES.dump_json(own).decode())
+                losses = score(model, part, calibration, rule)
+                if not all(map(math.isfinite, losses)):
+                    raise FloatingPointError(f"the scores of {part.name} are not finite: try --dtype float32")
+                write_text(path, _SCORES.dump_json(losses).decode())
             scores[part.name] = _SCORES.validate_json(path.read_bytes())
             advance(len(part.growth))
         return scores
 
 
 def _unpruned(part: Part, choice: Choice) -> Choice:
-    return next(
-        one for one in part.growth if not one.reshapes and (choice.is_removed or one.format == choice.format)
-    )
+    unpruned = (other for other in part.growth if not other.reshapes)
+    return next(other for other in unpruned if choice.is_removed or other.format == choice.format)

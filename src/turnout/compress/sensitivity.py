@@ -1,4 +1,4 @@
-"""What each candidate would add to the KL from the parent, without running the rest of the model.
+"""Estimating the KL from the parent that each candidate would add, without running the rest of the model.
 
 If a part's output moves by Δ at a token whose gradient there is g, the KL grows by about ½·(g·Δ)².
 The changes within one candidate are scored apart, and added.
@@ -31,7 +31,7 @@ def sites_for_scoring(model: nn.Module, parts: list[Part]) -> Sites:
 
 @torch.no_grad()
 def score(model: nn.Module, part: Part, calibration: Calibration, rule: SaliencyRule) -> list[float]:
-    """For each of its choices, in nats summed over the scoring half."""
+    """Estimate the KL of each of the part's choices, in nats summed over the scoring half of the text."""
     if isinstance(part.layer, ExpertLayer):
         return list(map(_expert_scorer(part.layer, calibration, rule), part.growth))
     fitting, scoring = calibration.halves
@@ -41,11 +41,11 @@ def score(model: nn.Module, part: Part, calibration: Calibration, rule: Saliency
         total = 0.0
         for weight in part.weights if format else ():
             assert format
-            narrow = quantized_weight(model, weight, format, fitting)
+            quantized = quantized_weight(model, weight, format, fitting)
             for name, owner in zip(weight.names, weight.owners, strict=True):
                 module = model.get_submodule(owner)
                 candidate = copied(module)
-                put(candidate, [name.rpartition(".")[2]], narrow)
+                put(candidate, [name.rpartition(".")[2]], quantized)
                 total += _scorer(module, scoring, owner)(candidate)
         return total
 
@@ -58,15 +58,12 @@ def score(model: nn.Module, part: Part, calibration: Calibration, rule: Saliency
         return _scorer(part.layer.module, scoring, part.name)(smaller.module)
 
     def of_removal() -> float:
-        return sum(
-            _added_kl(call.gradient, call.output)
-            for call in scoring.calls(part.name)
-            if call.output is not None
-        )
+        calls = scoring.calls(part.name)
+        return sum(_added_kl(call.gradient, call.output) for call in calls if call.output is not None)
 
     return [
-        of_removal() if one.is_removed else of_state(one.d_state) + of_format(one.format)
-        for one in part.growth
+        of_removal() if choice.is_removed else of_state(choice.d_state) + of_format(choice.format)
+        for choice in part.growth
     ]
 
 
@@ -76,8 +73,8 @@ def _expert_scorer(
     (fitting, scoring), whole = calibration.halves, ExpertShape.of(layer)
     saliency = saliency_of(layer, fitting)
 
-    def module_of(own: ExpertLayer) -> nn.Module:
-        return own.block if runs_alone(layer) else own.bank.module
+    def module_of(candidate: ExpertLayer) -> nn.Module:
+        return candidate.block if runs_alone(layer) else candidate.bank.module
 
     of_module = _scorer(module_of(layer), scoring, _site(layer))
 
@@ -112,6 +109,5 @@ def _scorer(module: nn.Module, scoring: Calibration, name: str) -> Callable[[nn.
 def _added_kl(gradient: Tensor | None, change: Tensor) -> float:
     if gradient is None:  # the output does not reach the logits
         return 0
-    return float(
-        torch.linalg.vecdot(gradient.float(), change.float().view(gradient.shape)).double().square().sum() / 2
-    )
+    dots = torch.linalg.vecdot(gradient.float(), change.float().view(gradient.shape))
+    return float(dots.double().square().sum() / 2)

@@ -45,7 +45,7 @@ _SALIENCY = TypeAdapter(tuple[list[int], list[float], list[list[float]]])
 
 @dataclass
 class StepCache:
-    """A result's name follows from all that it depends on, so nothing stale is ever taken up."""
+    """Runs and caches each step. A result's path hashes all that it depends on, so none is ever stale."""
 
     folder: Path
     samples: CalibrationText
@@ -54,16 +54,14 @@ class StepCache:
     _calibrations: list[tuple[nn.Module, Sites, Calibration]] = field(default_factory=list)
 
     def calibration(self, model: nn.Module, sites: Sites) -> Calibration:
-        for known, own, calibration in self._calibrations:
-            if known is model and all(set(some) <= set(all_) for some, all_ in zip(sites, own, strict=True)):
+        for known, saved, calibration in self._calibrations:
+            if known is model and all(set(need) <= set(has) for need, has in zip(sites, saved, strict=True)):
                 return calibration
         batches = self.samples.calibration
         with self.stage("Calibrating", sum(batch.numel() for batch in batches)) as advance:
-            calibration = calibrate(model, batches, sites, self._place(model, sites), advance)
-        self._calibrations = [
-            *(one for one in self._calibrations if one[0] is model),
-            (model, sites, calibration),
-        ]
+            calibration = calibrate(model, batches, sites, self._path(model, sites), advance)
+        self._calibrations = [entry for entry in self._calibrations if entry[0] is model]
+        self._calibrations.append((model, sites, calibration))
         return calibration
 
     def saliencies(self, model: nn.Module, calibration: Calibration) -> dict[str, Saliency]:
@@ -71,23 +69,22 @@ class StepCache:
         with self.stage("Ranking the experts", len(layers)) as advance:
             for number, layer in enumerate(layers):
                 if not (path := calibration.folder / f"saliency-{number}.json").exists():
-                    own = vars(saliency_of(layer, calibration)).values()
-                    write_text(path, _SALIENCY.dump_json(tuple(one.tolist() for one in own)).decode())
-                counts, totals, units = _SALIENCY.validate_json(path.read_bytes())
-                found[layer.name] = Saliency(
-                    torch.tensor(counts), torch.tensor(totals, dtype=torch.float64), torch.tensor(units)
-                )
+                    tensors = vars(saliency_of(layer, calibration)).values()
+                    write_text(path, _SALIENCY.dump_json(tuple(t.tolist() for t in tensors)).decode())
+                counts, sums, units = _SALIENCY.validate_json(path.read_bytes())
+                totals = torch.tensor(sums, dtype=torch.float64)
+                found[layer.name] = Saliency(torch.tensor(counts), totals, torch.tensor(units))
                 advance(1)
         return found
 
     def scores(self, model: nn.Module, space: Space, freedom: Freedom) -> dict[str, list[float]]:
-        """In nats for a token."""
+        """Estimate the KL that each candidate of each part would add, in nats per token."""
         calibration = self.calibration(model, sites_for_scoring(model, space.parts))
-        (folder := self._place(model, self.rule, freedom)).mkdir(exist_ok=True)
+        (folder := self._path(model, self.rule, freedom)).mkdir(exist_ok=True)
         with self.stage("Scoring the candidates", sum(len(part.growth) for part in space.parts)) as advance:
             scores = space.scores(model, calibration, self.rule, folder, advance)
         tokens = sum(self.samples.calibration[batch].numel() for batch in calibration.halves[1].batches)
-        return {name: [one / tokens for one in own] for name, own in scores.items()}
+        return {name: [loss / tokens for loss in losses] for name, losses in scores.items()}
 
     def with_layers(
         self,
@@ -98,14 +95,13 @@ class StepCache:
         *,
         quantizes: bool,
     ) -> nn.Module:
-        """Its MoE layers and mixers as the recipe says. With no `saliencies` their shapes stay."""
-        child, layers = copied(model), [one for one in expert_layers(model) if one.name in recipe]
+        """Copy the model, with the recipe's MoE layers and mixers. No `saliencies` means no pruning."""
+        child, layers = copied(model), [layer for layer in expert_layers(model) if layer.name in recipe]
         with self.stage("Changing the layers", len(layers)) as advance:
             for layer in layers:
                 choice = recipe[layer.name]
-                rounded = partial(
-                    self._rounded, format=choice.format if quantizes else None, calibration=calibration
-                )
+                format = choice.format if quantizes else None
+                rounded = partial(self._quantized, format=format, calibration=calibration)
                 if saliencies and choice.shape:
                     pruned(layer, choice.shape, saliencies[layer.name], self.rule, rounded).install(child)
                 else:
@@ -124,30 +120,29 @@ class StepCache:
                 advance(1)
         return child
 
-    def _rounded(
+    def _quantized(
         self, layer: ExpertLayer, format: WeightFormat | None, calibration: Calibration
     ) -> ExpertLayer:
-        if format != "int4":  # the others are quick
+        if format != "int4":  # only GPTQ is slow enough to cache
             return quantized_layer(layer, format, calibration) if format else layer
         if not (path := calibration.folder / f"{layer.name}-{layer.d_hidden}.safetensors").exists():
             with replacing(path) as draft:
                 write_weights(draft, (layer := quantized_layer(layer, format, calibration)).bank.module)
             return layer
         bank = layer.bank
-        layer = layer.with_matrices(*(unfilled(one, format) for one in (bank.w_in, bank.w_out)))
+        layer = layer.with_matrices(*(unfilled(weight, format) for weight in (bank.w_in, bank.w_out)))
         read_weights(path, layer.bank.module, bank.w_in.device, None)
         return layer
 
     def healed(self, model: nn.Module, parent: nn.Module, settings: Distillation) -> nn.Module:
         student = copied(model)
-        path = self._place(model, settings, self._place(parent).name).with_suffix(".safetensors")
+        path = self._path(model, settings, self._path(parent).name).with_suffix(".safetensors")
         if path.exists():
             read_weights(path, student, device_of(model), None)
             return student
-        longest = sum(map(len, self.samples.training)) - 1 + len(opening := self.samples.opening)
-        windows = TrainingWindows(
-            self.samples.training, min(settings.context, longest), settings.seed, opening
-        )
+        texts, opening = self.samples.training, self.samples.opening
+        longest = sum(map(len, texts)) - 1 + len(opening)
+        windows = TrainingWindows(texts, min(settings.context, longest), settings.seed, opening)
         with self.stage("Healing", settings.steps) as advance:
             for _ in distill(student, [Lesson(windows, [Teacher(parent)])], settings):
                 advance(1)
@@ -156,10 +151,10 @@ class StepCache:
         return student
 
     @torch.no_grad()
-    def _place(self, model: nn.Module, *settings: object) -> Path:
-        own = language_model(model).config_json()
+    def _path(self, model: nn.Module, *settings: object) -> Path:
+        config = language_model(model).config_json()
         top_ks = [layer.top_k for layer in expert_layers(model)]
-        digest = hashlib.sha256(repr((__version__, own, top_ks, settings)).encode())
+        digest = hashlib.sha256(repr((__version__, config, top_ks, settings)).encode())
         for batch in self.samples.calibration:
             digest.update(repr(batch.tolist()).encode())
         for tokens in self.samples.training:

@@ -1,4 +1,4 @@
-"""A dense model as an MoE that starts with the same outputs (Komatsuzaki et al. 2022, arXiv:2212.05055)."""
+"""Upcycling a dense model to an MoE with the same outputs (Komatsuzaki et al. 2022, arXiv:2212.05055)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,13 +22,12 @@ from turnout.saved.models import SavedModel
 from turnout.surgery.experts import expert_layers
 
 _ROUTER_DEVIATION = 0.02
-_PROBE_SHAPE = (2, 32)
 _LARGEST_ERROR = {4: 1e-3, 2: 0.1}  # by the bytes of a weight. The sums round in another order.
 
 
 @dataclass(frozen=True)
 class Upcycling:
-    """Each FFN is cut into `split` slices of its hidden units, and each expert is a copy of one slice.
+    """How to upcycle: each FFN's hidden units are cut into `split` slices, and an expert copies a slice.
 
     The slices of one copy start with the same row in the router, so a token takes whole copies.
     """
@@ -49,7 +48,7 @@ class Upcycling:
     ) -> tuple[
         Float[Tensor, "num_experts own_width d_model"], Float[Tensor, "num_experts d_model own_hidden"]
     ]:
-        """The gates sum to 1, and each slice has only its share of that, so W_out makes up for it."""
+        """Cut an FFN into experts. Gates sum to 1 and each slice gets only a share, so W_out is scaled up."""
         branches, copies = len(w_in) // w_out.shape[1], self.num_experts // self.split
         slices_in = w_in.unflatten(0, (branches, self.split, -1)).transpose(0, 1).flatten(1, 2)
         slices_out = (w_out * self.split).unflatten(1, (self.split, -1)).transpose(0, 1)
@@ -57,7 +56,7 @@ class Upcycling:
 
 
 def upcycle(source: SavedModel, settings: Upcycling, out: Path) -> tuple[nn.Module, float]:
-    """The model as it loads from `out`, and the relative error of its logits from the dense model's."""
+    """Write the MoE to `out`. Return it reloaded, with its logits' relative error from the dense model's."""
     source.check_causal()
     if has_moe_layers(source.structure):
         raise ValueError(f"{source.name} has MoE layers already: only a dense model can be upcycled")
@@ -66,13 +65,13 @@ def upcycle(source: SavedModel, settings: Upcycling, out: Path) -> tuple[nn.Modu
     check_fits(weight_bytes(sparse), source.loading.chosen_device, "the upcycled model")
     dense = source.load_for_changing().requires_grad_(False)
     fresh = dict(_new_tensors(dense, sparse, settings))
-    state = {name: one for name, one in dense.state_dict().items() if not _was_replaced(name)} | fresh
+    state = {name: tensor for name, tensor in dense.state_dict().items() if not _was_replaced(name)} | fresh
     if lost := sorted(state.keys() - sparse.state_dict().keys()):
         raise ValueError(f"{source.name} cannot be upcycled: the MoE family has no place for {lost[0]}")
-    for names, form in saved_tensors(sparse):
-        put(sparse, names, state[names[0]].to(device_of(dense), form.dtype))
+    for names, template in saved_tensors(sparse):
+        put(sparse, names, state[names[0]].to(device_of(dense), template.dtype))
     sparse = use_kernels(sparse.to(device_of(dense)).eval())
-    shape = (_PROBE_SHAPE[0], min(_PROBE_SHAPE[1], target.usual_context))
+    shape = (2, min(32, target.usual_context))
     probe = torch.randint(target.tokenizer.vocabulary, shape, generator=torch.Generator().manual_seed(0))
     with new_folder(out) as draft:
         reloaded = save_checked(draft, target, sparse, probe)
@@ -89,7 +88,7 @@ def _ffn_name(layer: str) -> str:
 
 
 def _was_replaced(name: str) -> bool:
-    """A bias has no place in the experts, so it is not."""
+    """Whether the experts replace this tensor of the dense model. They have no place for an FFN's bias."""
     return (".ffn." in name or ".mlp." in name) and (not name.endswith("bias") or ".polynorm." in name)
 
 
@@ -105,15 +104,14 @@ def _new_tensors(dense: nn.Module, sparse: nn.Module, settings: Upcycling) -> It
             matrices = (ffn.up.weight, ffn.down.weight)
         else:
             matrices = (torch.cat([ffn.gate_proj.weight, ffn.up_proj.weight]), ffn.down_proj.weight)
-        own = {
-            f"experts.{name}": one
-            for name, one in zip(layer.bank.names, settings.experts(*matrices), strict=False)
-        }
+        stacks = zip(layer.bank.names, settings.experts(*matrices), strict=False)
+        tensors = {f"experts.{name}": stack for name, stack in stacks}
         rows = drawn(settings.num_experts // settings.split, matrices[0].shape[1])
-        own[f"{layer.router_name}.weight"] = rows.repeat_interleave(settings.split, 0)
-        for name, form in layer.block.state_dict().items():
+        tensors[f"{layer.router_name}.weight"] = rows.repeat_interleave(settings.split, 0)
+        for name, template in layer.block.state_dict().items():
             if name.startswith("experts.polynorm."):
-                own[name] = ffn.get_parameter(name.removeprefix("experts.")).expand(form.shape).clone()
-            elif name not in own:  # of a shared expert
-                own[name] = torch.zeros(form.shape) if "down_proj" in name else drawn(*form.shape)
-        yield from ((f"{layer.name}.{name}", tensor) for name, tensor in own.items())
+                parameter = ffn.get_parameter(name.removeprefix("experts."))
+                tensors[name] = parameter.expand(template.shape).clone()
+            elif name not in tensors:  # of a shared expert
+                tensors[name] = torch.zeros(template.shape) if "down_proj" in name else drawn(*template.shape)
+        yield from ((f"{layer.name}.{name}", tensor) for name, tensor in tensors.items())

@@ -1,4 +1,4 @@
-"""Reading what programs dump: NumPy, safetensors and JSON."""
+"""Reading router logs from NumPy, safetensors and JSON files."""
 
 import json
 import re
@@ -40,14 +40,14 @@ def read_safetensors(path: Path, axes: Axes) -> list[Block]:
     try:
         tensors = load_file(path)
         with safe_open(path, "pt") as file:
-            is_own = any(key.startswith("turnout") for key in file.metadata() or {})
+            is_turnouts = any(key.startswith("turnout") for key in file.metadata() or {})
     except SafetensorError as error:
         raise ValueError(f"it is damaged: {error}") from error
-    if is_own:
-        raise ValueError("it holds Turnout's routes or weights, and S needs the score of every expert")
+    if is_turnouts:
+        raise ValueError("it holds Turnout's routes or weights, not the router's score of every expert")
     # NumPy has neither bfloat16 nor float8.
-    wide = {name: t.float() if t.is_floating_point() and t.itemsize < 4 else t for name, t in tensors.items()}
-    return array_blocks({name: wide[name].numpy() for name in sorted(wide, key=_natural_order)}, axes)
+    cast = {name: t.float() if t.is_floating_point() and t.itemsize < 4 else t for name, t in tensors.items()}
+    return array_blocks({name: cast[name].numpy() for name in sorted(cast, key=_natural_order)}, axes)
 
 
 def read_json(path: Path, axes: Axes) -> list[Block]:
@@ -61,9 +61,7 @@ def read_json(path: Path, axes: Axes) -> list[Block]:
         raise ValueError(f"it is not valid JSON: {error}") from error
     match content:
         case {"format": _, "layers": _}:
-            raise ValueError(
-                "it is a record already: pass it to turnout compare, or its folder to turnout report"
-            )
+            raise ValueError("it is a record already: use turnout compare, or turnout report on its folder")
         case [dict(), *_]:
             return _json_objects(content, axes)
         case dict() if len(tables := [v for v in content.values() if _is_objects(v)]) == 1:
@@ -78,20 +76,18 @@ def _is_objects(value: object) -> bool:
 
 
 def _json_objects(objects: list[Any], axes: Axes) -> list[Block]:
-    """The objects are the first of the axes."""
-    if stranger := next(
-        (n for n, row in enumerate(objects) if not isinstance(row, dict) or row.keys() != objects[0].keys()),
-        0,
-    ):
-        raise ValueError(f"entry {stranger + 1} has other keys than the first")
+    """Read a list of JSON objects, which runs along the first of the axes."""
+    for number, row in enumerate(objects, start=1):
+        if not isinstance(row, dict) or row.keys() != objects[0].keys():
+            raise ValueError(f"entry {number} has other keys than the first")
     lists = [name for name, value in objects[0].items() if isinstance(value, list) and not role_of(name)]
     if not lists:
         rows = ((n, [cell_text(row[name]) for name in objects[0]]) for n, row in enumerate(objects, start=1))
         return [table_block(list(objects[0]), rows, "entry")]
     depth = max(_array(name, objects[0][name]).ndim for name in lists)
-    names_layer = "layer" in map(role_of, objects[0])
+    has_layer_key = "layer" in map(role_of, objects[0])
     if depth > 1 and axes is None:
-        if depth == 2 and not names_layer:
+        if depth == 2 and not has_layer_key:
             raise ValueError(
                 "each entry holds several rows: say what they are, with --axes tokens,layers or "
                 "--axes sequences,tokens or --axes layers,tokens"
@@ -103,10 +99,10 @@ def _json_objects(objects: list[Any], axes: Axes) -> list[Block]:
     blocks = []
     for number, row in enumerate(objects):
         arrays = {name: _array(name, value) for name, value in row.items()}
-        if axes[0] == "layers" and not names_layer:
+        if axes[0] == "layers" and not has_layer_key:
             arrays["layer"] = np.array(number)
         for block in array_blocks(arrays, axes[1:]):
-            if axes[0] == "sequences" and not names_layer:
+            if axes[0] == "sequences" and not has_layer_key:
                 block.labels.setdefault("sequence", np.zeros(len(block.rows), np.int8))
             blocks.append(block)
     return blocks

@@ -1,4 +1,4 @@
-"""What every reader of logs returns, and the names that they all know."""
+"""`Block`, which every reader of router logs returns, and the column names that they all recognise."""
 
 import re
 import warnings
@@ -26,11 +26,11 @@ _MASK_WORDS = {"1": True, "true": True, "yes": True, "0": False, "false": False,
 
 @dataclass(frozen=True)
 class Block:
-    """Rows of one width. `labels` has a value for each row, and `headings` are the names above the rows."""
+    """Router scores, [tokens, experts]. `labels` has a value for each row. `headings` name the scores."""
 
     name: str
     rows: NDArray[np.floating]
-    place: Callable[[int], str]  # of a row, for errors
+    place: Callable[[int], str]  # says where a row is in the file, for errors
     labels: dict[Role, NDArray[Any]]
     headings: list[str]
 
@@ -42,7 +42,7 @@ def role_of(name: str) -> Role | None:
 
 
 def values_named(names: Iterable[str]) -> Values | None:
-    """What the names of columns or arrays say that they hold."""
+    """Tell logits from probabilities by the names of columns or arrays. None if they do not say."""
     text = " ".join(names).lower()
     if re.search(r"logit|log[\W_]?prob", text):
         return "logits"
@@ -50,7 +50,7 @@ def values_named(names: Iterable[str]) -> Values | None:
 
 
 def leave_out(names: Sequence[str]) -> None:
-    """Nothing is left out in silence, and nothing at all that would change the result."""
+    """Warn of columns or arrays that are ignored, and refuse any that may be a mask or a layer."""
     for name in names:
         if re.search(r"mask|pad|valid|layer", name, re.IGNORECASE):
             raise ValueError(

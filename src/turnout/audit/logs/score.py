@@ -1,10 +1,10 @@
-"""From a log's file to its audit."""
+"""Auditing a router log: reading its scores, taking each token's top k, and building the record."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 @dataclass(frozen=True)
 class _Tokens:
-    """Some real rows of a block, all of one layer."""
+    """The rows of a block that belong to one layer, without padding."""
 
     block: Block
     rows: NDArray[np.intp]
@@ -62,13 +62,13 @@ class _Tokens:
 
 
 def score_log(path: Path, top_k: int, *, values: Values | None = None, axes: str | None = None) -> Audit:
-    """The record of a router that takes each row's `top_k` largest values. Ties go to the lower expert."""
+    """Audit a log as if its router took each row's `top_k` largest values. Ties go to the lower expert."""
     if (size := path.stat().st_size) > MOST_BYTES:
         raise ValueError(f"{path} has {size / 2**30:.1f} GiB, past the limit of {MOST_BYTES >> 30} GiB")
     with reading(path), _naming(path), np.errstate(over="ignore"):  # `_scores` names such a row
         blocks = _read(path, None if axes is None else arrays.parse_axes(axes))
         layers = _by_layer(blocks)
-        values = values or values_named(blocks[0].headings) or _recognised(next(iter(layers.values())))
+        values = values or values_named(blocks[0].headings) or _guess_values(next(iter(layers.values())))
         record, exact_ties = _record(layers, top_k, values)
     return Audit(Source(name=str(path), values=values, exact_ties=exact_ties), record)
 
@@ -94,10 +94,8 @@ def _read(path: Path, axes: arrays.Axes) -> list[Block]:
 
 def _split(labels: NDArray[Any]) -> Iterator[tuple[str, NDArray[np.intp]]]:
     """Each label and its positions, in the order in which they first appear."""
-    names, firsts, numbers, counts = np.unique(
-        labels, return_index=True, return_inverse=True, return_counts=True
-    )
-    positions, ends = np.argsort(numbers, kind="stable"), counts.cumsum()
+    names, firsts, ids, counts = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
+    positions, ends = np.argsort(ids, kind="stable"), counts.cumsum()
     for index in np.argsort(firsts):
         yield str(names[index]), positions[ends[index] - counts[index] : ends[index]]
 
@@ -105,10 +103,8 @@ def _split(labels: NDArray[Any]) -> Iterator[tuple[str, NDArray[np.intp]]]:
 def _by_layer(blocks: list[Block]) -> dict[str, list[_Tokens]]:
     layers: dict[str, list[_Tokens]] = {}
     for block in blocks:
-        if not 2 <= block.rows.shape[1] <= MOST_EXPERTS:
-            raise ValueError(
-                f"it has {block.rows.shape[1]:,} values in a row: expected 2 to {MOST_EXPERTS:,} experts"
-            )
+        if not 2 <= (width := block.rows.shape[1]) <= MOST_EXPERTS:
+            raise ValueError(f"it has {width:,} values in a row: expected 2 to {MOST_EXPERTS:,} experts")
         real = np.flatnonzero(real_rows(block))
         for role in ("layer", "group"):
             if role in block.labels:
@@ -124,8 +120,8 @@ def _by_layer(blocks: list[Block]) -> dict[str, list[_Tokens]]:
     return layers
 
 
-def _recognised(parts: list[_Tokens]) -> Values:
-    """Where most rows are probabilities, the others are errors, and not a sign of logits."""
+def _guess_values(parts: list[_Tokens]) -> Values:
+    """Guess what the numbers are. If most rows sum to 1, the others are errors, and not a sign of logits."""
     values = parts[0].values()
     values = values[~np.isnan(values).any(1)]
     if not len(values) or np.mean(_sums_to(values, 1)) >= 0.5:
@@ -135,7 +131,7 @@ def _recognised(parts: list[_Tokens]) -> Values:
     distinct = np.unique(values)
     if (distinct == distinct.round()).all() and distinct[0] >= -1 and len(distinct) > 2 * values.shape[1]:
         raise ValueError(
-            "it looks like the numbers of the chosen experts, and S needs the score of every expert: "
+            "it looks like the numbers of the chosen experts, and not the router's score of every expert: "
             "if these are logits, pass --values logits"
         )
     if values.min() < 0 or np.mean(values.max(1) > 1) > 0.5:
@@ -151,12 +147,12 @@ def _sums_to(values: NDArray[np.float64], total: float) -> NDArray[np.bool_]:
 
 
 def _record(layers: dict[str, list[_Tokens]], top_k: int, values: Values) -> tuple[Record, int]:
-    """Also the rows in which the last choice ties with the next."""
+    """Build the record, and count the rows whose k-th and next largest values tie."""
     groups: dict[str, None] = {}
-    for part in (part for parts in layers.values() for part in parts if "group" in part.block.labels):
-        groups |= dict.fromkeys(
-            name for name, _ in islice(_split(part.block.labels["group"][part.rows]), _MOST_DOMAINS + 1)
-        )
+    for part in chain.from_iterable(layers.values()):
+        if "group" in part.block.labels:
+            found = islice(_split(part.block.labels["group"][part.rows]), _MOST_DOMAINS + 1)
+            groups |= dict.fromkeys(name for name, _ in found)
     domains: dict[str, list[LayerRecord]] = {name: [] for name in groups if len(groups) <= _MOST_DOMAINS}
     records, exact_ties = [], 0
     for name, parts in layers.items():
@@ -164,32 +160,27 @@ def _record(layers: dict[str, list[_Tokens]], top_k: int, values: Values) -> tup
             raise ValueError(f"layer {name} has rows of different lengths")
         if top_k > min(widths):
             raise ValueError(f"--top-k is {top_k}, but layer {name} has only {min(widths)} experts")
-        logits, probs, order = (
-            torch.cat(side) for side in zip(*(_scores(part, values) for part in parts), strict=True)
-        )
-        experts = best_experts(order, top_k)
+        scores = (_scores(part, values) for part in parts)
+        logits, probs, logged = (torch.cat(tensors) for tensors in zip(*scores, strict=True))
+        experts = best_experts(logged, top_k)
         if top_k < min(widths):
-            exact_ties += int((order.topk(top_k + 1).values[:, -2:].diff() == 0).sum())
+            exact_ties += int((logged.topk(top_k + 1).values[:, -2:].diff() == 0).sum())
         else:
-            warnings.warn(
-                f"every token takes all {top_k} experts: is this a log of only the top k?", stacklevel=1
-            )
+            warnings.warn(f"every token takes all {top_k} experts: was only the top k logged?", stacklevel=1)
         fields = (logits, probs, experts, probs.gather(-1, experts))
         whole = Routing(*fields, rule="top_k")
         # Sigmoids crowd together near 1, so ties are judged on the logits behind them.
-        ranked = (
-            replace(whole, logits=order.logit(1e-12)) if values == "scores" and order.max() <= 1 else whole
-        )
+        are_sigmoids = values == "scores" and logged.max() <= 1
+        ranked = replace(whole, logits=logged.logit(1e-12)) if are_sigmoids else whole
         records.append(_layer_record(name, whole, measure_detail(ranked, _sequences(parts))))
         if domains:
             rows = dict(_split(np.concatenate([part.block.labels["group"][part.rows] for part in parts])))
             for domain, domain_layers in domains.items():
                 logits, probs, experts, gates = (field[rows.get(domain, slice(0))] for field in fields)
-                domain_layers.append(
-                    _layer_record(name, Routing(logits, probs, experts, gates, rule="top_k"))
-                )
-    parts_of_whole = {name: Record(layers=own) for name, own in domains.items()}
-    return Record(layers=records, domains=parts_of_whole), exact_ties
+                routing = Routing(logits, probs, experts, gates, rule="top_k")
+                domain_layers.append(_layer_record(name, routing))
+    by_domain = {name: Record(layers=domain_layers) for name, domain_layers in domains.items()}
+    return Record(layers=records, domains=by_domain), exact_ties
 
 
 def _layer_record(name: str, routing: Routing, detail: Detail | None = None) -> LayerRecord:
@@ -206,9 +197,7 @@ def _scores(part: _Tokens, kind: Values) -> tuple[Tensor, Tensor, Tensor]:
     logged = torch.from_numpy(values)
     if kind in ("logits", "sigmoid-logits"):
         return logged, (logged if kind == "logits" else F.logsigmoid(logged)).softmax(-1), logged
-    part.check(
-        (values >= 0).all(1), f"holds a negative number, but {kind} cannot: for logits pass --values logits"
-    )
+    part.check((values >= 0).all(1), f"holds a negative number, but {kind} cannot: try --values logits")
     if kind == "probabilities":
         part.check(_sums_to(values, 1), "does not sum to 1: to normalise each row, pass --values scores")
     part.check(values.any(1), "holds only zeros: if it is padding, mask it")
@@ -217,7 +206,7 @@ def _scores(part: _Tokens, kind: Values) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _sequences(parts: list[_Tokens]) -> Tensor | None:
-    """Without sequences, the groups stand for them."""
+    """Give each row the id of its sequence. Without sequence labels, each group counts as one."""
     labels = parts[0].block.labels
     if "sequence" not in labels and "group" not in labels:
         return None

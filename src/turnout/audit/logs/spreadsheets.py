@@ -16,8 +16,8 @@ def read_csv(path: Path) -> Block:
         if any("\0" in line for line in head):
             raise ValueError("it holds NUL bytes: save it as CSV in UTF-8")
         file.seek(0)
-        delimiter = max("\t;,", key=lambda delimiter: _split_rows(head, delimiter))
-        if not _split_rows(head, delimiter) and _split_rows(head, " "):
+        delimiter = max("\t;,", key=lambda delimiter: _count_rows(head, delimiter))
+        if not _count_rows(head, delimiter) and _count_rows(head, " "):
             delimiter = " "  # as NumPy writes it. It comes last, because titles have spaces too.
         rows = _filled_rows(file, delimiter)
         first_rows = list(islice(rows, HEAD_ROWS))
@@ -36,8 +36,8 @@ def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
         raise ValueError(f"line {reader.line_num} is not CSV: {error}") from error
 
 
-def _split_rows(lines: list[str], delimiter: str) -> int:
-    """How many of the lines it splits into two numbers or more."""
+def _count_rows(lines: list[str], delimiter: str) -> int:
+    """Count the lines that `delimiter` splits into two numbers or more."""
     rows = (line.replace('"', "").split(delimiter) for line in lines)
     return sum(len(numbers_in(cells)) > 1 for cells in rows)
 
@@ -58,20 +58,18 @@ def _header(rows: list[Row]) -> tuple[list[str] | None, int]:
             return header, index
         elif not numbers and filled > 1 and not (header and len(set(cells) - {""}) == 1):  # nor units
             header = cells
-    raise ValueError(
-        f"its first {HEAD_ROWS} rows have none with a number for each of two or more experts"
-        if rows
-        else "it is empty"
-    )
+    if not rows:
+        raise ValueError("it is empty")
+    raise ValueError(f"its first {HEAD_ROWS} rows have none with a number for each of two or more experts")
 
 
 def _may_name_columns(cells: list[str], header: list[str] | None) -> bool:
-    """Under a header of its own width, 0 and 1 are data."""
+    """Whether a row that counts 0, 1, ... may be the header. Under a header of its width, it is data."""
     return header is None or sum(map(bool, header)) < sum(map(bool, cells)) - 1
 
 
 def _is_title(rows: list[Row], header: list[str] | None) -> bool:
-    """Whether the first row is. Words beside whole numbers are, as in "Layer;3", if a header comes next."""
+    """Whether the first row is a title: words beside whole numbers, as in "Layer;3", above a header."""
     for _, cells in rows:
         numbers, filled = numbers_in(cells), sum(map(bool, cells))
         if not numbers and filled > 1:

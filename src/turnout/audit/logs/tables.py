@@ -1,4 +1,4 @@
-"""A table of text cells as a block: which columns are experts, and which are labels."""
+"""Reading a table of text cells: which columns are experts, and which are labels."""
 
 import re
 from array import array
@@ -62,33 +62,29 @@ def table_block(header: list[str] | None, rows: Iterator[Row], unit: str) -> Blo
         raise ValueError("every other column is 0: with decimal commas, separate the cells by semicolons")
     _check_no_labels_among(table, [titles[column] for column in experts])
     columns = {role: np.array(cells, object) for role, cells in labels.items()}
-    return Block(
-        "", table, lambda row: f"{unit} {lines[row]}", columns, [names[column] for column in experts]
-    )
+    headings = [names[column] for column in experts]
+    return Block("", table, lambda row: f"{unit} {lines[row]}", columns, headings)
 
 
 def _cell(cell: str, place: str) -> float:
     if (number := _number(cell)) is None:
-        raise ValueError(
-            f"{place} holds {cell[:40]!r}, which is not a number" if cell else f"{place} is empty"
-        )
+        fault = f"holds {cell[:40]!r}, which is not a number" if cell else "is empty"
+        raise ValueError(f"{place} {fault}")
     return number
 
 
 def _columns(names: list[str], titles: list[str], head: list[list[str]]) -> tuple[dict[Role, int], list[int]]:
-    """The column of each role, and those of the experts."""
+    """Find the column of each label (layer, mask and so on), and the experts' columns."""
     roles: dict[Role, int] = {}
     numeric, left_out = [], []
+    unlabelled = sum(1 for name in names if name and not role_of(name))
     for column, name in enumerate(names):
         cells = [row[column] for row in head if column < len(row) and row[column]]
         role = role_of(name)
-        if (
-            role == "ignored"
-            and numbers_in(cells) == cells
-            and any(re.search(r"\d[.,]\d*[1-9]", c) for c in cells)
-        ):
+        has_fractions = any(re.search(r"\d[.,]\d*[1-9]", cell) for cell in cells)
+        if role == "ignored" and numbers_in(cells) == cells and has_fractions:
             role = None  # an expert may be called "text"
-        if re.fullmatch(r"expert\W?_?(id|idx|index)?", name, re.IGNORECASE) and len(_spare(names)) == 2:
+        if re.fullmatch(r"expert\W?_?(id|idx|index)?", name, re.IGNORECASE) and unlabelled == 2:
             raise ValueError("it has a row for each token and expert: pivot it, to give each expert a column")
         if role in roles:
             raise ValueError(
@@ -109,12 +105,8 @@ def _columns(names: list[str], titles: list[str], head: list[list[str]]) -> tupl
     return roles, experts
 
 
-def _spare(names: list[str]) -> list[str]:
-    return [name for name in names if name and not role_of(name)]
-
-
 def _numbered(names: list[str], numeric: list[int], others: list[int]) -> list[int]:
-    """Where most names differ only in a number, as in p0, p1 and p2, those columns in that order."""
+    """If most names differ only in a number, as p0, p1 and p2 do, return those columns in that order."""
     stems = {column: re.sub(r"\d+", "#", names[column]) for column in (*numeric, *others)}
     for stem, count in Counter(stems[column] for column in numeric if "#" in stems[column]).most_common(1):
         if count < max(2, len(numeric) / 2):
@@ -132,7 +124,7 @@ def _numbered(names: list[str], numeric: list[int], others: list[int]) -> list[i
 
 
 def _check_no_labels_among(table: np.ndarray, titles: list[str]) -> None:
-    """A column of token or layer numbers would pass for the logits of a very popular expert."""
+    """Refuse a column of token or layer numbers, which would pass for a very popular expert's logits."""
     rows = table[np.isfinite(table).all(1)][:10_000]
     is_whole = (rows == rows.round()).all(0)
     others = rows[:, ~is_whole]

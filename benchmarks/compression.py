@@ -105,7 +105,8 @@ def even_choices(parent: nn.Module, limit: int) -> Iterator[Even]:
 def described(parent: nn.Module, choice: Even) -> str:
     layer = expert_layers(parent)[0]
     experts = f"{choice.experts * layer.num_experts:.0f} of width {choice.width * layer.d_hidden:.0f}"
-    return f"{experts} in {choice.format}, dense weights {f'in {choice.dense}' if choice.dense else 'wide'}"
+    dense = f"in {choice.dense}" if choice.dense else "unquantised"
+    return f"{experts} in {choice.format}, dense weights {dense}"
 
 
 def search_row(bench: Bench, share: float) -> list[str]:

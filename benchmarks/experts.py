@@ -61,7 +61,7 @@ def measure(shape: Shape, dtype_name: str, routing: str, rounds: int, alone: boo
     copies = [
         random_weights(shape, dtype) for _ in range(-(-_ROTATED_BYTES // (shape.num_experts * expert_bytes)))
     ]
-    products, bandwidth = machine.product_probes(dtype), machine.bandwidth_probes()
+    products, bandwidth = machine.matmul_probes(dtype), machine.bandwidth_probes()
     for job, tokens in JOBS.items():
         training = job.startswith("train")
         workload = Workload.build(shape, copies, tokens, training, routing)

@@ -52,7 +52,7 @@ def floor_rates(model: nn.Module, seconds: dict[str, float]) -> tuple[float, flo
     layers = model.model.layers.named_parameters()
     active = sum(weight.numel() * (share if ".experts." in name else 1) for name, weight in layers)
     return (
-        machine.product_probes(torch.bfloat16).best_rate(seconds) / (2 * active),
+        machine.matmul_probes(torch.bfloat16).best_rate(seconds) / (2 * active),
         machine.bandwidth_probes().best_rate(seconds) / (2 * (active + model.lm_head.weight.numel())),
     )
 
@@ -70,7 +70,7 @@ def main() -> None:
     def generate(model: nn.Module, count: int) -> None:
         model.generate(windows[:1, :CONTEXT], min_new_tokens=count, max_new_tokens=count, do_sample=False)
 
-    jobs = machine.product_probes(torch.bfloat16).ways | machine.bandwidth_probes().ways
+    jobs = machine.matmul_probes(torch.bfloat16).ways | machine.bandwidth_probes().ways
     for name, model in models.items():
         jobs[name, "prefill"] = partial(model, windows[:1], logits_to_keep=1)
         jobs[name, "first"] = partial(generate, model, 1)

@@ -7,7 +7,7 @@ import torch
 from turnout._library import load_library
 from turnout.plan import probes
 
-bandwidth_probes, product_probes = cache(probes.bandwidth_probes), cache(probes.product_probes)
+bandwidth_probes, matmul_probes = cache(probes.bandwidth_probes), cache(probes.matmul_probes)
 
 
 def description() -> str:

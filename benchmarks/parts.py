@@ -27,7 +27,7 @@ PARTS: dict[str, Overrides] = {
     "4 streams, doubly stochastic": {"model": {"streams": 4}},
     "4 streams, orthogonal": {"model": {"streams": 4, "stream_mixing": "orthogonal"}},
     "one MTP module": {"model": {"mtp_modules": 1}},
-    "MXFP8 products, emulated": {"training": {"product_format": "mxfp8"}},
+    "MXFP8 matmuls, emulated": {"training": {"product_format": "mxfp8"}},
 }
 
 

@@ -61,7 +61,7 @@ def test_the_models_own_loss_stands_beside_the_scores(model, workspace, capsys):
     (workspace / "short.txt").write_text(PROSE[:90], encoding="utf-8")
     tokens = torch.tensor([byte_tokenizer()(PROSE[:90])["input_ids"]])
     own = model(tokens, output_router_logits=True).aux_loss.item()
-    assert f"own balancing loss is {own:.2f}, where even load gives 2." in output_of(
+    assert f"own load-balancing loss is {own:.2f}, where even load gives 2." in output_of(
         capsys, "audit", "model", "short.txt"
     )
 

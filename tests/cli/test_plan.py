@@ -25,7 +25,7 @@ def test_sizes_as_people_type_them(capsys):
 
 
 def test_what_has_no_source_is_unknown(capsys):
-    assert "Cache of 4,096 tokens Unknown" in output_of(capsys, "plan", "kimi-k3")
+    assert "KV cache of 4,096 tokens Unknown" in output_of(capsys, "plan", "kimi-k3")
     assert json_of(capsys, "plan", "--experts", 8, "--top-k", 2)["total_parameters"] is None
 
 

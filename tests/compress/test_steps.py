@@ -77,7 +77,7 @@ def test_calibrated_rounding_beats_the_nearest_value_on_new_inputs(inputs):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_rounded_experts_are_close_to_the_wide_ones_also_when_they_are_read_back(family, tmp_path):
+def test_rounded_experts_are_close_to_the_unquantised_ones_also_when_they_are_read_back(family, tmp_path):
     model, steps = use_kernels(tiny_model(family)).requires_grad_(False), workshop_for(tmp_path, 256)
     layer, x = expert_layers(model)[0], torch.randn(1, 50, 32)
     first, again = (followed(steps, model, {layer.name: Choice(format="int4")}) for _ in range(2))

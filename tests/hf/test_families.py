@@ -97,7 +97,7 @@ def check_kernels(family):
     is_fused = bool(fused_activation(bank))
     operations = {event.name for event in profile.events() if event.name.startswith("turnout::")}
     assert operations == {"turnout::experts_forward" if is_fused else "turnout::grouped_linear"}
-    return "fused" if is_fused else "two products"
+    return "fused" if is_fused else "two GEMMs"
 
 
 def row(family):

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 from turnout.kernels.gpu import tuning
 
-TABLES = (tuning.PRODUCT, tuning.PRODUCT_WITH_SUMS, tuning.OUTER_PRODUCT)
+TABLES = (tuning.GEMM, tuning.GEMM_WITH_SUMS, tuning.GEMM_TN)
 MOST_CANDIDATES = max(len(candidates) for table in TABLES for candidates in table.values())
 
 

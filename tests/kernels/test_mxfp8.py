@@ -1,4 +1,4 @@
-"""The emulated MXFP8 products, against each expert's own on operands that the format itself rounded."""
+"""The emulated MXFP8 matmuls, against each expert's own on operands that the format itself rounded."""
 
 from itertools import pairwise
 

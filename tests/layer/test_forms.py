@@ -114,7 +114,7 @@ def test_a_form_equals_a_float64_loop(backend, activation, latent):
     assert_same_gradients(gradients(layer.cpu()), gradients(exact))
     if backend in ("native", "triton"):
         calls = [event for event in profile.events() if event.name.startswith("turnout::")]
-        if activation == "polynorm":  # two products for the routed experts and two for the shared
+        if activation == "polynorm":  # two GEMMs for the routed experts and two for the shared
             assert asked.call_count == 4
         else:
             assert [call.name for call in calls] == ["turnout::experts_forward"] * 2

@@ -38,7 +38,7 @@ def real_cache_bytes(model, tokens):
     )
 
 
-@pytest.mark.filterwarnings("ignore:the size of the cache is unknown")
+@pytest.mark.filterwarnings("ignore:the size of the KV cache is unknown")
 @pytest.mark.parametrize(
     "family", [pytest.param(name, marks=() if name in MAIN else pytest.mark.slow) for name in INSTALLED]
 )

@@ -142,13 +142,13 @@ def plan(
     from turnout._folder import Folder
     from turnout.plan import Hardware, estimate
     from turnout.plan.plan import check_free_for_plan
-    from turnout.plan.scenario import wide_format_beside
+    from turnout.plan.scenario import unquantized_format_for
     from turnout.report.plans import show_plan
 
     if out:
         check_free_for_plan(Folder(out))
     if hardware == "local":
-        rates = Hardware.measured(device, dtype=wide_format_beside(weight_format))
+        rates = Hardware.measured(device, dtype=unquantized_format_for(weight_format))
     else:
         rates = Hardware.named(hardware)
     rates = rates.replace(**_given(arguments, _RATES))

@@ -25,7 +25,7 @@ def measured_growth(model: Any, dtype: torch.dtype) -> list[list[CacheGrowth]]:
         # Skip the experts: they need real values, and cache nothing.
         layer.module.get_submodule("experts").forward = lambda tokens, *_, **__: tokens
     try:
-        with quietly("the size of the cache is unknown"):
+        with quietly("the size of the KV cache is unknown"):
             meta_model.eval().set_attn_implementation("eager")
             # The load-balancing loss needs real values.
             vars(meta_model.config.get_text_config())["output_router_logits"] = False

@@ -17,7 +17,7 @@ from turnout.hf.quiet import quietly
 _LOADERS = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText", "AutoModel")
 
 
-def skeleton_of(name: str, *, trust_remote_code: bool, limits: Mapping[str, int]) -> Any:
+def meta_model_of(name: str, *, trust_remote_code: bool, limits: Mapping[str, int]) -> Any:
     """Build a model on the meta device from its config alone, which may be a file. Quantisation is left out.
 
     `limits` bound the config's numbers whose names contain them, since building takes time for each.

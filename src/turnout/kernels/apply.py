@@ -7,7 +7,7 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from turnout._torch_internals import any_autocast_enabled
-from turnout.kernels.autocast import autocast_dtype, cast_bank, narrow
+from turnout.kernels.autocast import autocast_cast, autocast_dtype, cast_bank
 from turnout.kernels.backend import ProductFormat, check_inputs
 from turnout.kernels.backends import NATIVE, backend_for
 from turnout.kernels.grouped import RowFunction, unfused_experts
@@ -47,7 +47,7 @@ def apply_experts(
             return y
     if any_autocast_enabled() and (dtype := autocast_dtype(x)):
         experts, bank = cast_bank(experts, (w_in, w_out, b_in, b_out), dtype)
-        operands = (narrow(x, dtype), experts, gates, *bank)
+        operands = (autocast_cast(x, dtype), experts, gates, *bank)
         with torch.autocast(x.device.type, enabled=False):
             return apply_experts(*operands, activation=activation, backend=backend)  # type: ignore[arg-type]
     check_inputs(x, experts, gates, w_in, w_out, b_in, b_out, activation)
@@ -71,7 +71,7 @@ def apply_unfused(
     """Run the experts with the caller's functions after each grouped GEMM. Weights may be transposed."""
     bank, renumbered, original_ids = [w_in, w_out, b_in, b_out], experts, None
     if dtype := autocast_dtype(x):
-        x = narrow(x, dtype)
+        x = autocast_cast(x, dtype)
         renumbered, bank = cast_bank(experts, bank, dtype)
         original_ids = experts
     operands: Any = (x, renumbered, gates, *bank, activate, finish)

@@ -22,7 +22,7 @@ def _has_autocast(device_type: str) -> bool:
     return torch.amp.is_autocast_available(device_type)
 
 
-def narrow(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def autocast_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast as autocast does in torch's own ops: float64 and integers are left alone."""
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
@@ -37,7 +37,7 @@ def cast_bank(
         chosen, renumbered = experts.clamp(min=0).unique(return_inverse=True)
         experts = renumbered.masked_fill(experts == NO_EXPERT, NO_EXPERT)
         bank = [None if tensor is None else tensor.index_select(0, chosen) for tensor in bank]
-    return experts, [None if tensor is None else narrow(tensor, dtype) for tensor in bank]
+    return experts, [None if tensor is None else autocast_cast(tensor, dtype) for tensor in bank]
 
 
 def _few_are_chosen(experts: Tensor, bank: Sequence[Tensor]) -> bool:

@@ -11,7 +11,7 @@ from turnout._library import can_bypass_torch
 from turnout._torch_internals import any_autocast_enabled
 from turnout.formats.quantized import QuantizedTensor
 from turnout.kernels import native_calls
-from turnout.kernels.autocast import autocast_dtype, narrow
+from turnout.kernels.autocast import autocast_cast, autocast_dtype
 from turnout.kernels.backend import Backend
 from turnout.kernels.backends import NATIVE, TORCH
 from turnout.kernels.shortcut import usable_shortcuts
@@ -39,8 +39,8 @@ def linear(
 def _quantized(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     """Multiply by packed weights. `F.linear` would keep a dequantised copy for backward."""
     if any_autocast_enabled() and (dtype := autocast_dtype(x)):
-        x, weight = narrow(x, dtype), narrow(weight, dtype)
-        bias = None if bias is None else narrow(bias, dtype)
+        x, weight = autocast_cast(x, dtype), autocast_cast(weight, dtype)
+        bias = None if bias is None else autocast_cast(bias, dtype)
     is_native = _fits(x, weight, bias)
     if is_native and not _needs_gradient(x, bias) and can_bypass_torch((x, *weight.stored(), bias)):
         return native_calls.linear(x, weight, bias, None)

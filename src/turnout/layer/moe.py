@@ -96,7 +96,7 @@ class MoE(nn.Module):
             self.up = nn.Linear(d_latent, d_model, bias=False, **place)
         elif latent_norm:
             raise ValueError("latent_norm needs a d_latent")
-        form = place | {"activation": activation, "bias": bias, "backend": backend}
+        form: dict[str, Any] = place | {"activation": activation, "bias": bias, "backend": backend}
         form["product_format"] = product_format
         self.experts = ExpertBank(d_latent or d_model, d_hidden, num_experts, **form)
         # Shared experts side by side are one wider expert, unless each has a norm of its own.

@@ -131,7 +131,7 @@ def next_token_probs(
     logits: Float[Tensor, "*tokens vocabulary"], temperature: float, top_p: float
 ) -> Float[Tensor, "*tokens vocabulary"]:
     if not logits.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite: try a higher-precision dtype")
+        raise FloatingPointError("the model's logits are not finite: try float32")
     if temperature == 0:
         return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1)
     probs = ((logits - logits.amax(-1, keepdim=True)).double() / temperature).softmax(-1)

@@ -28,7 +28,7 @@ class Bank:
     is_interleaved: bool = False
 
     @classmethod
-    def of_own(cls, module: ExpertBank) -> "Bank":
+    def of_turnout(cls, module: ExpertBank) -> "Bank":
         return cls(module, ("w_in", "w_out", "b_in", "b_out"), module.activate)
 
     @property

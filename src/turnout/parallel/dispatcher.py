@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Int64
 from torch import Tensor
 
-from turnout.kernels.autocast import autocast_dtype, narrow
+from turnout.kernels.autocast import autocast_cast, autocast_dtype
 from turnout.layer.dispatch import run_pairs
 from turnout.layer.experts import ExpertBank
 from turnout.parallel.exchange import Arrival, Channel, ExchangeFormat, Traffic, swap_headers
@@ -39,7 +39,7 @@ class AllToAllDispatcher:
         check_expert_range(experts, len(layout.expert_ranks))
         homes, numbers = layout.addresses(experts)
         if dtype := autocast_dtype(rows):
-            rows = narrow(rows, dtype)  # the experts would cast anyway, and this halves the bytes sent
+            rows = autocast_cast(rows, dtype)  # the experts would cast anyway, and this halves the bytes sent
         # The last column takes the empty slots.
         pairs = homes.new_zeros(len(rows), layout.size + 1).scatter_add_(1, homes, torch.ones_like(homes))
         traffic, arriving_pairs, rows_learn, gates_learn = self._agree(pairs[:, :-1], rows, gates)

@@ -18,7 +18,7 @@ from turnout.plan.scenario import (
     WeightFormat,
     Workload,
     largest_group,
-    wide_format_beside,
+    unquantized_format_for,
 )
 from turnout.plan.shape import Shape
 from turnout.plan.simulation import Measured, Unbiased
@@ -72,13 +72,13 @@ def estimate(
     if isinstance(record, str | PathLike):
         record = Record.load(record)
     if hardware == "local":
-        hardware = Hardware.measured(dtype=wide_format_beside(weight_format))
+        hardware = Hardware.measured(dtype=unquantized_format_for(weight_format))
     records = [layer for layer in record.layers if layer.tokens] if record is not None else []
     if record is not None and not records:
         raise ValueError("the record holds no tokens")
     ranks = max((len(layer.rank_counts or [0]) for layer in records), default=1)
     devices = ranks if devices is None else devices
-    workload = workload or ("train" if weight_format == wide_format_beside(weight_format) else "decode")
+    workload = workload or ("train" if weight_format == unquantized_format_for(weight_format) else "decode")
     with reading("cannot plan"):  # before a model is built, which takes seconds
         asked = Scenario(
             workload=workload,
@@ -96,7 +96,7 @@ def estimate(
         num_experts, top_k = mode((layer.num_experts, layer.top_k) for layer in records)
         records = [layer for layer in records if (layer.num_experts, layer.top_k) == (num_experts, top_k)]
         sizes |= {"num_experts": num_experts, "top_k": top_k}
-    shape = shape_of(model, preset, sizes, asked.wide_format, trust_remote_code)
+    shape = shape_of(model, preset, sizes, asked.unquantized_format, trust_remote_code)
     _check_record(records, shape)
 
     fewest = min((layers.num_experts for layers in shape.layers), default=1)

@@ -44,7 +44,7 @@ class Cache(BaseModel):
 def weights(shape: Shape, scenario: Scenario) -> dict[str, Weights]:
     if (total := shape.total_parameters) is None:
         return {}
-    routed, unquantized = shape.routed_parameters, VALUE_BYTES[scenario.wide_format]
+    routed, unquantized = shape.routed_parameters, VALUE_BYTES[scenario.unquantized_format]
 
     def weights_at(size: float, *, is_format: bool = True) -> Weights:
         mixed = round(routed * size + (total - routed) * unquantized)
@@ -91,7 +91,7 @@ def caches(shape: Shape, scenario: Scenario) -> dict[str, Cache]:
     if not (attention := shape.attention):
         return actual
     heads, d_head, groups = attention.heads, attention.d_head, math.gcd(attention.heads, _USUAL_GROUPS)
-    value = attention.layers * int(VALUE_BYTES[scenario.wide_format])  # in all the layers
+    value = attention.layers * int(VALUE_BYTES[scenario.unquantized_format])  # in all the layers
     grouped = 2 * groups * d_head * value
     latent = (_USUAL_LATENT + _USUAL_ROTARY) * value
     return actual | {

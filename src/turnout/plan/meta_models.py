@@ -35,10 +35,10 @@ def model_shape(model: str | PathLike[str] | nn.Module, dtype: str, trust_remote
     if folder.checkpoint.exists() or folder.description.exists():
         meta_model = open_model(name, Loading("cpu", trust_remote_code=trust_remote_code)).meta_model()
     else:
-        from turnout.hf.opening import skeleton_of
+        from turnout.hf.opening import meta_model_of
 
         limits = {"layers": MOST_LAYERS, "experts": MOST_EXPERTS}
-        meta_model = skeleton_of(name, trust_remote_code=trust_remote_code, limits=limits)
+        meta_model = meta_model_of(name, trust_remote_code=trust_remote_code, limits=limits)
     return _shape(meta_model, name, dtype)
 
 

@@ -33,7 +33,7 @@ def bandwidth_probes(device: torch.device = _CPU) -> Probes:
     return Probes(memory.nbytes, {"sum": memory.sum, "matrix-vector": partial(torch.mv, rows, rows[0])})
 
 
-def product_probes(dtype: torch.dtype, device: torch.device = _CPU) -> Probes:
+def matmul_probes(dtype: torch.dtype, device: torch.device = _CPU) -> Probes:
     """Build the GEMMs to time. On a CPU, float32 ones count for any dtype, as values can always be upcast.
 
     There torch has two libraries: on AMD processors with AVX-512, oneDNN is about twice as fast as MKL.
@@ -67,7 +67,7 @@ def measure(device_name: str, dtype: str) -> dict[str, Any]:
 
     return {
         "name": f"this machine's {device}",
-        "flops": rate(product_probes(getattr(torch, dtype), device)),
+        "flops": rate(matmul_probes(getattr(torch, dtype), device)),
         "memory_bandwidth": rate(bandwidth_probes(device)),
         "memory": memory_of(device),
     }

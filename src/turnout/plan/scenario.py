@@ -37,7 +37,7 @@ class Scenario(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         if self.tokens < self.groups:
             copies = f"{self.devices:,} devices hold {self.groups:,} copies of the experts"
             raise ValueError(f"{copies}, and each needs a token: there are only {self.tokens:,}")
-        if self.workload == "train" and self.weight_format != self.wide_format:
+        if self.workload == "train" and self.weight_format != self.unquantized_format:
             raise ValueError(f"weights in {self.weight_format} cannot be trained: plan to decode or prefill")
         return self
 
@@ -55,11 +55,11 @@ class Scenario(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         return math.ceil(self.tokens / self.devices)
 
     @property
-    def wide_format(self) -> str:
-        return wide_format_beside(self.weight_format)
+    def unquantized_format(self) -> str:
+        return unquantized_format_for(self.weight_format)
 
 
-def wide_format_beside(weight_format: str) -> str:
+def unquantized_format_for(weight_format: str) -> str:
     """The unquantised dtype that activations and the KV cache have beside weights in this format."""
     return "float32" if weight_format == "float32" else "bfloat16"
 

@@ -152,7 +152,7 @@ def _all_to_all_seconds(layers: ExpertLayers, scenario: Scenario, choices: Batch
     """Time the all-to-alls of these layers' forward passes, on the device with the most to receive."""
     if scenario.expert_parallel == 1:
         return 0
-    format = scenario.wide_format if scenario.exchange_format == "none" else scenario.exchange_format
+    format = scenario.unquantized_format if scenario.exchange_format == "none" else scenario.exchange_format
     seconds = all_to_all(layers, scenario, format).seconds
     if seconds is None or not (layers.count and layers.d_token):
         return None

@@ -21,7 +21,7 @@ class AllToAll(BaseModel):
 
 
 def all_to_alls(layers: ExpertLayers, scenario: Scenario) -> dict[str, AllToAll]:
-    formats = (scenario.wide_format, "fp8", "mxfp8")
+    formats = (scenario.unquantized_format, "fp8", "mxfp8")
     return {format: all_to_all(layers, scenario, format) for format in formats} if layers.d_token else {}
 
 
@@ -52,7 +52,7 @@ def _exchange_seconds(size: float, scenario: Scenario) -> float | None:
 
 def sharding_seconds(shape: Shape, scenario: Scenario) -> float | None:
     """Time fully sharded training's two all-gathers of each weight and the reduction of its gradient."""
-    routed, itemsize = shape.routed_parameters, VALUE_BYTES[scenario.wide_format]
+    routed, itemsize = shape.routed_parameters, VALUE_BYTES[scenario.unquantized_format]
     others = _ring_seconds(((shape.total_parameters or 0) - routed) * itemsize, 1, scenario)
     experts = _ring_seconds(routed * itemsize / scenario.expert_parallel, scenario.expert_parallel, scenario)
     return None if others is None or experts is None else 3 * (others + experts)

@@ -123,7 +123,7 @@ def _cache(plan: Plan) -> Section:
     rows: Rows = [("attention", "one sequence", "sequences that fit")]
     for cache in plan.caches.values():
         rows.append((cache.description, in_binary_bytes(cache.bytes), _shown(cache.sequences)))
-    return Section("cache", title, [rows], [f"Values are {plan.scenario.wide_format}."])
+    return Section("cache", title, [rows], [f"Values are {plan.scenario.unquantized_format}."])
 
 
 def _load(plan: Plan) -> Section:

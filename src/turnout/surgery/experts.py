@@ -135,7 +135,7 @@ def expert_layers(model: nn.Module) -> list[ExpertLayer]:
 
 def bank_of(module: nn.Module) -> Bank:
     if isinstance(module, ExpertBank):
-        return Bank.of_own(module)
+        return Bank.of_turnout(module)
     from turnout.hf.experts import bank_of
 
     return bank_of(module)

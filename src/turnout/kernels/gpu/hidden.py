@@ -10,7 +10,7 @@ from turnout.kernels.gpu.activations import activate, activate_up
 from turnout.kernels.gpu.blocks import load_tile, matmul, store
 from turnout.kernels.gpu.linear import with_strides
 from turnout.kernels.gpu.pairs import Pairs
-from turnout.kernels.gpu.tuning import PRODUCT, PRODUCT_WITH_SUMS, launch
+from turnout.kernels.gpu.tuning import GEMM, GEMM_WITH_SUMS, launch
 
 
 def hidden_units(
@@ -21,7 +21,7 @@ def hidden_units(
     hidden = x.new_empty(len(pairs.tokens), width // 2 if gated else width)
     launch(
         _hidden_units,
-        PRODUCT[x.itemsize, pairs.tiles.height],
+        GEMM[x.itemsize, pairs.tiles.height],
         width * d_model,
         lambda sizes: len(pairs.tiles.table) * triton.cdiv(width, sizes["COLUMNS"]),
         x=x,
@@ -44,7 +44,7 @@ def hidden_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradient of H and gate·A for every row, and ⟨dY·w_out, A⟩ for every slot."""
     _, d_model, d_hidden = w_out.shape
-    candidates = PRODUCT_WITH_SUMS[grad_y.itemsize, pairs.tiles.height]
+    candidates = GEMM_WITH_SUMS[grad_y.itemsize, pairs.tiles.height]
     blocks = triton.cdiv(d_hidden, candidates[0].columns)
     grad_preactivations = torch.empty_like(preactivations)
     gated_hidden = grad_y.new_empty(gates.numel(), d_hidden)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from turnout.kernels.gpu.blocks import NEIGHBOURS, load_tile, matmul, multiply_add, store
 from turnout.kernels.gpu.pairs import Tiles
-from turnout.kernels.gpu.tuning import OUTER_PRODUCT, PRODUCT, launch, tile_height
+from turnout.kernels.gpu.tuning import GEMM, GEMM_TN, launch, tile_height
 
 _TOKENS, _COLUMNS = 8, 256
 
@@ -17,7 +17,7 @@ def linear(inputs: Tensor, weights: Tensor, bias: Tensor | None, tiles: Tiles) -
     out = inputs.new_empty(len(inputs), width)
     launch(
         _linear,
-        PRODUCT[inputs.itemsize, tiles.height],
+        GEMM[inputs.itemsize, tiles.height],
         width * depth,
         lambda sizes: len(tiles.table) * triton.cdiv(width, sizes["COLUMNS"]),
         inputs=inputs.contiguous(),
@@ -45,7 +45,7 @@ def outer(
     height = tile_height(len(right if right_rows is None else left), len(ends), left.dtype)
     launch(
         _outer,
-        OUTER_PRODUCT[left.itemsize, height],
+        GEMM_TN[left.itemsize, height],
         m * n,
         lambda sizes: len(ends) * triton.cdiv(m, sizes["ROWS"]) * triton.cdiv(n, sizes["COLUMNS"]),
         left=left.contiguous(),

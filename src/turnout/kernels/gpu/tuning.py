@@ -36,7 +36,7 @@ class Blocks(NamedTuple):
 # Keyed by (bytes of a value, height of a tile). The first of each fits any GPU since Ampere.
 Candidates = Mapping[tuple[int, int], tuple[Blocks, ...]]
 
-PRODUCT: Candidates = {
+GEMM: Candidates = {
     (2, 16): (Blocks(16, 64, 128, 4, 3), Blocks(16, 32, 256, 4, 3), Blocks(16, 128, 64, 4, 4)),
     (2, 64): (Blocks(64, 128, 64, 4, 3), Blocks(64, 128, 64, 4, 5), Blocks(64, 64, 128, 4, 3)),
     (2, 128): (Blocks(128, 128, 64, 8, 3), Blocks(128, 256, 64, 8, 3), Blocks(128, 256, 64, 8, 4)),
@@ -44,7 +44,7 @@ PRODUCT: Candidates = {
     (4, 64): (Blocks(64, 64, 32, 4, 3),),
 }
 # This GEMM also sums along its columns, so the candidates of a list share their columns and warps.
-PRODUCT_WITH_SUMS: Candidates = {
+GEMM_WITH_SUMS: Candidates = {
     (2, 16): (Blocks(16, 64, 128, 4, 3),),
     (2, 64): (Blocks(64, 64, 64, 4, 3), Blocks(64, 64, 128, 4, 3)),
     (2, 128): (
@@ -56,7 +56,7 @@ PRODUCT_WITH_SUMS: Candidates = {
     (4, 64): (Blocks(64, 64, 32, 4, 3),),
 }
 # The rows are the result's, and the depth runs over pairs. A gather's indices take half the stages.
-OUTER_PRODUCT: Candidates = {
+GEMM_TN: Candidates = {
     (2, 16): (Blocks(64, 128, 16, 4, 1), Blocks(128, 128, 16, 8, 1)),
     (2, 64): (Blocks(64, 128, 32, 4, 3), Blocks(128, 128, 32, 8, 3)),
     (2, 128): (

@@ -31,42 +31,40 @@ settings.load_profile("seeded")
 
 # Tests and cases that take seconds each. `make test-slow` runs them, so that `make test` stays short.
 SLOW = re.compile(
-    "|".join(
-        r"""
-        test_ranks_send_the_planned_bytes
-        test_any_layout_loads_what_any_other_saved\[\((None|\(2,.2|\(4)
-        test_outputs_gradients_norms_and_records_are_those_of_one_process\[shape[12]
-        test_with_fsdp\[.*shape[12]
-        test_other_rules_dtypes_and_modes.*compiled
-        test_a_search_meets_its_budgets_and_its_model_runs_everywhere\[transformers
-        test_an_interrupted_search_leaves_no_model_and_resumes
-        test_healing_brings_a_pruned_run_closer_to_its_parent\[flags1
-        test_the_sizes_that_the_search_counts_on_are_those_of_the_result\[(nemotron|qwen)
-        test_speculation_gives_the_greedy_text.*preset
-        test_generating_drops_nothing
-        test_mtp_modules_are_logged_recorded_and_used_to_speculate
-        test_it_learns_resumes_bit_for_bit_and_generates\[(switch|motif|hybrid|kimi)
-        test_resuming_continues_bit_for_bit.*flags1
-        test_a_sigterm_that_follows_a_failure_lets_it_be_named
-        test_a_run_whose_disk_fills
-        test_a_folder_with_a_published_model_s_name
-        test_bare_numbers_do_not_wait_for_torch
-        test_this_machine_is_measured
-        test_any_knowledge_gives_a_table_and_a_page\[(motif|deepseek)
-        test_the_always_on_floor\[16
-        test_the_bottleneck_moves_with_the_scale
-        test_memory_does_not_grow_with_the_t
-        test_without_transformers_it_names_the_extra
-        test_a_compiled_model_compiles_once_watched_and_once_not
-        test_one_compilation_serves_every_routing_and_mask\[(expert|noisy|gshard|switch)
-        test_it_compiles_and_takes_no_tokens
-        test_the_tiles_cover_a_stable_sort_once
-        test_bits_do_not_depend_on_the_threads\[portable
-        test_quantiles_resolve_the_small_scores_of_many_experts
-        test_it_converges_to_the_geometric_or_the_arithmetic_mean\[forward
-        test_an_unbiased_router_raises_nothing.*896
-        """.split()
-    )
+    r"""(?x)
+      test_ranks_send_the_planned_bytes
+    | test_any_layout_loads_what_any_other_saved\[\((None|\(2,.2|\(4)
+    | test_outputs_gradients_norms_and_records_are_those_of_one_process\[shape[12]
+    | test_with_fsdp\[.*shape[12]
+    | test_other_rules_dtypes_and_modes.*compiled
+    | test_a_search_meets_its_budgets_and_its_model_runs_everywhere\[transformers
+    | test_an_interrupted_search_leaves_no_model_and_resumes
+    | test_healing_brings_a_pruned_run_closer_to_its_parent\[flags1
+    | test_the_sizes_that_the_search_counts_on_are_those_of_the_result\[(nemotron|qwen)
+    | test_speculation_gives_the_greedy_text.*preset
+    | test_generating_drops_nothing
+    | test_mtp_modules_are_logged_recorded_and_used_to_speculate
+    | test_it_learns_resumes_bit_for_bit_and_generates\[(switch|motif|hybrid|kimi)
+    | test_resuming_continues_bit_for_bit.*flags1
+    | test_a_sigterm_that_follows_a_failure_lets_it_be_named
+    | test_a_run_whose_disk_fills
+    | test_a_folder_with_a_published_model_s_name
+    | test_bare_numbers_do_not_wait_for_torch
+    | test_this_machine_is_measured
+    | test_any_knowledge_gives_a_table_and_a_page\[(motif|deepseek)
+    | test_the_always_on_floor\[16
+    | test_the_bottleneck_moves_with_the_scale
+    | test_memory_does_not_grow_with_the_t
+    | test_without_transformers_it_names_the_extra
+    | test_a_compiled_model_compiles_once_watched_and_once_not
+    | test_one_compilation_serves_every_routing_and_mask\[(expert|noisy|gshard|switch)
+    | test_it_compiles_and_takes_no_tokens
+    | test_the_tiles_cover_a_stable_sort_once
+    | test_bits_do_not_depend_on_the_threads\[portable
+    | test_quantiles_resolve_the_small_scores_of_many_experts
+    | test_it_converges_to_the_geometric_or_the_arithmetic_mean\[forward
+    | test_an_unbiased_router_raises_nothing.*896
+    """
 )
 # The longest cases of slow tests. Each has a shorter sibling that stays in `make test-slow`.
 EXHAUSTIVE = re.compile(

@@ -57,7 +57,7 @@ def load_library() -> Library:
 
 
 def _tiny_gemms(variant: str) -> bytes:
-    """Run an NT, an NN and a TN GEMM in bfloat16. Their small integers have the same sum in any order.
+    """Run NT, NN and TN GEMMs in bfloat16 on small integers, whose sums are exact in any order.
 
     It uses NumPy, because the first call may come while torch is tracing.
     """

@@ -13,6 +13,7 @@ from tests.hf.families import MAIN, VOCABULARY, call, tiny_model, with_experts_i
 from tests.kernels.problems import relative_error
 from turnout import watch
 from turnout.hf.experts import fused_activation
+from turnout.observe.layers import find_layers
 
 PAGE = Path(__file__).parents[2] / "docs/families.md"
 LISTED = dict(re.findall(r"^\| `(\w+)` \| (.*) \|$", PAGE.read_text(encoding="utf-8"), re.MULTILINE))
@@ -118,6 +119,25 @@ def test_a_listed_family_works_as_the_manual_says(family):
 def test_a_family_that_is_not_in_the_table_has_its_router_tried_out(family, monkeypatch):
     monkeypatch.setattr("turnout.hf.layers._SCORING_OF", {})
     assert row(family) == LISTED[family]
+
+
+def test_a_custom_router_or_block_is_not_taken_for_the_stock_one_that_it_derives_from():
+    model = tiny_model("mixtral")
+    first, second = (layer.mlp for layer in model.model.layers[:2])
+
+    class SigmoidRouter(type(first.gate)):
+        def forward(self, x):
+            logits = x.flatten(0, -2) @ self.weight.T
+            return logits, *logits.sigmoid().topk(self.top_k)
+
+    class SigmoidBlock(type(second)):
+        def forward(self, x):
+            gates, experts = self.gate(x.flatten(0, 1)).sigmoid().topk(self.top_k)
+            return self.experts(x.flatten(0, 1), experts, gates).view_as(x)
+
+    first.gate.__class__, second.__class__ = SigmoidRouter, SigmoidBlock
+    second.gate = torch.nn.Linear(model.config.hidden_size, 8)
+    assert [layer.rule for layer in find_layers(model)[:2]] == ["sigmoid_top_k"] * 2
 
 
 def test_the_manual_lists_the_main_families():

@@ -71,7 +71,7 @@ def _surprise(counts: NDArray[np.int64], expected: NDArray[np.float64]) -> NDArr
 def _independent_pairs(
     counts: NDArray[np.int64], pairs: int, first: NDArray[np.int64], second: NDArray[np.int64]
 ) -> NDArray[np.float64]:
-    """Expected pair counts wᵢ·wⱼ, fitted to each expert's real number of pairs. None pairs with itself."""
+    """Fit the pair counts wᵢ·wⱼ (i ≠ j) expected if experts were chosen independently at their loads."""
     targets = counts * (2 * pairs / counts.sum())
     weights = targets / math.sqrt(2 * pairs)
     for _ in range(50):

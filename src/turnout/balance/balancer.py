@@ -210,7 +210,7 @@ class Balancer:
         return objective.loss(routings, score_sums, local, latest, pooled, ranks).to(example.dtype)
 
     def _pool(self, local: Sums) -> tuple[Sums, Sums, int]:
-        """Return this micro-batch's sums over the scope's ranks, the whole scope's, and the rank count."""
+        """Return the sums of this micro-batch over all ranks, those of the scope so far, and the ranks."""
         latest = pooled = [*local.tallies, *(usage.detach() for usage in local.usages)]
         count, ranks = len(local.tallies), 1
         if self.scope == "global":

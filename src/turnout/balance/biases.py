@@ -18,7 +18,7 @@ _BINS, _FINEST_GAP, _BINS_PER_UNIT = 1000, 1e-5, 100 / 3
 
 
 def float32_bias(owner: nn.Module, name: str) -> Tensor:
-    """Return a selection bias, cast for good to at least float32: less would round its small steps away."""
+    """Return a selection bias, upcast in place to float32: 16 bits would round its updates away."""
     bias = getattr(owner, name)
     if bias.is_meta:
         raise ValueError("a selection bias is offloaded, so it cannot be updated: pass bias_update='none'")

@@ -1,4 +1,4 @@
-"""The parts of a model that a search can change, what each could become, and what that would save."""
+"""The compression search space: each part of a model, its candidate forms, and their sizes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack

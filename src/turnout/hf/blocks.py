@@ -19,7 +19,7 @@ REPLAYED = "_turnout_replayed"  # a block's attribute while a replayed pass runs
 
 @dataclass(frozen=True)
 class Captured:
-    """References to one pass's tensors. Hooks compute nothing, as activation checkpointing would count it."""
+    """One pass's tensors. Hooks only store them: extra operations would break activation checkpointing."""
 
     shape: tuple[int, ...]
     router_output: tuple[Tensor, ...]

@@ -1,5 +1,6 @@
 """Finds the MoE blocks of transformers models, and refuses those whose routing cannot be read correctly."""
 
+import inspect
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -37,9 +38,11 @@ _FAMILIES = {
         minimax_m2 minimax_m3_vl nemotron_h solar_open step3p7""",
 }
 _SCORING_OF = {family: name for name, families in _FAMILIES.items() for family in families.split()}
+_TRIED: dict[tuple[type, ...], list[str]] = {}  # what the other routers call, by their parts' classes
 # Models with a vision tower that report a load-balancing loss, though they have no router_aux_loss_coef.
 _REPORTING_WRAPPERS = ("Glm4vMoe", "MiniMaxM3Sparse", "Qwen3_5Moe", "Qwen3VLMoe", "Qwen4Exp", "Qwen4Moe")
 _SWITCH_LOSS_WORKS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)  # 5.17's raises
+_ROUTING_METHOD = re.compile("forward$|route")
 _SELECTION_BIASES = ("e_score_correction_bias", "expert_bias", "balancing_biases")
 _NAME_OF_A_MIXTURE = re.compile(r"(Experts|MoE|Moe|MoeBlock)$")
 
@@ -156,16 +159,20 @@ def _scoring(routers: list[nn.Module], block: nn.Module) -> Scoring | None:
     if name := _first(routers, "expert_selection_fn"):
         return _SCORINGS.get(name)
     for part in (*routers, block):
-        for base in type(part).__mro__:
-            family = base.__module__.removeprefix("transformers.models.").partition(".")[0]
-            if family in _SCORING_OF:
-                return _SCORINGS[_SCORING_OF[family]]
-    called = _functions_called_by(routers[0]) & _SCORINGS.keys()
-    return _SCORINGS[called.pop()] if len(called) == 1 else None
+        # A subclass that routes in its own way must not pass for its parent.
+        author = next(base for base in type(part).__mro__ if any(map(_ROUTING_METHOD.match, vars(base))))
+        family = author.__module__.removeprefix("transformers.models.").partition(".")[0]
+        if family in _SCORING_OF:
+            return _SCORINGS[_SCORING_OF[family]]
+        if family not in ("torch", "peft", "turnout") and (called := _scorings_called_by(part, routers[0])):
+            return _SCORINGS[called[0]] if len(called) == 1 else None
+    return None
 
 
-def _functions_called_by(router: nn.Module) -> set[str]:
-    """Name the torch functions that a router calls on the meta device, until it ends or needs values."""
+def _scorings_called_by(part: nn.Module, router: nn.Module) -> list[str]:
+    """Run a copy of a router or a block on the meta device, until it ends or needs values."""
+    if (classes := tuple(map(type, part.modules()))) in _TRIED:
+        return _TRIED[classes]
     called = set()
 
     class Recorder(TorchFunctionMode):
@@ -174,16 +181,17 @@ def _functions_called_by(router: nn.Module) -> set[str]:
             return function(*args, **kwargs or {})
 
     with suppress(Exception):
-        copy = on_meta(router)
-        weight = next(parameter for parameter in copy.parameters() if parameter.dim() == 2)
+        copy, weight = on_meta(part), next(weight for weight in router.parameters() if weight.dim() == 2)
         with Recorder():
-            type(copy).forward(copy, weight.new_empty(1, weight.shape[1]))
-    return called
+            type(copy).forward(copy, weight.new_empty(1, 1, weight.shape[1], device="meta"))
+    return _TRIED.setdefault(classes, [name for name in _SCORINGS if name in called])
 
 
 def reports_balancing_loss(model: Any) -> bool:
     """Whether `output_router_logits=True` gives a load-balancing loss. Some other models fail on it."""
     if model.config.is_encoder_decoder and not _SWITCH_LOSS_WORKS:
         return False
+    if model.is_remote_code() and "output_router_logits" in inspect.signature(model.forward).parameters:
+        return True
     wrappers = [f"{name}ForConditionalGeneration" for name in _REPORTING_WRAPPERS]
     return hasattr(model, "router_aux_loss_coef") or type(model).__name__ in wrappers

@@ -68,7 +68,7 @@ class Script:
         return experts.to(x.device, torch.int64).reshape(shape), dropped
 
     def guard(self, output: Tensor) -> None:
-        """Make backward raise after the replay, where activation checkpointing would silently re-route."""
+        """Make backward raise if it runs after `replay` ends: recomputation would route differently."""
         if self.route is None:
             return
         if torch.compiler.is_compiling():

@@ -137,7 +137,7 @@ class HyperConnection(nn.Module):
 
 
 class _NormedLinear(torch.autograd.Function):
-    """A fused W·rms(x). It makes one tensor as large as the streams, where autograd would make five."""
+    """A fused W·rms(x) that allocates one activation-sized tensor, where autograd would allocate five."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:

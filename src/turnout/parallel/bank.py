@@ -91,7 +91,7 @@ def _put_in_order(bank: ShardedBank, state: dict[str, Tensor], prefix: str, *_: 
 
 
 def _take_local_experts(bank: ShardedBank, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Move a state dict's experts, sharded or not, to the ranks that hold them. torch reports any misfit."""
+    """A load_state_dict hook: move each expert to its rank. Wrong shapes are left for torch to report."""
     layout = bank.layout
     for name, parameter in bank.named_parameters():
         if (given := state.get(prefix + name)) is None or given.shape != parameter.shape:

@@ -157,7 +157,7 @@ def initialize(model: nn.Module, device: torch.device | str) -> None:
 
     The values are drawn on the CPU, in the order of the modules. So with the same seed on every rank they
     do not depend on the ranks or the device, and no rank holds more than one expert beside its own.
-    Drawing into the sharded experts again with that one seed would give every rank the same ones.
+    Do not initialise the sharded experts again: with one seed, every rank would get the same ones.
     """
     modules = {name: sub for name, sub in model.named_modules() if any(t.is_meta for _, t in _tensors(sub))}
     for name, module in modules.items():

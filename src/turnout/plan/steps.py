@@ -149,7 +149,7 @@ def _step(shape: Shape, scenario: Scenario, batches: Sequence[Batches]) -> Step 
 
 
 def _all_to_all_seconds(layers: ExpertLayers, scenario: Scenario, choices: Batches) -> float | None:
-    """Time the all-to-alls of these layers' forward passes, on the device with the most to receive."""
+    """Estimate the all-to-all seconds of these layers' forward passes, on the busiest device."""
     if scenario.expert_parallel == 1:
         return 0
     format = scenario.unquantized_format if scenario.exchange_format == "none" else scenario.exchange_format

@@ -54,6 +54,7 @@ def open_folder(name: str, loading: Loading) -> SavedModel:
 
 def open_transformers(name: str, loading: Loading) -> Any:
     """Open a transformers model. The import is lazy, as that library is optional and slow to import."""
+    import_module("turnout.hf")  # without the library, this names the extra to install
     return import_module("turnout.saved.transformers").SavedTransformersModel.open(name, loading)
 
 

@@ -131,7 +131,7 @@ class SavedModel(ABC):
         """Return the config sections with which `train --init-from` starts."""
 
     def save_stock(self, folder: Path, model: nn.Module) -> bool:
-        """Save a model that the config describes in transformers' format. Return False if it has none."""
+        """Save in transformers' format a model that matches the config. Return False for other origins."""
         return False
 
     def load_stock(self, probe: Int64[Tensor, "batch length"]) -> nn.Module:

@@ -35,7 +35,7 @@ def array_blocks(arrays: dict[str, NDArray[Any]], axes: Axes) -> list[Block]:
     for name, values in arrays.items():
         role = role_of(name)
         if role in labels:
-            raise ValueError(f"two arrays give the {role}: keep one")
+            raise ValueError(f"two arrays are named as the {role} label: remove or rename one")
         # {"layers": [...]} may hold the layers, and not number them.
         if role is None or (role == "layer" and values.ndim > 1 and values.dtype.kind == "f"):
             others[name] = values

@@ -28,7 +28,7 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def activate_up(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the value and slope of a gated activation's other factor, from its up projection."""
+    """Return the up-projection factor of a gated activation (soft-capped or as is), and its derivative."""
     if NAME == "capped_swiglu":
         value, slope = _soft_cap(x, 25.0)
     else:

@@ -125,7 +125,7 @@ def _outer(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One program adds all of an expert's pairs into its block, in order. An idle expert gets zeros."""
+    """Compute one tile of leftᵀ·right, an expert's weight gradient. An idle expert gets zeros."""
     down, across = (left_width + ROWS - 1) // ROWS, (right_width + COLUMNS - 1) // COLUMNS
     expert, block = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     row_block, column_block = tl.swizzle2d(block // across, block % across, down, across, NEIGHBOURS)

@@ -50,8 +50,7 @@ def new_decoder_shape(file: str | None, preset: str | None, sizes: dict[str, Any
     implied = {} if preset or file else _implied_by(overrides)
     given = merged(read_toml(Path(file)) if file else {}, {"model": implied | overrides})
     config = new_config(with_presets(given, preset=preset))
-    if not isinstance(decoder := config.model, DecoderConfig):
-        raise ValueError(f"{file} names a transformers model: plan that model, and not these settings")
+    decoder = config.decoder(f"{file} names a transformers model: plan that model, and not these settings")
     if overrides.keys() & {"num_experts", "top_k"} and not decoder.moe_layers:
         raise ValueError("this model is dense, so it has no experts to change")
     if (layers := decoder.depth + decoder.mtp_modules) > MOST_LAYERS:

@@ -29,6 +29,15 @@ class SavedDecoder(SavedModel):
         with torch.device("meta"):
             return Decoder(self.config, self.tokenizer.vocabulary).to(dtype or self.dtype)
 
+    def parameters_per_rank(self, ranks: int) -> int:
+        return self.config.parameters(self.tokenizer.vocabulary, ranks=ranks)
+
+    def activations_per_token(self, checkpointing: bool) -> int:
+        config = self.config
+        logits = 2 * self.tokenizer.vocabulary * (1 + config.mtp_modules)
+        per_block = config.d_model * (config.streams + (0 if checkpointing else 5))
+        return logits + per_block * (config.depth + config.mtp_modules)
+
     def resized(self, shape: ExpertShape) -> Self:
         return replace(self, config=self.config.model_copy(update=shape.model_dump()))
 

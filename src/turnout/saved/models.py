@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from turnout.data.tokenizers import Tokenizer
 from turnout.formats.layouts import Activations, check_activations
 from turnout.model.running import use_kernels
+from turnout.model.sizes import parameters
 from turnout.observe.layers import has_moe_layers
 from turnout.saved.devices import resolve_device
 from turnout.saved.offloading import Offload
@@ -165,6 +166,19 @@ class SavedModel(ABC):
         if self.loading.activations is not None:
             set_activations(model, self.loading.activations)
         return model
+
+    def trainable_meta_model(self, device: torch.device) -> nn.Module:
+        """Build the model in float32 on the meta device, to be trained on `device`."""
+        self.changes.apply(model := self.build(torch.float32))
+        return model
+
+    def parameters_per_rank(self, ranks: int) -> int:
+        """Count the parameters on each of `ranks` that share out the experts."""
+        return parameters(self.structure)
+
+    def activations_per_token(self, checkpointing: bool) -> int:
+        """Bound from below the values that training keeps for each token."""
+        return 0
 
     def load(self) -> nn.Module:
         """Load the model, in evaluation mode."""

@@ -113,6 +113,10 @@ class SavedTransformersModel(SavedModel):
             model.generation_config = generation
         return model
 
+    def trainable_meta_model(self, device: torch.device) -> nn.Module:
+        model = super().trainable_meta_model(device)
+        return use_kernels(model) if self.changes or device.type == "cpu" else model
+
     def resized(self, shape: ExpertShape) -> Self:
         return replace(self, config=configs.resized(self.config, **shape.model_dump()))
 

@@ -92,6 +92,12 @@ class RunConfig(Settings):
     training: TrainingConfig = TrainingConfig()
     balance: BalanceConfig = BalanceConfig()
 
+    def decoder(self, refusal: str) -> DecoderConfig:
+        """Return the config of Turnout's decoder, or for a transformers model raise this message."""
+        if not isinstance(self.model, DecoderConfig):
+            raise ValueError(refusal)
+        return self.model
+
     @model_validator(mode="before")
     @classmethod
     def _enable_selection_bias(cls, given: Any) -> Any:
@@ -107,10 +113,10 @@ class RunConfig(Settings):
     def _check_that_each_setting_acts(self) -> Self:
         if self.balance.load_coefficient and self.model.router != "noisy_top_k":
             raise ValueError('load_coefficient needs router = "noisy_top_k"')
-        if self.training.product_format != "none" and isinstance(self.model, PretrainedSettings):
-            raise ValueError("product_format is for Turnout's own models, and this is a transformers model")
-        if self.training.product_format != "none" and not self.model.moe_layers:
-            raise ValueError("product_format quantises the experts' matmuls, and this model is dense")
+        if self.training.product_format != "none":
+            decoder = self.decoder("product_format is for Turnout's own models, not for transformers models")
+            if not decoder.moe_layers:
+                raise ValueError("product_format quantises the experts' matmuls, and this model is dense")
         return self
 
 

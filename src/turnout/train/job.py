@@ -17,7 +17,7 @@ from turnout.parallel.ranks import Ranks
 from turnout.record.placement import check_divides
 from turnout.record.record import Record
 from turnout.saved.devices import resolve_device
-from turnout.train.config import PretrainedSettings, RunConfig
+from turnout.train.config import RunConfig
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,10 @@ class Spread:
             if config.training.exchange_format != "none":
                 warnings.warn("exchange_format has no effect without --expert-parallel", stacklevel=2)
             return
-        if isinstance(config.model, PretrainedSettings):
-            raise ValueError("--expert-parallel is for Turnout's own models, not for transformers models")
-        if not config.model.moe_layers:
+        decoder = config.decoder("--expert-parallel is for Turnout's own models, not for transformers models")
+        if not decoder.moe_layers:
             raise ValueError("--expert-parallel needs MoE layers, and this model is dense")
-        check_divides(config.model.num_experts, self.ranks)
+        check_divides(decoder.num_experts, self.ranks)
         if processes % self.ranks:
             raise ValueError(
                 f"--expert-parallel {self.ranks} needs a multiple of {self.ranks} processes, and this job "

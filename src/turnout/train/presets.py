@@ -1,7 +1,7 @@
 """Presets: the architectures of well-known models, scaled down to train on a laptop."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from turnout.model.config import DecoderConfig
 from turnout.train.config import Overrides, merged, new_config
@@ -117,8 +117,9 @@ def with_presets(
     if preset is not None:
         model = merged(saved or {}, given)["model"]
         size = new_config({"model": {key: model[key] for key in _SIZES if key in model}}).model
-        assert isinstance(size, DecoderConfig)
-        base |= {section: dict(values) for section, values in PRESETS[preset](size).items()}
+        base |= {
+            section: dict(values) for section, values in PRESETS[preset](cast(DecoderConfig, size)).items()
+        }
     if given.get("model", {}).get("router") not in (None, base["model"].get("router")):
         base["model"].pop("router_options", None)  # they belong to the preset's router
     if balancer is None:

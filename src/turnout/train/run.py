@@ -9,20 +9,18 @@ from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import torch
-from torch import nn
 
 from turnout._files import nearest_folder, write_text
 from turnout.data.corpus import Corpus
 from turnout.data.text import absolute, find_domains
 from turnout.data.tokenizers import Tokenizer
-from turnout.model.running import language_model, use_kernels
 from turnout.model.sizes import active_parameters, parameters
 from turnout.model.tensors import materialized
 from turnout.parallel import initialize
 from turnout.saved.devices import check_fits
 from turnout.saved.models import Loading, SavedModel
 from turnout.train.checkpoint import Checkpoint, RunState, save_checkpoint
-from turnout.train.config import Overrides, PretrainedSettings, RunConfig, new_config, resumed_config
+from turnout.train.config import Overrides, RunConfig, new_config, resumed_config
 from turnout.train.folder import RunFolder
 from turnout.train.init_from import fill, model_to_train, settings_from
 from turnout.train.job import Job, Spread, joined
@@ -134,7 +132,7 @@ def new_run(
             corpus = _read_corpus(texts, source.tokenizer, folder)
         if len(set(job.ranks.gather(corpus.fingerprint))) > 1:
             raise ValueError("the ranks read different texts: every machine needs the same files")
-        model = _meta_model(source, job)
+        model = source.trainable_meta_model(job.device)
         if origin:
             fill(model, origin, job.device)
         job.spread_experts(model, config)
@@ -190,7 +188,7 @@ def resumed_run(
             corpus = _read_corpus(texts, source.tokenizer, folder)
             if corpus.fingerprint != state.text_fingerprint:
                 raise ValueError("cannot resume: the text differs from the one that this run began with")
-        model = materialized(job.spread_experts(_meta_model(source, job), config), job.device)
+        model = materialized(job.spread_experts(source.trainable_meta_model(job.device), config), job.device)
         job.place_experts(model)
         trainer = stack.enter_context(closing(Trainer(model, config, corpus)))
         checkpoint.restore(model, trainer.optimizer)
@@ -199,12 +197,6 @@ def resumed_run(
         if job.ranks.any(run.state != state):
             run.save()  # or a crash before the next save would undo the changes
         yield run
-
-
-def _meta_model(source: SavedModel, job: Job) -> nn.Module:
-    source.changes.apply(model := source.build(torch.float32))
-    is_transformers = not language_model(model).has_turnout_layers
-    return use_kernels(model) if is_transformers and (source.changes or job.device.type == "cpu") else model
 
 
 def _uris(texts: Sequence[Path]) -> list[str]:
@@ -224,13 +216,8 @@ def _read_corpus(texts: Sequence[Path], tokenizer: Tokenizer, folder: RunFolder)
 
 def _check_memory(config: RunConfig, source: SavedModel, job: Job) -> None:
     """Raise if float32 weights, gradients and AdamW moments, or a micro-batch's activations, cannot fit."""
-    model, device, vocabulary = config.model, job.device, source.tokenizer.vocabulary
-    if isinstance(model, PretrainedSettings):
-        check_fits(16 * (count := parameters(source.structure)), device, f"training {count:,} parameters")
-        return
-    count = model.parameters(vocabulary, ranks=job.spread.ranks)
-    check_fits(16 * count, device, f"training {count:,} parameters")
-    tokens = -(-config.training.batch_size // job.ranks.size) * model.context
-    per_block = model.d_model * (model.streams + (0 if config.training.activation_checkpointing else 5))
-    per_token = 2 * vocabulary * (1 + model.mtp_modules) + per_block * (model.depth + model.mtp_modules)
-    check_fits(4 * tokens * per_token, device, f"a micro-batch of {tokens:,} tokens")
+    count, training = source.parameters_per_rank(job.spread.ranks), config.training
+    check_fits(16 * count, job.device, f"training {count:,} parameters")
+    tokens = -(-training.batch_size // job.ranks.size) * config.model.context
+    values = tokens * source.activations_per_token(training.activation_checkpointing)
+    check_fits(4 * values, job.device, f"a micro-batch of {tokens:,} tokens")

@@ -79,7 +79,7 @@ def address_of(function: Any) -> int:
 
 
 def check_status(status: int) -> None:
-    """Raise the exception that belongs to a function's status, if it failed."""
+    """Raise MemoryError or RuntimeError if a C function returned a non-zero status code."""
     if status == _NO_MEMORY:
         raise MemoryError("the CPU kernel could not allocate its scratch memory")
     if status:

@@ -52,7 +52,7 @@ def exclusively(folder: Path, refusal: str) -> Iterator[None]:
 
 
 def check_new_folder(path: Path, *sources: str) -> None:
-    """Require an absent or empty folder outside `sources`. A killed command's leftovers do not count."""
+    """Raise unless `path` is an absent or empty folder outside `sources`. Partial files are ignored."""
     if path.exists() and (not path.is_dir() or set(path.iterdir()) - set(path.glob(".*.partial"))):
         raise FileExistsError(f"{path} is not an empty folder: remove it, or pass another --out")
     check_outside(path, *sources)
@@ -81,7 +81,7 @@ def nearest_folder(path: Path) -> Path:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a folder to fill. It becomes `path`, which must be absent or empty, if the block ends well."""
+    """Yield a temporary folder whose contents move to `path` (absent or empty) unless the block raises."""
     check_new_folder(path)
     # A folder that exists is filled and not replaced: it may be a mount point, or someone's working folder.
     exists = path.exists()

@@ -1,4 +1,4 @@
-"""`Folder`: the names of the files that a command leaves in its --out."""
+"""`Folder`: the paths of the files in a command's output folder (--out)."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,7 +45,7 @@ class Folder:
         return self.checkpoint, self.config, self.metrics, self.record, self.report
 
     def written(self) -> tuple[Path, ...]:
-        """List the files that Turnout keeps here, if this is a run, an audit or a plan."""
+        """List Turnout's output files here, if the folder holds a training run, an audit or a plan."""
         if self.checkpoint.exists():
             return *self.run_files, self.transformers, *shard_folders(self.checkpoint)
         if self.audit.exists() and self.record.exists():

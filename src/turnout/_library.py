@@ -57,7 +57,7 @@ def load_library() -> Library:
 
 
 def _tiny_gemms(variant: str) -> bytes:
-    """Run NT, NN and TN GEMMs in bfloat16 on small integers, whose sums are exact in any order.
+    """Self-test a variant: run NT, NN and TN bfloat16 GEMMs on small integers, whose sums are exact.
 
     It uses NumPy, because the first call may come while torch is tracing.
     """

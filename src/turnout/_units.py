@@ -30,7 +30,7 @@ def parse_count(text: str, flag: str, whole: int | None = None) -> int:
 
 
 def parse_tokens(text: str, flag: str) -> int:
-    """Parse a count in which K and M are powers of two, as suits tokens, widths and devices."""
+    """Parse a count of tokens, a width or a number of devices, such as 256K. K and M are powers of two."""
     return _parse(text, flag, _TOKENS, "4096 or 256K", None)
 
 
@@ -39,7 +39,7 @@ def parse_flops(text: str, flag: str) -> int:
 
 
 def parse_bandwidth(text: str, flag: str) -> float:
-    """Parse a bandwidth into bytes per second. A small b means bits, in which networks are sold."""
+    """Parse a bandwidth, such as 450GB/s or 400Gb/s, into bytes per second. A lower-case b means bits."""
     in_bits = _BITS.fullmatch(text.strip())
     amount = in_bits[1] or in_bits[2] if in_bits else re.sub(r"(?i)(/s|ps)\s*$", "", text)
     return _parse(amount, flag, _BYTES, "450GB/s or 400Gb/s", None) / (8 if in_bits else 1)

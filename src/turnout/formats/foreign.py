@@ -81,7 +81,7 @@ def _check_weights(stored: Tensor, stored_dtype: torch.dtype, dtype: torch.dtype
 def join_gate_up(
     gate: Float[Tensor, "num_experts d_hidden d_model"], up: Float[Tensor, "num_experts d_hidden d_model"]
 ) -> Float[Tensor, "num_experts 2*d_hidden d_model"]:
-    """Make one `w_in` of two quantised tensors, without copying them. Their formats may differ."""
+    """Join quantised gate and up projections into one `w_in`, without a copy. Their formats may differ."""
     if not (isinstance(gate, QuantizedTensor) and isinstance(up, QuantizedTensor)):
         raise TypeError("gate and up must both be quantised: join unquantised weights with torch.cat")
     if gate.is_transposed or up.is_transposed:

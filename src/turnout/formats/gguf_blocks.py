@@ -35,7 +35,7 @@ def _float16(field: Tensor) -> Tensor:
 
 
 def _bit_fields(field: Tensor, bits: int, run: int) -> Tensor:
-    """Unpack values of `bits` bits: for each `run` bytes, all their lowest fields, then the next."""
+    """Unpack `bits`-bit integers. Each `run` bytes give every byte's lowest field, then the next."""
     runs = field.unflatten(-1, (field.shape[-1] // run, run))
     return torch.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], -2).flatten(-3)
 

@@ -25,7 +25,7 @@ def unpack_int8(packed: UInt8[Tensor, "*rows bytes"], width: int) -> Float[Tenso
 def int4_scales(groups: Tensor, axis: int, importance: Tensor | float = 1.0) -> Tensor:
     """Choose each group's scale from a few candidates, by the least weighted squared error along `axis`.
 
-    A scale may be negative, so that the largest magnitude has the longer side of the range.
+    A scale may be negative, so that the largest magnitude can use the longer (negative) side of int4.
     """
     lowest, highest = groups.amin(axis, keepdim=True), groups.amax(axis, keepdim=True)
     peaks = lowest.where(-lowest > highest, highest)

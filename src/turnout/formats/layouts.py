@@ -57,7 +57,7 @@ def packer_of(format: str) -> Callable[[Tensor], Tensor]:
 
 
 def check_activations(activations: str, formats: Sequence[str]) -> None:
-    """Raise unless weights in at least one of these formats can run on such activations."""
+    """Raise unless `activations` is "exact", or is "int8" and one of these weight formats supports that."""
     if activations not in get_args(Activations):
         raise ValueError(f"unknown activations {activations!r}: choose 'exact' or 'int8'")
     if activations == "int8" and not any(layout_of(format).takes_int8_activations for format in formats):
@@ -66,5 +66,5 @@ def check_activations(activations: str, formats: Sequence[str]) -> None:
 
 
 def activations_for(format: str, wanted: Activations) -> Activations:
-    """Return `wanted`, or "exact" for a format that has no integer arithmetic."""
+    """Return the activation precision to use: `wanted`, or "exact" if the format has no int8 GEMM."""
     return wanted if layout_of(format).takes_int8_activations else "exact"

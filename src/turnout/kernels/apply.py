@@ -68,7 +68,7 @@ def apply_unfused(
     backend: str = "auto",
     product_format: ProductFormat | None = None,
 ) -> Tensor:
-    """Run the experts with the caller's functions after each grouped GEMM. Weights may be transposed."""
+    """`apply_experts` with callbacks `activate` and `finish` after its GEMMs. Weights may be transposed."""
     bank, renumbered, original_ids = [w_in, w_out, b_in, b_out], experts, None
     if dtype := autocast_dtype(x):
         x = autocast_cast(x, dtype)

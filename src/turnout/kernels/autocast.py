@@ -30,7 +30,7 @@ def autocast_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def cast_bank(
     experts: Tensor, bank: Sequence[Tensor | None], dtype: torch.dtype
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """Cast the weights and biases. While decoding, cast only the chosen experts', and renumber those."""
+    """Cast expert weights and biases. While decoding, keep and renumber only the chosen experts."""
     present = [tensor for tensor in bank if tensor is not None]
     if _few_are_chosen(experts, present) and present[0].dtype != dtype:
         check_expert_range(experts, len(present[0]))
@@ -41,7 +41,7 @@ def cast_bank(
 
 
 def _few_are_chosen(experts: Tensor, bank: Sequence[Tensor]) -> bool:
-    """Whether there are fewer choices than experts, and reading them would stall no GPU or tracer."""
+    """Whether to cast only the chosen experts: in eager CPU inference, with fewer choices than experts."""
     if torch.is_grad_enabled() or not can_bypass_torch([experts, *bank]):
         return False
     return experts.dtype == torch.int64 and all(  # malformed inputs are left for `check_inputs`

@@ -12,14 +12,14 @@ ProductFormat = Literal["mxfp8"]
 
 
 class Backend(ABC):
-    """A way to run the experts. Its checked inputs may have no tokens, idle experts, and the expert -1."""
+    """An implementation of `apply_experts`. It must accept zero tokens, idle experts and empty slots (-1)."""
 
     name: ClassVar[str]
     description: ClassVar[str]
     works_under_torch_func: ClassVar[bool] = False
 
     def obstacle(self, x: Tensor) -> str | None:
-        """Say why it cannot run on tokens of this device and dtype, or return None if it can."""
+        """Say why this back end cannot run on the device and dtype of `x`, or return None if it can."""
         return None
 
     @abstractmethod
@@ -39,7 +39,7 @@ class Backend(ABC):
     def grouped_gemm(
         self, rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, format: ProductFormat | None
     ) -> Tensor:
-        """Multiply [pairs, in] by [experts, out, in], differentiably, for activations that are not fused.
+        """Run a differentiable grouped GEMM, [pairs, in] by [experts, out, in], for unfused activations.
 
         Group e ends at row `ends[e]`. Later rows give zeros. `format` asks for emulated MXFP8.
         """

@@ -22,7 +22,7 @@ def linear(
     weight: Float[Tensor, "outputs inputs"],
     bias: Float[Tensor, " outputs"] | None = None,
 ) -> Float[Tensor, "*tokens outputs"]:
-    """Compute `F.linear` on the C++ kernel. `F.linear` itself takes other cases, and reports bad input."""
+    """Compute `F.linear` on the C++ kernel. Unsupported or invalid inputs fall back to `F.linear`."""
     if (shortcuts := usable_shortcuts()) and (y := shortcuts.linear(x, weight, bias)) is not None:
         return y
     if isinstance(weight, QuantizedTensor):

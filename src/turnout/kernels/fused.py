@@ -47,7 +47,7 @@ class FusedBackend(GroupedBackend):
 
 
 def _fused_kernel_can_read(inputs: Sequence[Tensor | None], activation: str) -> bool:
-    """Whether the packed weights are frozen and not transposed, and torch does not need to see the call."""
+    """Whether the fused kernel can read these quantised weights: frozen, untransposed, and not traced."""
     w_in, w_out = inputs[3:5]
     if isinstance(w_out, GateAndUp) or (isinstance(w_in, GateAndUp) and not ACTIVATIONS[activation].gated):
         return False  # it takes two tensors only as the gate and the up rows

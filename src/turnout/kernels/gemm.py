@@ -11,7 +11,7 @@ from turnout.kernels.backend import BACKENDS
 # As custom ops, these two may read `ends` on the host and still compile without a graph break.
 @torch.library.custom_op("turnout::grouped_linear", mutates_args=())
 def grouped_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, backend: str) -> Tensor:
-    """Multiply [pairs, in] by [experts, out, in]. Group e ends at row `ends[e]`; later rows give zeros."""
+    """Grouped GEMM of [pairs, in] by [experts, out, in]. Group e ends at row `ends[e]`; later rows give 0."""
     check_linear(rows, weights, bias, ends)
     return BACKENDS[backend].kernels(rows).linear(rows, weights, bias, ends.contiguous())
 

@@ -11,7 +11,7 @@ from turnout.kernels.gemm import grouped_linear, grouped_outer, grouped_sum
 
 
 def mxfp8_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, backend: str) -> Tensor:
-    """Run `grouped_linear` with the operands of all three GEMMs rounded along the axis that each sums."""
+    """Run `grouped_linear`, rounding forward and backward GEMM operands to MXFP8 along the reduction axis."""
     return _MXFP8Linear.apply(rows, weights, bias, ends, backend)
 
 
@@ -47,7 +47,7 @@ class _MXFP8Linear(torch.autograd.Function):
 def _pad_groups_to_blocks(ends: Tensor, pairs: int) -> tuple[Tensor, Tensor, int]:
     """Pad each group of rows to whole blocks, so that no scale spans two experts.
 
-    Return each row's new index, the new ends, and a number of rows that holds any routing.
+    Return each row's new index, the new ends, and an upper bound on the padded number of rows.
     """
     zero, rows = ends.new_zeros(1), torch.arange(pairs, device=ends.device, dtype=ends.dtype)
     shifts = torch.cat([zero, (-ends.diff(prepend=zero) % BLOCK).cumsum(0, dtype=ends.dtype)])

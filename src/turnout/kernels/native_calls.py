@@ -72,7 +72,7 @@ def backward(
 
 
 def linear(x: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor | None) -> Tensor:
-    """Multiply [..., in] by [groups, out, in], or by [out, in] with no `ends`, transposed or not."""
+    """Run a grouped GEMM, [..., in] by [groups, out, in] (or [out, in] with no `ends`), transposed or not."""
     *groups, outputs, inputs = weights.shape
     if isinstance(weights, QuantizedTensor):
         transposed = weights.is_transposed

@@ -43,7 +43,7 @@ class ReferenceBackend(Backend):
     def grouped_gemm(
         self, rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, format: ProductFormat | None
     ) -> Tensor:
-        """Run every expert on every row. `torch.func` can transform this, unlike a custom op."""
+        """Compute the grouped GEMM by masking each expert's dense output, so that `torch.func` can run it."""
         if format is not None:
             raise RuntimeError("MXFP8 GEMMs run neither on the reference back end nor under torch.func")
         position = torch.arange(len(rows), device=rows.device, dtype=ends.dtype)

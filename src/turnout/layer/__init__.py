@@ -1,1 +1,1 @@
-"""The layer: a router and a bank of experts."""
+"""The MoE layer: a router and its experts' stacked weights."""

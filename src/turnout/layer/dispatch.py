@@ -25,7 +25,7 @@ class Dispatcher(Protocol):
         gates: Float[Tensor, "tokens slots"],
         top_k: int,
     ) -> Callable[[], Float[Tensor, "tokens width"]]:
-        """Send the tokens off. Calling the result waits for each one's weighted sum.
+        """Dispatch the tokens, and return a function that waits for their gate-weighted expert outputs.
 
         There may be more slots than `top_k`, if a token fills that many on average.
         """
@@ -48,7 +48,7 @@ class LocalDispatcher:
 
 
 def run_pairs(bank: ExpertBank, rows: Tensor, experts: Tensor, gates: Tensor, most_pairs: int) -> Tensor:
-    """Run only the filled (token, expert) slots, for routings where most are empty: each takes memory."""
+    """Run the experts on only the filled (token, expert) slots, to save memory when most are empty."""
     is_pair = (experts != NO_EXPERT).flatten()
     assert_on_device(is_pair.sum() <= most_pairs, "the tokens took more than top_k experts on average")
     slots = is_pair.nonzero_static(size=most_pairs)

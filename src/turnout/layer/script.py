@@ -90,7 +90,7 @@ class Script:
 
 
 def _repeats_a_pass_before(first_node: Tensor) -> bool:
-    """Whether activation checkpointing is repeating a pass from before the replay, which must not change."""
+    """Whether activation checkpointing is recomputing a pass from before `replay`, which keeps its routes."""
     return (number := running_node_number()) is not None and number < int(first_node)
 
 

@@ -1,4 +1,4 @@
-"""`Tap`: collects a layer's routing in each pass while the layer is watched.
+"""`Tap`: collects a layer's routing in each forward pass while `turnout.watch` is active.
 
 It is shaped for `torch.compile`: a hook added after compilation never fires, and appending to a
 list recompiles at every call. A flag and a linked list compile twice in all, open and closed.
@@ -77,7 +77,7 @@ class Tap:
 
 @torch.library.custom_op("turnout::kind_of_pass", mutates_args=())
 def _kind_of_pass(anchor: Tensor) -> Tensor:
-    """Tell a first pass from a repeated one. The unused argument stops the compiler from constant folding."""
+    """Tell a forward pass from its checkpoint recomputation. The unused argument stops constant folding."""
     kind = REPEAT if in_backward() else _WILL_BE_REPEATED if in_checkpoint() else _FIRST
     return torch.tensor(kind, device="cpu")
 

@@ -1,4 +1,4 @@
-"""Top-k selection, and the sums over real tokens behind every loss and record. None syncs with the host."""
+"""Top-k selection, and sums over non-padding tokens for losses and routing statistics, with no host sync."""
 
 import torch
 from jaxtyping import Bool, Float, Int64

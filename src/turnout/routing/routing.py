@@ -1,4 +1,4 @@
-"""`Routing`: one layer's decisions in one pass."""
+"""`Routing`: one layer's routing decisions in one forward pass."""
 
 from dataclasses import dataclass, replace
 
@@ -13,7 +13,7 @@ NO_EXPERT = -1
 
 @dataclass(frozen=True, eq=False)
 class Routing:
-    """Where a layer sent its tokens. Everything downstream reads this; nothing routes again.
+    """A router's output for one forward pass: each token's experts and gates. Later steps never route again.
 
     Every tensor keeps the leading shape of the layer's input.
 
@@ -88,7 +88,7 @@ def check_mask(mask: Tensor | None, token_shape: tuple[int, ...]) -> None:
 
 
 def check_expert_range(experts: Tensor, num_experts: int) -> None:
-    """Raise for a number that names no expert. To avoid a host sync, a GPU asserts on the device."""
+    """Raise if an expert index is out of range. On a GPU it asserts on the device, to avoid a host sync."""
     wrong = (experts < NO_EXPERT) | (experts >= num_experts)
     if torch.compiler.is_compiling() or not experts.is_cpu:
         assert_on_device(~wrong.any(), "an expert number is out of range")

@@ -1,4 +1,4 @@
-"""The routers by name."""
+"""The table that maps router names to router classes."""
 
 from turnout.routing.expert_choice import ExpertChoiceRouter
 from turnout.routing.gshard import GShardRouter

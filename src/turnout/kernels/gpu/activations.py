@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def activate(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the activation's value and slope. For a gated one, this is the factor from its gate."""
+    """Return the activation's value and derivative. For a gated activation, those of its gate branch."""
     if NAME == "swiglu":
         sigmoid = 1 / (1 + tl.exp(-x))
         value, slope = x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))

@@ -42,7 +42,7 @@ def hidden_units(
 def hidden_gradients(
     grad_y: Tensor, preactivations: Tensor, pairs: Pairs, gates: Tensor, w_out: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gradient of H and gate·A for every row, and ⟨dY·w_out, A⟩ for every slot."""
+    """Backpropagate through w_out and the activation, to dH and gate·A per row, ⟨dY·w_out, A⟩ per slot."""
     _, d_model, d_hidden = w_out.shape
     candidates = GEMM_WITH_SUMS[grad_y.itemsize, pairs.tiles.height]
     blocks = triton.cdiv(d_hidden, candidates[0].columns)

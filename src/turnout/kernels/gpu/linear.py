@@ -12,7 +12,7 @@ _TOKENS, _COLUMNS = 8, 256
 
 
 def linear(inputs: Tensor, weights: Tensor, bias: Tensor | None, tiles: Tiles) -> Tensor:
-    """Multiply [rows, depth] by [experts, width, depth] of any strides. A row in no tile is not written."""
+    """Grouped GEMM of [rows, depth] by [experts, width, depth], any strides. Rows in no tile stay unset."""
     _, width, depth = weights.shape
     out = inputs.new_empty(len(inputs), width)
     launch(

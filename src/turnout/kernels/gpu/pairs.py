@@ -19,7 +19,7 @@ _CHUNK = tl.constexpr(64)
 
 
 class Tiles(NamedTuple):
-    """Tiles of up to `height` rows of one expert each. The host cannot count them, so some are empty."""
+    """A table of GEMM tiles, each up to `height` rows of one expert. Spare, empty ones avoid a host sync."""
 
     table: Tensor  # [tiles, 3]: the expert, the first row, and the end of the expert's rows
     height: int
@@ -95,7 +95,7 @@ def _choices(
 def _count_same(
     slots: tl.tensor, chosen: tl.tensor, other_slots: tl.tensor, others: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Count the other slots that chose each slot's expert: in all, and before it."""
+    """For each slot, count the `other_slots` with the same expert: all of them, and the earlier ones."""
     same = (chosen[:, None] == others[None, :]).to(tl.int32)
     return tl.sum(same, 1), tl.sum(tl.where(other_slots[None, :] < slots[:, None], same, 0), 1)
 
@@ -176,7 +176,7 @@ def _place_few(
 
 @triton.jit(do_not_specialize=["count"])
 def _cut(ends: tl.tensor, tiles: tl.tensor, count: tl.tensor, HEIGHT: tl.constexpr) -> None:
-    """Fill the tile table. Expert e begins at start // HEIGHT + e: room enough, with no running sum."""
+    """Fill the tile table. Expert e's first tile is start // HEIGHT + e, which needs no prefix sum."""
     expert = tl.program_id(0)
     start, end = tl.load(ends + expert - 1, expert > 0, other=0), tl.load(ends + expert)
     first = start // HEIGHT + expert

@@ -71,7 +71,7 @@ GEMM_TN: Candidates = {
 
 
 def tile_height(pairs: int, num_experts: int, dtype: torch.dtype) -> int:
-    """Choose the rows in a tile. Tuning is repeated for each height, and not for each number of tokens."""
+    """Choose the number of rows per GEMM tile. Autotuning runs once per height, not per token count."""
     if pairs <= 12 * num_experts:
         return LOWEST_TILE
     return 64 if pairs <= 96 * num_experts or dtype.itemsize > 2 else 128
@@ -99,6 +99,6 @@ def _worth_trying(candidates: tuple[Blocks, ...], weights_per_expert: int) -> tu
 def _tuned(
     kernel: triton.JITFunction, candidates: tuple[Blocks, ...], is_full: bool
 ) -> triton.runtime.Autotuner:
-    """Wrap the kernel in an autotuner. `is_full` only keys the cache, so that small grids get their own."""
+    """Wrap the kernel in an autotuner. `is_full` is only a cache key, so small grids are tuned separately."""
     key = [name for name in kernel.arg_names if name in _TUNING_KEYS]
     return triton.autotune([blocks.config() for blocks in candidates], key)(kernel)

@@ -1,4 +1,4 @@
-"""Comparing two audits, down to each token's experts if both have a sample."""
+"""Comparing two routing audits, including each token's chosen experts if both saved a token sample."""
 
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ from turnout.record.record import Record
 
 
 class _Printed(BaseModel):
-    """The key that `--json` adds to a record. Another program may use the key for anything."""
+    """The `source` key that `--json` adds to a record. In another program's file it may hold anything."""
 
     source: Source | Any = Field(default=None, union_mode="left_to_right")
 
 
 def saved_audits(a: Path, b: Path) -> list[Audit] | None:
-    """Load two record files, or folders that hold one. None if neither is a record: both may be models."""
+    """Load two audits from record files or folders. None if neither has a record: both may be models."""
     files = [path if path.is_file() or path.suffix == ".json" else Folder(path).record for path in (a, b)]
     if not (any(file.is_file() for file in files) or ".json" in (a.suffix, b.suffix)):
         return None

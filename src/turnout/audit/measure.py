@@ -82,7 +82,7 @@ def _choices(
 def _passages(
     tokenizer: Tokenizer, domain: str, tokens: Tensor, mask: Tensor, choices: NDArray[np.int32], room: int
 ) -> Iterator[Passage]:
-    """Yield a passage for each row of the batch, up to `room` tokens in all."""
+    """Yield each sequence of the batch as a `Passage` for the token sample, up to `room` tokens in all."""
     for row, length in enumerate(mask.sum(1).tolist()):
         if length := min(length, room):
             kept = tokens[row, :length].tolist()

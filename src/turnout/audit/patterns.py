@@ -16,7 +16,7 @@ _TYPICAL_ODDS = 20  # against an unbiased expert having any typical token
 
 
 class Pair(NamedTuple):
-    """Two experts that share `tokens` tokens, which is `lift` times what independent choices would give."""
+    """Two experts chosen together for `tokens` tokens: `lift` times as often as if they were independent."""
 
     first: int
     second: int
@@ -25,9 +25,10 @@ class Pair(NamedTuple):
 
 
 def specialisation(record: Record) -> tuple[list[float], list[float]]:
-    """For each layer, the share of choices that would have to move for all domains to load the experts alike.
+    """Measure how much expert load differs between domains, per layer, as a total variation distance.
 
-    The second list is what random routing would reach.
+    That is the share of routing choices that would have to move for all domains to load the experts alike.
+    The second list is its expected value under random routing.
     """
     measured, by_chance = [], []
     for index, layer in enumerate(record.layers):
@@ -43,7 +44,7 @@ def specialisation(record: Record) -> tuple[list[float], list[float]]:
 
 
 def frequent_pairs(choices: Choices, num_experts: int, most: int) -> list[Pair]:
-    """The pairs chosen together more often than random routing would reach, the most significant first."""
+    """Find up to `most` expert pairs chosen together more often than by chance, most significant first."""
     tokens, experts = (choices >= 0).nonzero()[0], choices[choices >= 0]
     ones = np.ones(len(tokens), np.int64)
     visits = sparse.csr_array((ones, (tokens, experts)), (len(choices), num_experts))
@@ -64,7 +65,7 @@ def frequent_pairs(choices: Choices, num_experts: int, most: int) -> list[Pair]:
 
 
 def _surprise(counts: NDArray[np.int64], expected: NDArray[np.float64]) -> NDArray[np.float64]:
-    """About -log of the Poisson probability of so high a count."""
+    """Approximate -log P(count at least this high) under a Poisson distribution with mean `expected`."""
     return np.where(counts > expected, counts * np.log(counts / expected) - counts + expected, 0)
 
 
@@ -80,9 +81,9 @@ def _independent_pairs(
 
 
 def typical_tokens(choices: Choices, words: NDArray[np.intp], num_experts: int, most: int) -> list[list[int]]:
-    """The words that each expert gets more of than its share, the most significant first.
+    """For each expert, list the tokens routed to it more often than by chance, the most significant first.
 
-    `words` numbers each token's text, with -1 for a token to leave out. A word needs two visits.
+    `words` is an id for each token's text, or -1 to skip it. A word must reach the expert at least twice.
     """
     counted = (choices >= 0) & (words >= 0)[:, None]
     experts = choices[counted].astype(np.int64)

@@ -51,7 +51,7 @@ class Sample:
         return cls(text, experts.astype(np.min_scalar_type(-1 - experts.max(initial=0))))
 
     def spans(self) -> dict[str, list[range]]:
-        """The positions of each domain's sequences."""
+        """Map each domain to the token index ranges of its sequences in the sample."""
         spans: dict[str, list[range]] = {}
         start = 0
         for domain, length in self.text.passages:

@@ -22,7 +22,7 @@ _MOST_INPUTS = 3  # tokens, experts and gates
 
 
 class Call(NamedTuple):
-    """One call of a module. `gradient` is at its output, and `output` is kept only where it was asked for."""
+    """One recorded forward call of a module: its inputs and, if asked for, output gradient and output."""
 
     inputs: list[Tensor]
     gradient: Tensor | None
@@ -30,7 +30,7 @@ class Call(NamedTuple):
 
 
 class Sites(NamedTuple):
-    """The names of the modules to record. `scored` ones also keep a gradient, in every second batch."""
+    """Names of modules whose inputs to record. `scored` ones add the output gradient, every second batch."""
 
     always: Collection[str]
     scored: Collection[str] = ()
@@ -45,7 +45,7 @@ class Calibration:
 
     @property
     def halves(self) -> tuple["Calibration", "Calibration"]:
-        """Split the batches, to fit candidates and to score them. A fit looks too good on its own text."""
+        """Split the batches in two: one half fits candidates, the other scores them on unseen text."""
         return replace(self, batches=self.batches[::2]), replace(self, batches=self.batches[1::2])
 
     def calls(self, name: str) -> list[Call]:
@@ -68,7 +68,7 @@ class Calibration:
 def calibrate(
     model: nn.Module, batches: Sequence[Tensor], sites: Sites, folder: Path, advance: Advance
 ) -> Calibration:
-    """Record the `sites` on each batch. A batch that the folder has already is not run again."""
+    """Run the model on each batch and save the `sites`' activations in `folder`. Skip saved batches."""
     folder.mkdir(parents=True, exist_ok=True)
     for number, tokens in enumerate(batches):
         if not _file(folder, number).exists():

@@ -45,7 +45,7 @@ class Freedom:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A layer or weight to decide on. `growth` is the size each choice adds. `weights` take its format."""
+    """A layer or weight to compress. `growth` is each choice's change in size. `weights` take its format."""
 
     name: str
     growth: dict[Choice, Size]
@@ -54,7 +54,7 @@ class Part:
 
 
 def parts_of(model: nn.Module, freedom: Freedom) -> list[Part]:
-    """List the parts that text runs through. Nothing is known about others, such as a vision tower."""
+    """List the compressible parts that a forward pass on text uses, so not a vision tower, for example."""
     running, meta_model = _running_modules(model), on_meta(model)
     weights = [weight for weight in dense_weights(model) if running.intersection(weight.owners)]
     meta_layers = {layer.name: layer for layer in expert_layers(meta_model)}

@@ -55,7 +55,7 @@ def _as_int4(weights: Tensor, packed: Tensor) -> Tensor:
 
 
 def _hessian(rows: Tensor, roots: Tensor | float = 1.0) -> Tensor:
-    """Σ x·xᵀ with norms clipped: a few tokens' are a thousand times the others', and would ruin the fit."""
+    """Compute the Hessian Σ x·xᵀ, clipping input norms: outliers, up to 1,000× larger, would ruin the fit."""
     norms = rows.norm(dim=1, keepdim=True)
     largest = _LARGEST_NORM * norms[norms > 0].median().nan_to_num(1)
     rows = rows * (roots * largest / norms.clamp(min=largest))

@@ -29,7 +29,7 @@ class Quality(BaseModel):
 
 
 class Figures(Quality):
-    """Quality, size and speed. `sequences` is how many KV caches fit beside the tensors' `bytes`."""
+    """Quality, size and speed. `sequences` is how many KV caches fit in memory beside the weights."""
 
     bytes: int
     total_parameters: int
@@ -42,7 +42,7 @@ class Figures(Quality):
 
 @torch.no_grad()
 def qualities(models: Sequence[nn.Module], batches: Sequence[Tensor], advance: Advance) -> list[Quality]:
-    """Measure each model against the first, its parent. Every token but a window's first is predicted."""
+    """Measure each model's perplexity and KL from the first model, on every token but a window's first."""
     losses, divergences = [Loss() for _ in models], [0.0 for _ in models]
     for tokens in batches:
         parent = None

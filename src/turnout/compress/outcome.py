@@ -14,11 +14,11 @@ from turnout.formats.layouts import WeightFormat
 
 
 class LayerOutcome(BaseModel):
-    """What became of one MoE layer. Experts have the numbers that they had in the parent.
+    """How one MoE layer was pruned and quantised. Experts are numbered as in the original (parent) model.
 
     Attributes:
-        kept: the parent's number of each expert that the layer now has.
-        unseen: those that calibration never reached. Their `saliency` is None.
+        kept: the parent's index of each expert that the layer now has.
+        unseen: the experts that no calibration token was routed to. Their `saliency` is None.
     """
 
     name: str

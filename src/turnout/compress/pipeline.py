@@ -45,7 +45,7 @@ class Even:
 
 @dataclass(frozen=True)
 class Search:
-    """A request to search within a budget. A limit is a function of the model's size, to allow shares."""
+    """A request to search within size limits. Each is a function of the model's size, to allow fractions."""
 
     limits: Mapping[str, Callable[[int], int]]
     freedom: Freedom
@@ -131,7 +131,7 @@ class Compression:
 
 
 def _can_heal(model: nn.Module, recipe: Recipe, healing: Distillation) -> bool:
-    """Whether distillation has anything to repair. It cannot see what is quantised only afterwards."""
+    """Whether distillation has anything to repair: pruning, or quantised experts if they are frozen."""
     rounded = (recipe.get(layer.name, Choice()).format for layer in expert_layers(model))
     return any(choice.reshapes for choice in recipe.values()) or (healing.freeze_experts and any(rounded))
 

@@ -1,4 +1,4 @@
-"""A recipe says what becomes of each part of a model. Applying one leaves the original unchanged."""
+"""Recipes, which map each part of a model to how it is pruned and quantised. Applying one makes a copy."""
 
 from collections.abc import Callable
 
@@ -91,7 +91,7 @@ def dense_formats(model: nn.Module, recipe: Recipe) -> list[tuple[DenseWeight, W
 
 
 def sites_for(model: nn.Module, recipe: Recipe) -> Sites:
-    """The modules whose inputs the recipe needs. 8-bit formats need none: round-to-nearest will do."""
+    """List the modules to record in calibration for this recipe. 8-bit round-to-nearest adds none."""
     weights = (weight for weight, format in dense_formats(model, recipe) if format == "int4")
     experts = [f"{layer.name}.experts" for layer in expert_layers(model)]
     mixers = [name for name, choice in recipe.items() if choice.d_state]

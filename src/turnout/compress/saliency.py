@@ -1,4 +1,4 @@
-"""Saliency for pruning: how much each expert, hidden unit and Mamba state column did in calibration."""
+"""Saliency for pruning: calibration-based importance of experts, hidden units and Mamba state columns."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -17,7 +17,7 @@ SaliencyRule = Literal["sum", "reap", "frequency"]
 
 
 class Visit(NamedTuple):
-    """The tokens that went to one expert, in float32."""
+    """The gates, inputs and hidden activations of the tokens routed to one expert, in float32."""
 
     gates: Float[Tensor, " tokens"]
     x: Float[Tensor, "tokens d_model"]

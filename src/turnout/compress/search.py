@@ -29,7 +29,7 @@ _SCORES = TypeAdapter(list[float])
 
 @dataclass(frozen=True)
 class Space:
-    """The search space: all that a model could become. Bytes are the weights file's, header included."""
+    """The search space: a model's size and each part's candidates. Bytes include the safetensors header."""
 
     size: Size
     parts: list[Part]
@@ -86,7 +86,7 @@ class Space:
         return {part.name: options[number][chosen[number]][0] for number, part in enumerate(self.parts)}
 
     def on_the_way(self, scores: Mapping[str, list[float]], budget: Budget, rounds_left: int) -> Recipe:
-        """Choose this round's share of the pruning. Sizes count the formats that the last round applies."""
+        """Choose one round's recipe in iterative pruning. Sizes assume the last round's quantisation."""
         final = self.best(scores, budget)
         if rounds_left == 1:
             return final
@@ -106,7 +106,7 @@ class Space:
         return sum(scores[part.name][list(part.growth).index(recipe[part.name])] for part in self.parts)
 
     def frontier(self, scores: Mapping[str, list[float]], budget: Budget) -> list[tuple[int, float]]:
-        """The least loss at sizes from the smallest to the model's own, within the other budgets."""
+        """Trace the Pareto front of (bytes, loss) up to the model's own size, within the other budgets."""
         smallest = self.smallest("bytes")
         sizes = np.geomspace(smallest, max(self.size.bytes, smallest), _FRONTIER_POINTS)
         budgets = [{**budget, "bytes": math.ceil(size)} for size in sizes[1:]]

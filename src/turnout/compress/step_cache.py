@@ -95,7 +95,7 @@ class StepCache:
         *,
         quantizes: bool,
     ) -> nn.Module:
-        """Copy the model, with the recipe's MoE layers and mixers. No `saliencies` means no pruning."""
+        """Copy the model, applying the recipe to MoE layers and mixers. No `saliencies` means no pruning."""
         child, layers = copied(model), [layer for layer in expert_layers(model) if layer.name in recipe]
         with self.stage("Changing the layers", len(layers)) as advance:
             for layer in layers:

@@ -1,4 +1,4 @@
-"""The text for compressing a model: calibration windows, training tokens for healing, held-out windows."""
+"""The text for compressing a model: calibration windows, tokens for distillation, and held-out windows."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class CalibrationText:
         max_tokens: int,
         eval_tokens: int,
     ) -> "CalibrationText":
-        """Read an equal share from each domain's start. Without `held_out`, its last tenth is held out."""
+        """Tokenise an equal share of each domain's start. Without `held_out`, hold out its last tenth."""
         corpus = Corpus.build(find_domains(texts), tokenizer, scratch)
         if held_out:
             training = list(corpus.domains.values())

@@ -46,7 +46,7 @@ class Corpus:
         return cls(by_name, digest.hexdigest(), tokenizer.end_of_document, tokenizer.opening)
 
     def split(self) -> tuple[list[Tokens], dict[str, Tokens]]:
-        """Split each domain into training tokens and a last tenth to validate on, led by a context token."""
+        """Split each domain into training and validation (the last tenth, plus one token of context)."""
         cuts = {name: len(tokens) - max(1, len(tokens) // 10) for name, tokens in self.domains.items()}
         training = [tokens[: cuts[name]] for name, tokens in self.domains.items()]
         return training, {name: tokens[cuts[name] - 1 :] for name, tokens in self.domains.items()}

@@ -75,7 +75,7 @@ class HuggingFaceTokenizer:
 
 
 class PretrainedTokenizer:
-    """A transformers model's tokenizer. Text that spells a special token is that token, as in a chat."""
+    """A transformers model's tokenizer. Special tokens written in the text, as in a chat, get their ids."""
 
     saved: SavedTokenizer | None = None  # transformers saves it
 

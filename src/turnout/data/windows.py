@@ -1,4 +1,4 @@
-"""Cutting tokens into windows of one context: shuffled for training, or in order for measuring."""
+"""Cutting tokens into context-length windows: shuffled for training, or in order for evaluation."""
 
 import hashlib
 import math
@@ -70,7 +70,7 @@ class TrainingWindows:
         return np.concatenate([self._opening, *slices])
 
     def _shuffled(self, index: int, epoch: int) -> int:
-        """Permute an index by a Feistel network on a square, as a table would grow with the text."""
+        """Map an index to its place in the epoch's shuffle. A Feistel network avoids storing the order."""
         side = math.isqrt(self._per_epoch - 1) + 1
         while True:
             row, column = divmod(index, side)

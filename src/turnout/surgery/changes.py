@@ -36,7 +36,7 @@ class Quantization(Settings):
 
 
 class Changes(Settings):
-    """How a model differs from its config, by module or tensor name. A state of None is a removed mixer."""
+    """The pruning and quantisation applied to a model, by module or tensor. State None is a removed mixer."""
 
     experts: dict[str, ExpertShape] = Field(default_factory=dict)
     states: dict[str, PositiveInt | None] = Field(default_factory=dict)

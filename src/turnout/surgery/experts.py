@@ -49,7 +49,7 @@ class ExpertLayer:
 
     @property
     def fewest_experts(self) -> int:
-        """The fewest experts to keep: two per group, for its score, and top-k within a token's groups."""
+        """The fewest experts pruning may leave: two per group, to score it, and top-k in a token's groups."""
         allowed = min(self._setting("top_groups", "topk_group"), self.groups)
         return min(self.groups * max(-(-self.top_k // allowed), 2), self.num_experts)
 
@@ -67,7 +67,7 @@ class ExpertLayer:
                     vars(config)["output_router_logits"] = False
 
     def with_experts(self, kept: Int64[Tensor, " kept"], top_k: int | None = None) -> "ExpertLayer":
-        """Keep these experts. A meta layer of the new size shows which tensors, axes and settings change."""
+        """Prune to the `kept` experts. A meta-device layer of that size shows which tensors to change."""
         top_k = top_k or self.top_k
         if (len(kept), top_k) == (self.num_experts, self.top_k):
             return self
@@ -94,7 +94,7 @@ class ExpertLayer:
         return replace(self, block=block, top_k=top_k)
 
     def with_channels(self, kept: Int64[Tensor, "num_experts kept"]) -> "ExpertLayer":
-        """Keep these hidden units of each expert, in this order."""
+        """Return the layer with each expert pruned to its `kept` hidden units, in that order."""
         if torch.equal(kept.cpu(), torch.arange(self.d_hidden).expand(len(kept), -1)):
             return self
         bank, block = self.bank, copied(self.block)

@@ -82,7 +82,7 @@ def quantize(
 
 
 def set_activations(model: nn.Module, activations: Activations) -> None:
-    """Choose whether the model's integer weights run on exact or on int8 activations."""
+    """Set whether the model's integer weights are multiplied with unquantised or with int8 activations."""
     for names, tensor in saved_tensors(model):
         if isinstance(tensor, QuantizedTensor):
             put(model, names, tensor.with_activations(activations_for(tensor.format, activations)))

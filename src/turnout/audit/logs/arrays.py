@@ -116,7 +116,7 @@ def _layers(
 
 
 def _sequences(labels: _Labels, shape: tuple[int, ...], axes: list[str]) -> _Labels:
-    """Label sequences by their axis, or by a [sequences, tokens] mask over flat tokens (transformers')."""
+    """Find each token's sequence id, from the sequence axis or a 2-D attention mask, as in transformers."""
     if "sequence" in labels:
         return {}
     if "sequences" in axes:

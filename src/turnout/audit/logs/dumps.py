@@ -76,7 +76,7 @@ def _is_objects(value: object) -> bool:
 
 
 def _json_objects(objects: list[Any], axes: Axes) -> list[Block]:
-    """Read a list of JSON objects, which runs along the first of the axes."""
+    """Read router scores from a list of JSON objects. The list's index is the first of the `axes`."""
     for number, row in enumerate(objects, start=1):
         if not isinstance(row, dict) or row.keys() != objects[0].keys():
             raise ValueError(f"entry {number} has other keys than the first")

@@ -26,7 +26,7 @@ _MASK_WORDS = {"1": True, "true": True, "yes": True, "0": False, "false": False,
 
 @dataclass(frozen=True)
 class Block:
-    """Router scores, [tokens, experts]. `labels` has a value for each row. `headings` name the scores."""
+    """A log's router scores, [tokens, experts], with per-row `labels`. `headings` are the scores' names."""
 
     name: str
     rows: NDArray[np.floating]

@@ -93,7 +93,7 @@ def _read(path: Path, axes: arrays.Axes) -> list[Block]:
 
 
 def _split(labels: NDArray[Any]) -> Iterator[tuple[str, NDArray[np.intp]]]:
-    """Each label and its positions, in the order in which they first appear."""
+    """Group rows by label: yield each distinct label and its row indices, in order of first appearance."""
     names, firsts, ids, counts = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
     positions, ends = np.argsort(ids, kind="stable"), counts.cumsum()
     for index in np.argsort(firsts):
@@ -121,7 +121,7 @@ def _by_layer(blocks: list[Block]) -> dict[str, list[_Tokens]]:
 
 
 def _guess_values(parts: list[_Tokens]) -> Values:
-    """Guess what the numbers are. If most rows sum to 1, the others are errors, and not a sign of logits."""
+    """Guess if a log holds probabilities, scores or logits. Most rows summing to 1 means probabilities."""
     values = parts[0].values()
     values = values[~np.isnan(values).any(1)]
     if not len(values) or np.mean(_sums_to(values, 1)) >= 0.5:
@@ -189,7 +189,7 @@ def _layer_record(name: str, routing: Routing, detail: Detail | None = None) -> 
 
 
 def _scores(part: _Tokens, kind: Values) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits, probabilities, and the values as they were logged, which no rounding has tied."""
+    """Validate the rows. Return logits, probabilities and the raw values, where rounding adds no ties."""
     values = part.values()
     part.check(~np.isnan(values).any(1), "holds NaN: if it is padding, mask it")
     part.check(np.isfinite(values.max(1)), "has no finite largest value")

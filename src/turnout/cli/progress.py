@@ -15,7 +15,7 @@ _LOG_EVERY = 30  # seconds
 
 
 class _Progress(Progress):
-    """A progress bar that prints a line now and then where it cannot be drawn, as in a log file."""
+    """A progress bar that falls back to periodic log lines when the output is not a terminal."""
 
     _logged = 0.0
 

@@ -21,7 +21,10 @@ class Intensity(BaseModel):
 
 
 class Decoding(BaseModel):
-    """Decoding one batch on one device. `speed_ups` are by the number of draft tokens, if those are free."""
+    """Decoding estimates for one batch size on one device.
+
+    `speed_ups` maps the number of draft tokens to speculative decoding's speed-up, if drafting is free.
+    """
 
     sequences: int
     experts_touched: float
@@ -43,7 +46,10 @@ def tokens_per_pass(acceptance: float) -> dict[int, float]:
 
 
 def decoding(shape: Shape, routings: Routings, scenario: Scenario) -> list[Decoding]:
-    """Estimate the speed-ups by batch size. Verifying drafts touches more experts, which lowers the gain."""
+    """Estimate speculative decoding's speed-up at each batch size.
+
+    Verifying the draft tokens reads more experts' weights, which lowers the gain.
+    """
     scenario = scenario.model_copy(update={"workload": "decode"})
 
     def seconds(sequences: int, drafts: int) -> float:

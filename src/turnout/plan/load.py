@@ -51,7 +51,10 @@ class Load(BaseModel):
 
 
 def formula_load(layers: ExpertLayers, scenario: Scenario) -> Load:
-    """Compute random routing's load. Drops are exact; stragglers, 1 + CV·√(2 ln n), are mostly too high."""
+    """Compute the load imbalance of random routing in closed form.
+
+    Drop rates are exact. The straggler factors, 1 + CV·√(2 ln n), are mostly overestimates.
+    """
     tokens, devices, experts = scenario.group_tokens, scenario.expert_parallel, layers.num_experts
     cv, held = variation(tokens, layers.ratio), math.ceil(experts / devices)
     device_cv = cv * math.sqrt((experts - held) / max(experts - 1, 1) / held)  # a hypergeometric's
@@ -77,7 +80,7 @@ def simulated_load(routings: Routings, layers: ExpertLayers, scenario: Scenario)
 
 
 def placed_load(load: Load, measured: Measured, layers: ExpertLayers, scenario: Scenario) -> Load | None:
-    """Recompute `load` with the experts placed by `plan_placement`. None unless they divide evenly."""
+    """Recompute device imbalance after `plan_placement`. None for one device or an uneven expert split."""
     devices = scenario.expert_parallel
     if devices == 1 or layers.num_experts % devices:
         return None

@@ -26,7 +26,7 @@ class Weights(BaseModel):
 
 
 class Training(BaseModel):
-    """Training memory with one optimiser. `bytes` adds weights and gradients, sharded over all devices."""
+    """Training memory for one optimiser. `bytes` is its state, weights and gradients, over all devices."""
 
     state_bytes: int
     bytes: int

@@ -67,7 +67,7 @@ def new_decoder_shape(file: str | None, preset: str | None, sizes: dict[str, Any
 
 
 def _implied_by(sizes: dict[str, Any]) -> dict[str, Any]:
-    """Fill in the settings that bare numbers imply, so that they mean the same with a vocabulary or not."""
+    """Derive the attention settings that `sizes` imply, to match a plan made without a vocabulary size."""
     implied: dict[str, Any] = {"mixers": ["latent"]} if "d_kv_latent" in sizes else {}
     if heads := sizes.get("heads"):
         implied["kv_heads"] = heads

@@ -1,4 +1,4 @@
-"""Find the `Shape` of what is planned: a saved model, a published one, a new decoder, or bare numbers."""
+"""Find the `Shape` of the model to plan for: saved, published, a new decoder, or given only by its sizes."""
 
 import warnings
 from os import PathLike, fspath

@@ -1,4 +1,4 @@
-"""Work out a model's `Shape` from bare numbers. Whatever does not follow from them stays unknown."""
+"""Derive a model's `Shape` from sizes that the user gives. What they do not determine stays unknown."""
 
 from typing import Annotated, Self
 

@@ -18,7 +18,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Probes:
-    """Several ways to do the same `amount` of work, in FLOPs or bytes. The fastest gives the peak rate."""
+    """Micro-benchmarks that each do `amount` FLOPs or bytes of work. The fastest gives the peak rate."""
 
     amount: float
     ways: dict[str, Callable[[], object]]

@@ -17,7 +17,7 @@ _Devices = Annotated[int, Field(gt=0, le=1 << 20)]
 
 
 class Scenario(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
-    """How the model is run: `tokens` a step over all devices, in groups that each hold every expert once."""
+    """The workload, devices and number formats to plan for. `tokens` is per step, over all devices."""
 
     workload: Workload
     devices: _Devices

@@ -1,4 +1,4 @@
-"""`Shape`: all that a plan knows of a model. None stands for what is unknown."""
+"""`Shape`: the parameter counts and layer sizes that a plan is computed from. None means unknown."""
 
 from pydantic import BaseModel
 
@@ -20,7 +20,7 @@ def check_routing(num_experts: int, top_k: int) -> None:
 
 
 class ExpertLayers(BaseModel, frozen=True):
-    """`count` MoE layers that are alike.
+    """The sizes of a group of `count` identically shaped MoE layers.
 
     Attributes:
         d_token: the width of an expert's input: the latent width if there is one, or else `d_model`.

@@ -19,10 +19,10 @@ _LARGEST_URN = 10**9  # numpy's limit for a hypergeometric draw
 
 class Routings(Protocol):
     def batches(self, layers: ExpertLayers, sizes: Sequence[int]) -> list[Batches]:
-        """Draw the experts' counts in batches of each size, in tokens. Every call gives the same draws."""
+        """Sample tokens per expert for each batch size in `sizes` (in tokens), with a fixed seed."""
 
     def touched(self, layers: ExpertLayers, tokens: int) -> float:
-        """How many experts get a token, on average."""
+        """The expected number of experts that get at least one token in a batch of `tokens`."""
 
 
 class Unbiased:
@@ -104,6 +104,6 @@ def by_device(batches: Batches, devices: int) -> Batches:
 
 
 def straggler_factors(batches: Batches) -> NDArray[np.float64]:
-    """Each batch's highest count over its mean."""
+    """Each batch's straggler factor: the busiest expert's or device's token count over the mean."""
     means = batches.mean(1)
     return np.divide(batches.max(1), means, out=np.ones_like(means), where=means > 0)

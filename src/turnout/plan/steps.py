@@ -28,19 +28,19 @@ def passes(scenario: Scenario) -> int:
 
 
 def matmul_work(parameters: float, scenario: Scenario) -> Work:
-    """Time multiplying one token by these weights, and reading them once."""
+    """Estimate the seconds to multiply one token by `parameters` weights, and to read them once."""
     hardware, touched = scenario.hardware, passes(scenario) * parameters
     size = VALUE_BYTES[scenario.weight_format]
     return Work(2 * touched / hardware.flops, touched * size / hardware.memory_bandwidth)
 
 
 def expert_work(layers: ExpertLayers, scenario: Scenario) -> Work:
-    """Time one token through one expert in each of these layers, and reading those experts once."""
+    """Estimate one expert's GEMM seconds per token and weight-read seconds, summed over these layers."""
     return matmul_work((layers.parameters or 0) / layers.num_experts, scenario)
 
 
 def dense_work(shape: Shape, scenario: Scenario, tokens: int, cached_sequences: int) -> Work:
-    """Time all but the routed experts: the weights that are always on, attention, and the optimiser."""
+    """Estimate the seconds spent outside the routed experts: dense weights, attention and the optimiser."""
     hardware, weights = scenario.hardware, matmul_work(shape.always_on_parameters or 0, scenario)
     read = float(cached_sequences * (shape.cache_bytes(scenario.context) or 0))
     if scenario.workload == "train":
@@ -94,7 +94,7 @@ class Step(BaseModel):
 
 
 def scaled(scenario: Scenario, max_group: int) -> list[Scenario]:
-    """Repeat the scenario on other numbers of devices, with as many tokens on each device as before."""
+    """Build weak-scaling scenarios: other device counts, with the same number of tokens per device."""
     others = []
     for devices in (count for count in SCALES if count != scenario.devices):
         spread = largest_group(devices, max_group)

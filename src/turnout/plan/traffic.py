@@ -9,9 +9,9 @@ from turnout.plan.shape import ExpertLayers, Shape
 
 
 class AllToAll(BaseModel):
-    """The dispatch and combine of one layer's forward pass. Bytes are over all devices, which send at once.
+    """All-to-all bytes and seconds of one layer's forward dispatch and combine, with all devices sending.
 
-    `max_bytes` sends a token to each of its experts, and `bytes` once to each other device that holds one.
+    Bytes are totals over devices. `max_bytes` sends a token once per expert, `bytes` once per remote device.
     """
 
     max_bytes: int
@@ -41,7 +41,7 @@ def all_to_all(layers: ExpertLayers, scenario: Scenario, format: str) -> AllToAl
 
 
 def _exchange_seconds(size: float, scenario: Scenario) -> float | None:
-    """Time one device sending `size` bytes, split evenly over its group. A group fills whole nodes first."""
+    """Estimate the seconds to send `size` bytes evenly to a device's group, which fills whole nodes first."""
     hardware, others = scenario.hardware, scenario.expert_parallel - 1
     far = max(others - (hardware.node_devices - 1), 0) / max(others, 1)
     parts = [(size * (1 - far), hardware.link_bandwidth), (size * far, hardware.network_bandwidth)]
@@ -51,7 +51,7 @@ def _exchange_seconds(size: float, scenario: Scenario) -> float | None:
 
 
 def sharding_seconds(shape: Shape, scenario: Scenario) -> float | None:
-    """Time fully sharded training's two all-gathers of each weight and the reduction of its gradient."""
+    """Estimate FSDP's communication seconds: two all-gathers of each weight and one gradient reduction."""
     routed, itemsize = shape.routed_parameters, VALUE_BYTES[scenario.unquantized_format]
     others = _ring_seconds(((shape.total_parameters or 0) - routed) * itemsize, 1, scenario)
     experts = _ring_seconds(routed * itemsize / scenario.expert_parallel, scenario.expert_parallel, scenario)
@@ -59,7 +59,7 @@ def sharding_seconds(shape: Shape, scenario: Scenario) -> float | None:
 
 
 def _ring_seconds(size: float, stride: int, scenario: Scenario) -> float | None:
-    """Time a ring collective over every `stride`-th device. Those of a node pool their network bandwidth."""
+    """Estimate a ring collective's seconds over every `stride`-th device. A node's members pool bandwidth."""
     hardware, members = scenario.hardware, scenario.devices // stride
     if members == 1:
         return 0

@@ -12,7 +12,7 @@ from turnout.record.record import Record
 
 
 class Change(BaseModel):
-    """A figure in records A and B. Its `change` is exactly the sum of the four causes after it.
+    """A loss in records A and B, with its `change` split exactly into the four causes below.
 
     Attributes:
         moved_tokens: E·Σ Δf·P̄, where a bar is the mean of the two records.

@@ -13,7 +13,7 @@ Counted = Literal["counts", "first_counts", "unbiased_counts"]  # the fields of 
 
 @dataclass(frozen=True)
 class Convention:
-    """A library's load-balancing loss: a sum over pools of layers, of their mean S = E·Σ fᵢPᵢ.
+    """How a library defines its load-balancing loss: S = E·Σ fᵢPᵢ, averaged in each pool of layers, summed.
 
     Attributes:
         sums_layers: each layer is a pool of its own.
@@ -39,7 +39,7 @@ class Convention:
         return top_k if self.times_top_k else 1
 
     def pools(self, names: Sequence[str]) -> list[list[int]]:
-        """Group the layers' indices into pools."""
+        """Group the indices of the layers whose losses are averaged together."""
         pools: dict[object, list[int]] = {}
         for index, name in enumerate(names):
             in_encoder = self.shares_counts and "encoder" in name.split(".")  # as in transformers' Switch
@@ -47,7 +47,7 @@ class Convention:
         return list(pools.values())
 
     def weights(self, names: Sequence[str]) -> list[float]:
-        """Each layer's share of its pool."""
+        """Each layer's weight in the total loss: 1 over the number of layers that it is averaged with."""
         shares = {index: 1 / len(pool) for pool in self.pools(names) for index in pool}
         return [shares[index] for index in range(len(names))]
 
@@ -67,7 +67,7 @@ def convention_named(name: str) -> Convention:
 
 
 class Conversion(NamedTuple):
-    """A converted coefficient. `caveats` say why the losses differ at uneven load; with none they do not."""
+    """A converted loss coefficient. `caveats` list why the losses would still differ at uneven load."""
 
     coefficient: float
     caveats: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""`Finding`: one thing that is wrong with a record, as a sentence."""
+"""`Finding`: one routing problem detected in a record, with its severity and a message."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args

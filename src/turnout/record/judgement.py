@@ -1,4 +1,4 @@
-"""Judge a record: each layer's findings, imbalance that pooling hides, and what needs more tokens."""
+"""Diagnose a record's routing: per-layer problems, imbalance hidden by averaging, and too small a sample."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Judgement:
 
 
 def judge(records: list[LayerRecord], domains: dict[str, list[LayerRecord]]) -> Judgement:
-    """Find the faults in a record's layers, given the same layers for each domain of its text."""
+    """Find the routing problems in a record's layers. `domains` holds the same layers per text domain."""
     labels = short_names([layer.name for layer in records])
     layers = {
         index: JudgedLayer(layer, labels[layer.name], len(records))
@@ -68,19 +68,19 @@ def _tokens_needed(layer: JudgedLayer) -> int:
 
 
 def _crowding_bar(pool: JudgedLayer) -> float:
-    """The crowding of parts at which pooling hides at least half of their unevenness."""
+    """The crowding (E·Σ fᵢ²) at which a subset of `pool` is twice as far above even load (1) as `pool`."""
     return 1 + 2 * max(pool.crowding(*pool.pairs_and_matches) - 1, 0)
 
 
 def _hidden_crowding(part: JudgedLayer, pairs: int, matches: int, bar: float, tests: int = 1) -> float:
-    """Return the part's crowding if it is noticeable and over `bar` by more than noise, or else 0."""
+    """Return a subset's crowding (E·Σ fᵢ²) if it is at least 1.1 and significantly over `bar`, or else 0."""
     crowding = part.crowding(pairs, matches)
     is_hidden = crowding >= _NOTICEABLE_CROWDING and part.is_more_crowded(pairs, matches, bar, tests)
     return crowding if is_hidden else 0.0
 
 
 def _level(crowding: float) -> Level:
-    """Warn only once a batch crowds onto few experts, which costs time. Mild specialisation is wanted."""
+    """Choose a finding's severity. Only heavy imbalance is a warning, as mild specialisation is wanted."""
     return "warning" if crowding >= _SERIOUS_CROWDING else "info"
 
 

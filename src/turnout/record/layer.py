@@ -82,7 +82,10 @@ class LayerRecord(BaseModel):
     @computed_field
     @property
     def score(self) -> float:
-        """The load-balancing loss S = E·Σ fᵢPᵢ (f: share of choices). Even load gives 1, as can uneven."""
+        """The load-balancing loss S = E·Σ fᵢPᵢ (f: an expert's share of choices, P: its mean probability).
+
+        Even load gives 1, but uneven load can too.
+        """
         return self.score_with(self.counts)
 
     @computed_field
@@ -99,7 +102,7 @@ class LayerRecord(BaseModel):
     @computed_field
     @property
     def rank_counts(self) -> list[int] | None:
-        """How many choices each rank ran."""
+        """The token-expert assignments that each rank processed, or None without expert parallelism."""
         if self.expert_ranks is None:
             return None
         totals = [0] * (max(self.expert_ranks) + 1)
@@ -110,7 +113,7 @@ class LayerRecord(BaseModel):
     @computed_field
     @property
     def straggler_factor(self) -> float | None:
-        """The busiest rank's count over the mean rank's: how much longer than at even load all must wait."""
+        """The busiest rank's load over the mean: the slowdown relative to evenly loaded ranks."""
         counts = self.rank_counts
         return None if counts is None else max(counts) * len(counts) / max(sum(counts), 1)
 
@@ -127,7 +130,7 @@ class LayerRecord(BaseModel):
 
     @property
     def dropped(self) -> int:
-        """The number of choices that did not run."""
+        """The number of token-expert assignments that were dropped."""
         return sum(self.counts) - sum(self.kept)
 
     def score_with(self, counts: Sequence[int]) -> float:

@@ -1,4 +1,4 @@
-"""Find one layer's routing problems. A finding must exceed sampling noise, and its size sets its level."""
+"""Find one layer's routing problems. Each must exceed sampling noise, and its size sets its severity."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _FEWEST_NOTABLE_TIES, _MOST_ORDINARY_TIES = 1 / 3, 0.99
 
 @dataclass(frozen=True)
 class JudgedLayer:
-    """A layer with at least one choice, in a record that has `layers` layers."""
+    """A non-empty layer record, with thresholds for diagnosing it. `layers` counts the record's layers."""
 
     record: LayerRecord
     label: str
@@ -43,12 +43,12 @@ class JudgedLayer:
 
     @property
     def random_load(self) -> float:
-        """The highest load that random routing would reach."""
+        """The highest expert load, as a multiple of the mean, that random routing would plausibly reach."""
         return self.most_by_chance / self.mean_count
 
     @property
     def serious_load(self) -> float:
-        """The load that is a warning: 1.5, or with few experts a quarter of the way to every token."""
+        """The max/mean load that triggers a warning: 1.5, or if lower, a quarter of the way from 1 to E/k."""
         return min(_SERIOUS_LOAD, 1 + (1 / self.rate - 1) / 4)
 
     @cached_property
@@ -57,7 +57,10 @@ class JudgedLayer:
         return math.comb(self.record.tokens, 2), sum(math.comb(count, 2) for count in self.record.counts)
 
     def crowding(self, pairs: int, matches: int) -> float:
-        """Estimate E·Σ fᵢ² without small-sample bias. The load is as if on E / crowding experts."""
+        """Estimate the load's concentration E·Σ fᵢ², without small-sample bias.
+
+        It is 1 at even load, and E / crowding is the effective number of experts in use.
+        """
         return matches / (pairs * self.rate**2 * self.record.num_experts) if pairs else 1.0
 
     def is_more_crowded(self, pairs: int, matches: int, than: float, tests: int = 1) -> bool:
@@ -91,7 +94,7 @@ def _several(experts: Sequence[int], adjective: str) -> str:
 
 
 def _collapse(layer: JudgedLayer) -> Iterator[Finding]:
-    """Report an expert that is 90% of the way to every token, or a quarter of them doing all the work."""
+    """Report routing collapse: an expert gets nearly all tokens, or in effect at most a quarter are used."""
     record, order = layer.record, _busiest_first(layer.record)
     nearly_all = max((0.9 + 0.1 * layer.rate) * record.tokens, layer.most_by_chance + 1)
     always_on = [expert for expert in order if record.counts[expert] >= nearly_all]

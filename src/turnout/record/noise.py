@@ -14,7 +14,7 @@ FALSE_ALARMS = 1e-4  # of each kind of finding, in a whole record
 
 @lru_cache(maxsize=256)
 def most_by_chance(trials: int, rate: float, tests: int) -> int:
-    """The highest binomial count that random routing would reach, bar false alarms."""
+    """The binomial count that is exceeded with probability at most `FALSE_ALARMS / tests`."""
     if not 0 < rate < 1:
         return trials if rate > 0 else 0
 
@@ -29,7 +29,7 @@ def fewest_by_chance(trials: int, rate: float, tests: int) -> int:
 
 
 def most_unused_by_chance(tokens: int, num_experts: int, rate: float, tests: int) -> int:
-    """Bound the unused experts. One makes another less likely, so a binomial errs on the safe side."""
+    """Bound how many experts random routing leaves unused. The binomial model used is conservative."""
     return most_by_chance(num_experts, (1 - rate) ** tokens, tests)
 
 

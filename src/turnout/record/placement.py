@@ -74,7 +74,10 @@ def _swapped(loads: NDArray[np.int64], start: Sequence[int]) -> list[int]:
 
 
 def _searched(loads: Sequence[int], ranks: int, peak: int, steps: int) -> list[int] | None:
-    """Search for a placement below `peak` by branch and bound. The limit is in steps, so all ranks agree."""
+    """Search by branch and bound for a placement whose busiest rank has a load below `peak`.
+
+    The search is limited by `steps` rather than by time, so that all ranks get the same result.
+    """
     order = sorted(range(len(loads)), key=lambda expert: -loads[expert])
     lightest = np.cumsum([0, *sorted(loads)]).tolist()
     totals, room, homes = [0] * ranks, [len(loads) // ranks] * ranks, [0] * len(loads)

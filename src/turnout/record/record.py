@@ -83,7 +83,7 @@ class Record(BaseModel):
 
     @property
     def dropped_share(self) -> float:
-        """The share of all layers' choices that did not run."""
+        """The share of token-expert assignments that were dropped, over all layers."""
         chosen = sum(sum(layer.counts) for layer in self.layers)
         return sum(layer.dropped for layer in self.layers) / max(chosen, 1)
 

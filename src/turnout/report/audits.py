@@ -44,7 +44,7 @@ def description(audit: Audit) -> str:
 
 
 def scores_sentence(audit: Audit) -> str:
-    """Compare the load-balancing loss that the model returns with S, that of each layer alone."""
+    """Write the sentences that compare the model's own load-balancing loss with the per-layer loss S."""
     record, loss = audit.record, audit.source.own_loss
     layers = [layer for layer in record.layers if layer.tokens]
     if len(layers) > 1:

@@ -35,7 +35,7 @@ def loss_over_time(history: History) -> go.Figure:
 def layers_over_time(
     history: History, values: NDArray[np.float64], names: Sequence[str], label: str
 ) -> go.Figure:
-    """Plot one line for each layer, darkest first, and a dotted one at 1."""
+    """Plot a per-layer metric against the training step, first layer darkest, with a dotted line at 1."""
     colors = sample_colorscale("Viridis", np.linspace(0, 0.85, len(values)).tolist())
     lines = [
         go.Scatter(x=history.steps, y=row.astype(np.float32), name=name, line={"color": color, "width": 1.5})

@@ -48,7 +48,7 @@ def render(template: str, **values: object) -> str:
 
 
 def _draw(figure: go.Figure) -> Markup:
-    """Embed a figure for the page's last script to draw. Plotly's JSON has no "<" to end the element."""
+    """Embed a figure as JSON for the page's script to draw. Plotly escapes "<", so no tag can end early."""
     return Markup(
         '<div class="chart" style="height: {}px"><script type="application/json">{}</script></div>'
     ).format(figure.layout.height, Markup(figure.to_json()))

@@ -1,4 +1,4 @@
-"""A plan as sections of tables and sentences, for the terminal and the page alike."""
+"""Format a plan as sections of tables and text, shared by the terminal and HTML reports."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence

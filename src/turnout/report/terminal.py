@@ -92,7 +92,7 @@ def _numbers(loads: list[float]) -> str:
 
 
 def _bars(loads: list[float]) -> str:
-    """Draw loads as a sparkline, with even load at half height. A shared bar shows its busiest expert."""
+    """Draw expert loads as a sparkline, with even load at half height. Grouped experts show their maximum."""
     size = math.ceil(len(loads) / _MOST_BARS)
     peaks = (max(loads[first : first + size]) for first in range(0, len(loads), size))
     return "".join(

@@ -1,4 +1,4 @@
-"""`Balancer`: the load-balancing loss of a whole model, and the record of each optimiser step."""
+"""`Balancer`: a whole model's load-balancing loss, and its routing statistics for each optimiser step."""
 
 from itertools import chain
 from typing import get_args
@@ -72,7 +72,7 @@ class Balancer:
         self._begin_step()
 
     def _objective(self) -> Objective:
-        """Check and bundle the settings. Each loss does so again, so that a schedule can change them."""
+        """Validate the settings as an `Objective`. Each loss rebuilds it, so a schedule can change them."""
         coefficients = {name: getattr(self, name) for name in COEFFICIENTS}
         return Objective(self._layers, convention_named(self.convention), self.scope, **coefficients)
 
@@ -105,7 +105,7 @@ class Balancer:
     def loss(self, seen: Seen) -> Float[Tensor, ""]:
         """Return the auxiliary loss, a mean over this micro-batch's real tokens. Weight it as the task loss.
 
-        It also submits their counts to this step, once. Asking again gives the same loss, unless the
+        It also adds their expert counts to this step's, once. Asking again gives the same loss, unless the
         model has run again inside the same block: then those passes are the next micro-batch.
         """
         all_passes = self._passes_by_layer(seen)
@@ -125,10 +125,10 @@ class Balancer:
         return loss
 
     def step(self, *, update: bool = True) -> Record:
-        """Move the selection biases, and return the record of this step's micro-batches on all ranks.
+        """Update the selection biases, and return this step's routing statistics, summed over all ranks.
 
         Raises if a loss was never back-propagated. Pass `update=False` for a step that the optimiser
-        skipped: then that is no fault, and the biases stay.
+        skipped: then that is not an error, and the biases do not change.
         """
         sums = self._sums or self._zero_sums()
         # These travel with the sums, so that all ranks raise together and none is left waiting.
@@ -210,7 +210,7 @@ class Balancer:
         return objective.loss(routings, score_sums, local, latest, pooled, ranks).to(example.dtype)
 
     def _pool(self, local: Sums) -> tuple[Sums, Sums, int]:
-        """Return the sums of this micro-batch over all ranks, those of the scope so far, and the ranks."""
+        """Return the micro-batch's sums, the scope's running sums, and the number of ranks pooled."""
         latest = pooled = [*local.tallies, *(usage.detach() for usage in local.usages)]
         count, ranks = len(local.tallies), 1
         if self.scope == "global":

@@ -29,14 +29,14 @@ def float32_bias(owner: nn.Module, name: str) -> Tensor:
 
 class BiasRule(Protocol):
     def gather(self, routings: Sequence[Routing], bias: Float[Tensor, " num_experts"]) -> Tensor:
-        """Collect what the rule needs besides the counts, as a vector that adds over batches and ranks."""
+        """Compute the rule's statistics besides expert counts, as a vector to sum over batches and ranks."""
 
     def moved(self, bias: Tensor, counts: Tensor, gathered: Tensor) -> Float[Tensor, " num_experts"]:
         """Return the bias for the next step, from the sums of all this step's tokens."""
 
 
 class SignRule:
-    """Steps towards even load: b += rate·sign(mean count − count) (DeepSeek-V3, arXiv:2412.19437)."""
+    """Bias update of DeepSeek-V3 (arXiv:2412.19437): b += rate·sign(mean count − count), to even the load."""
 
     def __init__(self, rate: float | None) -> None:
         self._rate = 0.001 if rate is None else rate
@@ -51,7 +51,7 @@ class SignRule:
 
 
 class QuantileRule:
-    """Each bias becomes the one that would have given its expert an even share (Kimi K3).
+    """Bias update of Kimi K3: each bias becomes the one that would have given its expert an even load.
 
     Expert j is chosen if bⱼ is above the margin aₜ − sₜⱼ, where aₜ is the token's (k+1)-th largest s + b.
     So the new bⱼ is the k/E quantile of its margins, read from a histogram. A `rate` below 1 goes only

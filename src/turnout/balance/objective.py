@@ -21,7 +21,7 @@ COEFFICIENTS = ("coefficient", "z_coefficient", "importance_coefficient", "load_
 
 @dataclass(frozen=True)
 class Sums:
-    """Each layer's routing sums over some tokens. `usages` is empty without an importance or load loss."""
+    """Each layer's summed routing statistics. `usages` is empty without an importance or load loss."""
 
     tallies: list[Tensor]
     usages: list[Tensor]
@@ -83,7 +83,7 @@ class Objective:
     def loss(
         self, routings: Passes, score_sums: Tensor, local: Sums, latest: Sums, pooled: Sums, ranks: int
     ) -> Float[Tensor, ""]:
-        """Compute this rank's loss: the mean over the layers of each pool, summed over the pools.
+        """Compute this rank's auxiliary loss: average within each of the convention's layer groups, then sum.
 
         Args:
             local: the sums of this micro-batch on this rank.
@@ -133,7 +133,7 @@ class Objective:
 
 
 def _at(vector: Tensor, indices: list[int]) -> Tensor:
-    """`vector[indices]`, without copying the list to the device and waiting for that."""
+    """`vector[indices]`, without the host sync of copying the list to the device."""
     return torch.stack([vector[index] for index in indices])
 
 

@@ -17,7 +17,7 @@ Passes = Sequence[Sequence[Routing]]  # by layer
 
 
 def pooled_score_sums(layers: Passes, counted: Counted, tallies: Sequence[Tensor]) -> list[Float[Tensor, ""]]:
-    """Each layer's S times its tokens. The counts come from `tallies`, which may cover more tokens."""
+    """Each layer's load-balancing loss times its token count. Expert counts are those pooled in `tallies`."""
     counts = add_up([part_of(sums, counted) for sums in tallies])
     totals = []
     for passes in layers:
@@ -29,7 +29,7 @@ def pooled_score_sums(layers: Passes, counted: Counted, tallies: Sequence[Tensor
 def sequence_score_sums(
     layers: Passes, counted: Counted, sequence_ids: Tensor | None, device: torch.device
 ) -> list[Float[Tensor, ""]]:
-    """For each layer, sum the S of every sequence, weighted by the sequence's real tokens."""
+    """For each layer, sum every sequence's load-balancing loss, weighted by its non-padding tokens."""
     terms: list[list[Tensor]] = [[] for _ in layers]
     for number in range(max(map(len, layers))):
         present = {index: passes[number] for index, passes in enumerate(layers) if number < len(passes)}

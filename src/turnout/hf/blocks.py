@@ -19,7 +19,7 @@ REPLAYED = "_turnout_replayed"  # a block's attribute while a replayed pass runs
 
 @dataclass(frozen=True)
 class Captured:
-    """One pass's tensors. Hooks only store them: extra operations would break activation checkpointing."""
+    """A pass's raw routing tensors. Operating on them in a hook would break activation checkpointing."""
 
     shape: tuple[int, ...]
     router_output: tuple[Tensor, ...]
@@ -45,7 +45,7 @@ class Scoring:
 
 @dataclass(eq=False)
 class Block:
-    """An MoE block whose experts use transformers' experts interface. Subclasses read unusual families."""
+    """Reads the routing of a block on transformers' experts interface. Unusual families subclass it."""
 
     module: nn.Module
     router: nn.Module
@@ -188,7 +188,7 @@ class GemmaBlock(Block):
 
 
 class LongcatBlock(Block):
-    """LongCat's block. Its identity experts count as experts, but reach the real ones under other numbers."""
+    """LongCat's block. Its identity experts count as experts, so the indices are read from the router."""
 
     choices_from = "n_routed_experts"
 
@@ -202,7 +202,7 @@ class LongcatBlock(Block):
 
 
 class ZayaBlock(Block):
-    """Zaya's block. Its last choice skips the layer: it counts as an expert, but arrives as 0 with gate 0."""
+    """Zaya's block. Its last expert skips the layer, and reaches the experts module as index 0, gate 0."""
 
     choices_from = "num_router_classes"
 

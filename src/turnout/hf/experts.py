@@ -60,7 +60,7 @@ def bank_of(module: Any) -> Bank:
 
 
 def fused_activation(module: Any) -> str | None:
-    """Name the fused kernel's activation. None if that kernel would copy weights or give another result."""
+    """The activation's name for the fused kernel, or None if that would copy weights or change results."""
     if module.is_transposed or not module.is_concatenated or post_expert_norm(module):
         return None
     if module.has_gate and not has_default_gate(module):

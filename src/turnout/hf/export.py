@@ -30,7 +30,7 @@ class Translation:
 
 
 def new_tokenizer(definition: str | None, end_of_document: int) -> PreTrainedTokenizerFast:
-    """Build a tokenizer from the contents of a tokenizer.json, or with None one whose token ids are bytes."""
+    """Build a tokenizer from the text of a tokenizer.json, or a byte-level one if `definition` is None."""
     tokenizer = _byte_tokenizer() if definition is None else Tokenizer.from_str(definition)
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -64,7 +64,7 @@ def save_translation(
     original: Callable[[Tensor], Tensor],
     dtype: torch.dtype,
 ) -> float:
-    """Write the folder, and return its logits' relative error from those of `original`, both in float32."""
+    """Save model and tokenizer, reload, and return relative logit error against `original`, in float32."""
     ends = {"bos_token_id": tokenizer.eos_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = AutoConfig.for_model(translation.model_type, **translation.settings, **ends)
     with new_folder(folder) as draft:
@@ -87,7 +87,7 @@ def save_translation(
 
 @torch.no_grad()
 def _difference(model: Any, original: Callable[[Tensor], Tensor]) -> float:
-    """Measure each row's worst logit error. Take the median, as rounding can tip a near tie of experts."""
+    """Median over random sequences of the worst relative logit error: rounding can flip near-tied experts."""
     generator, errors = torch.Generator().manual_seed(0), []
     for tokens in torch.randint(model.config.vocab_size, _PROBE_SHAPE, generator=generator).split(1):
         expected = original(tokens)

@@ -11,7 +11,7 @@ from transformers.integrations.moe import _default_apply_gate
 
 @contextmanager
 def replaced(holder: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of one object during a `with` block."""
+    """Temporarily override an attribute of one object, for the length of a `with` block."""
     attributes = vars(holder)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
@@ -48,7 +48,7 @@ def apply_gate(experts: Any, rows: Tensor) -> Tensor:
 
 
 def has_default_gate(experts: Any) -> bool:
-    """Whether `apply_gate` is act_fn(gate half) * up half."""
+    """Whether the experts use transformers' default GLU activation: act_fn(gate half) * up half."""
     return getattr(experts._apply_gate, "__func__", None) is _default_apply_gate
 
 

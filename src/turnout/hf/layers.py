@@ -170,7 +170,7 @@ def _scoring(routers: list[nn.Module], block: nn.Module) -> Scoring | None:
 
 
 def _scorings_called_by(part: nn.Module, router: nn.Module) -> list[str]:
-    """Run a copy of a router or a block on the meta device, until it ends or needs values."""
+    """List the scoring functions (e.g. softmax) that a router or block calls when run on the meta device."""
     if (classes := tuple(map(type, part.modules()))) in _TRIED:
         return _TRIED[classes]
     called = set()

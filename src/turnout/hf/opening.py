@@ -20,7 +20,7 @@ _LOADERS = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageT
 def meta_model_of(name: str, *, trust_remote_code: bool, limits: Mapping[str, int]) -> Any:
     """Build a model on the meta device from its config alone, which may be a file. Quantisation is left out.
 
-    `limits` bound the config's numbers whose names contain them, since building takes time for each.
+    `limits` caps each config integer whose name contains its key, since huge values make building slow.
     """
     base = name if Path(name).is_file() else str(adapter_settings(name).get("base_model_name_or_path", name))
     config = open_config(base, trust_remote_code, limits)

@@ -77,7 +77,7 @@ class _Balancing(TrainerCallback):
         self._since_log = None
 
     def call_model_init(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Adopt the model from `model_init` at once: its routers must be frozen before DDP wraps it."""
+        """Set up balancing as soon as `model_init` returns: routers must be frozen before DDP wraps them."""
         self.adopt(model := original(*args, **kwargs))
         return model
 

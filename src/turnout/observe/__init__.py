@@ -1,1 +1,1 @@
-"""Watching a model's MoE layers while it runs."""
+"""Recording and replaying the routing of a model's MoE layers."""

@@ -15,7 +15,7 @@ class Bank:
 
     Attributes:
         names: its attributes for `w_in`, `w_out`, `b_in` and `b_out`. It may lack the biases.
-        activate, finish: functions of some rows and the expert of each, after the first and the second GEMM.
+        activate, finish: f(rows, each row's expert), applied after the first and after the second GEMM.
         is_transposed: whether it keeps its matrices as [experts, inputs, outputs].
         is_interleaved: whether its gate and up rows alternate.
     """

@@ -24,14 +24,14 @@ _WRAPPERS = (*WRAPPER_ATTRIBUTES, "base_model.model")  # the last is PEFT's
 
 class Hooks(Protocol):
     def attach(self, stack: ExitStack) -> None:
-        """Hook into the model until `stack` unwinds."""
+        """Register hooks on the model, which are removed when `stack` closes."""
 
 
 @dataclass(frozen=True, eq=False)
 class WatchedLayer:
     """One MoE layer, of Turnout's or another library's, as `watch` and `replay` see it.
 
-    An adapter's `hooks` publish whatever they like on the tap, and `read` makes a `Routing` of it.
+    For another library, `hooks` log raw values to `tap`, and `read` converts each entry to a `Routing`.
     With `hooks_bring_mask` they also push a `ModelCall` before each pass.
     """
 

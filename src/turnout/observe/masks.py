@@ -15,13 +15,13 @@ from turnout.routing.routing import Routing, with_padding
 
 @dataclass
 class ModelCall:
-    """The start of a model call, pushed onto a layer's tap so that the passes after it know their mask."""
+    """A marker in a layer's routing log (`Tap`): the attention mask of the forward passes that follow it."""
 
     attention_mask: object
 
 
 def per_token(values: Tensor, routing: Routing, what: str) -> Tensor:
-    """Reshape `values` to the routing's leading shape, which is flat in many host models."""
+    """Reshape per-token `values` to the routing's token dimensions, which many models flatten."""
     shape = routing.experts.shape[:-1]
     if values.numel() != shape.numel() or (min(values.dim(), len(shape)) > 1 and values.shape != shape):
         raise ValueError(f"{what} is {list(values.shape)}, but a layer routed tokens of shape {list(shape)}")
@@ -33,7 +33,7 @@ def without_padding(routing: Routing, mask: Tensor, what: str) -> Routing:
 
 
 def check_attention_mask(mask: object) -> Tensor:
-    """Accept a 2-D boolean or integer mask. In a floating-point one, 0 may mark real tokens or padding."""
+    """Raise unless the mask is 2-D and boolean or integer. In a float mask, 0 may mean real or padding."""
     if isinstance(mask, Tensor) and mask.dim() == 2 and not mask.is_floating_point():
         return mask
     form = f"{mask.dtype} {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
@@ -44,7 +44,7 @@ def check_attention_mask(mask: object) -> Tensor:
 
 
 def sequence_numbers(routing: Routing, sequence_ids: Tensor | None) -> Tensor:
-    """Number each token's sequence from 0. A sequence ends with its row, or where its id changes."""
+    """Return each token's sequence index, from 0. A sequence ends with its row, or where its id changes."""
     shape = routing.experts.shape[:-1]
     if sequence_ids is None:
         if len(shape) < 2:
@@ -57,7 +57,7 @@ def sequence_numbers(routing: Routing, sequence_ids: Tensor | None) -> Tensor:
 
 
 class MaskHook:
-    """Tells the taps of a model's MoE layers the `attention_mask` of each call of that model."""
+    """A forward pre-hook that adds each call's `attention_mask` to every MoE layer's routing log (`Tap`)."""
 
     def __init__(self, model: nn.Module, taps: list[Tap]) -> None:
         self._model, self.taps = model, taps

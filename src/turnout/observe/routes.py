@@ -1,4 +1,4 @@
-"""`Routes`: every token's experts in every layer, and their compact file."""
+"""`Routes`: the experts chosen for every token in every layer, and a compact file format for them."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -61,7 +61,7 @@ class Routes:
         return f"<Routes of {len(self.experts)} layers: {' and '.join(shapes)}>"
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a safetensors file: a byte per choice among up to 256 experts, and a bit per flag."""
+        """Save as safetensors: a byte per choice (up to 256 experts), and a bit per padding or drop flag."""
         arrays = {}
         for number, (name, choices) in enumerate(self.experts.items()):
             experts = choices.cpu().numpy()

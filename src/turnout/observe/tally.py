@@ -85,7 +85,7 @@ def layer_record(
 
 @torch.no_grad()
 def measure_detail(routing: Routing, sequences: Int64[Tensor, "*tokens"] | None) -> Detail:
-    """Measure near ties and per-sequence balance. `sequences` numbers each token's sequence from 0."""
+    """Measure near ties of experts and per-sequence balance. `sequences` is each token's sequence index."""
     experts = routing.experts
     real = experts.new_ones(experts.shape[:-1]).bool() if routing.mask is None else routing.mask
     if not real.any():

@@ -45,7 +45,7 @@ class Seen:
     def record(self, *, detail: bool = False) -> Record:
         """Sum the routing statistics of every pass in this process.
 
-        With `detail` it can also be judged for near ties, and for balance that needs many sequences.
+        `detail` adds statistics on near-tied expert scores, and on the balance within each sequence.
         """
         layers = []
         for layer, routings in zip(self._layers, self.routings.values(), strict=True):
@@ -55,7 +55,7 @@ class Seen:
         return Record(stage=self._stage or self._present_stage(), layers=layers)
 
     def routes(self) -> Routes:
-        """Every token's experts, for `replay`. Passes join along the length, as in generation."""
+        """Return each token's experts, for `replay`. Passes are concatenated along the sequence dimension."""
         experts, dropped = {}, {}
         for name, passes in self.routings.items():
             if not passes:

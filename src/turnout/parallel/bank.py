@@ -1,4 +1,4 @@
-"""An expert bank whose weights are DTensors."""
+"""A layer's stacked expert weights, sharded over the ranks as DTensors."""
 
 import warnings
 import weakref
@@ -15,7 +15,7 @@ from turnout.parallel.layout import Layout
 
 
 class ShardedBank(ExpertBank):
-    """A bank that runs only this rank's experts, by local index. Its state dict has all experts in order."""
+    """An `ExpertBank` running only this rank's experts, by local index. Its state dict has all, in order."""
 
     layout: Layout
     _replaced: "weakref.ref[nn.Parameter] | None"  # the unsharded weights, until the first pass
@@ -55,7 +55,7 @@ class ShardedBank(ExpertBank):
 
     @torch.no_grad()
     def _draw(self, stacked: Tensor, bound: float) -> None:
-        """Initialise the local experts. Each rank draws all, one at a time, to match one CPU process."""
+        """Initialise the local experts. Each rank samples all in turn, to match an unsharded CPU model."""
         if stacked.is_meta:
             return
         local = cast(DTensor, stacked).to_local()

@@ -33,7 +33,7 @@ def save(
     metadata: Mapping[str, str] | None = None,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> None:
-    """Write the safetensors file `path`, and beside it a folder with each rank's own experts.
+    """Save a checkpoint: the safetensors file `path`, and beside it a folder with each rank's own experts.
 
     All ranks call it, on a file system that they share. An interrupted save leaves the earlier one whole.
     Of the optimiser it keeps each parameter's state, and not settings such as the learning rate.
@@ -63,7 +63,7 @@ def save(
 
 
 def load(path: str | PathLike[str], model: nn.Module, optimizer: Optimizer | None = None) -> dict[str, str]:
-    """Fill a model of any layout from what `save` wrote, and return the metadata.
+    """Load a checkpoint from `save` in place, however the model is sharded, and return its metadata.
 
     A rank reads only its own experts. If the names or shapes differ, nothing is changed.
     """

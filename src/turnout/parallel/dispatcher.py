@@ -21,7 +21,7 @@ _MOST_SLOTS_PER_PAIR = 3  # above this most slots are empty, so the token-expert
 
 @dataclass(frozen=True, eq=False)
 class AllToAllDispatcher:
-    """Sends each token once to each rank that it needs, with its gates, and gets back the experts' sum."""
+    """Sends each token and its gates once to each rank with one of its experts, and sums their outputs."""
 
     layout: Layout
     layer_number: int
@@ -79,7 +79,7 @@ class AllToAllDispatcher:
     def _agree(
         self, pairs: Int64[Tensor, "tokens ranks"], rows: Tensor, gates: Tensor
     ) -> tuple[Traffic, int, bool, bool]:
-        """Swap sizes: the traffic, arriving pairs, and whether any rank's rows and gates need gradients."""
+        """Exchange split sizes. Return them, incoming token-expert pairs, and if rows and gates need grad."""
         learns, for_all = torch.is_grad_enabled(), partial(pairs.new_full, (self.layout.size,))
         facts = (self.layer_number, learns, learns and rows.requires_grad, learns and gates.requires_grad)
         headers = [pairs.count_nonzero(0), pairs.sum(0), for_all(rows.itemsize), *map(for_all, facts)]
@@ -99,7 +99,7 @@ class AllToAllDispatcher:
 
 @dataclass(frozen=True)
 class _Copies:
-    """A copy of each token for each rank that it visits, in order of rank."""
+    """The indices for dispatch and combine: one copy of a token per destination rank, sorted by rank."""
 
     ranks: Int64[Tensor, " copies"]
     tokens: Int64[Tensor, " copies"]

@@ -1,4 +1,4 @@
-"""A differentiable all-to-all of uneven sizes, in two halves so that other work can run between them."""
+"""A differentiable, asynchronous all-to-all with uneven splits, so that other work can overlap it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Arrival = Callable[[], Tensor]  # waits, and returns what came
 
 @dataclass(frozen=True)
 class Traffic:
-    """How many rows go to each rank of the group, and how many come from each."""
+    """An all-to-all's split sizes: the rows sent to each rank of the group, and received from each."""
 
     group: dist.ProcessGroup
     sent: list[int]
@@ -48,7 +48,7 @@ def _viewed(rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class Channel:
-    """A linear map between the ranks' tensors, and its transpose. Both are collectives.
+    """A differentiable asynchronous collective: `forward` is linear, and `transpose` is its backward pass.
 
     `needs_gradient` must be the same on all ranks: one that left the transpose out would hang the others.
     """
@@ -94,7 +94,7 @@ class _Finish(torch.autograd.Function):
 
 
 def swap_headers(headers: Sequence[Tensor], group: dist.ProcessGroup) -> tuple[list[Any], list[Any]]:
-    """Send each rank its entry of every header. Return the sent headers and the received ones, as lists."""
+    """All-to-all of metadata vectors with one entry per rank. Return the sent and received ones, as lists."""
     outgoing = torch.stack(list(headers), dim=1)
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=group)

@@ -1,4 +1,4 @@
-"""`Layout`: where a layer's experts live."""
+"""`Layout`: which rank holds each of a layer's experts."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,7 @@ class Layout:
     def addresses(
         self, experts: Int64[Tensor, "tokens slots"]
     ) -> tuple[Int64[Tensor, "tokens slots"], Int32[Tensor, "tokens slots"]]:
-        """Each choice's rank, and its expert's local index there. An empty slot has the rank `size`."""
+        """Map expert indices to (rank, local index on that rank). An empty slot (-1) gets the rank `size`."""
         return self._homes[experts], self._numbers[experts]
 
     @torch.no_grad()

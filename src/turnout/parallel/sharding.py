@@ -1,4 +1,4 @@
-"""`shard`, `place` and `initialize`: spreading a model's experts over ranks, and giving them weights."""
+"""`shard`, `place` and `initialize`: sharding a model's experts over ranks, moving and initialising them."""
 
 import warnings
 from collections import Counter
@@ -67,7 +67,7 @@ def layouts(model: nn.Module) -> dict[nn.Parameter, Layout]:
 
 
 def reshard(model: nn.Module) -> None:
-    """Put FSDP's sharded parameters back. After a forward pass alone, they may still be gathered copies."""
+    """Reshard FSDP's parameters. After a forward pass with no backward, they may still be all-gathered."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -79,7 +79,7 @@ def place(
 ) -> None:
     """Move experts between the ranks, with their gradients. All ranks call it, between two steps.
 
-    The experts keep their numbers, and the model its function.
+    The experts keep their indices, and the model's outputs do not change.
 
     Args:
         placement: by the layer's name, the rank of each expert, as `plan_placement` gives it.

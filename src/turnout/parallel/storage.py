@@ -1,6 +1,6 @@
 """Tensors on disk: plain ones in one safetensors file, and DTensors in a folder that the file names.
 
-Each rank writes its own pieces there. The file is renamed into place last, so it always names whole ones.
+Each rank writes its shards there. The file is renamed into place last, so it never names a partial save.
 """
 
 import math
@@ -113,7 +113,7 @@ class Stored:
 
 
 def _check_whole(path: Path, contents: _Contents) -> None:
-    """Raise if a rank's piece is missing, which torch's reader would silently leave unfilled."""
+    """Raise if a rank's shard is missing, which torch's reader would silently leave unfilled."""
     if contents.tag is None:
         return
     folder = shard_folder(path, contents.tag)

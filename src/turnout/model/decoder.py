@@ -37,13 +37,13 @@ class Decoder(nn.Module):
         self.mtp = nn.ModuleList(MTPModule(config.new_block(last)) for _ in range(config.mtp_modules))
 
     def new_cache(self, capacity: int | None = None, *, undo: int = 0) -> DecoderCache:
-        """Make a KV cache of `capacity` tokens a row (by default the context) that can `rewind` `undo`."""
+        """Make a KV cache of `capacity` tokens a row (default: the context). It can undo `undo` tokens."""
         capacity = self.config.context if capacity is None else capacity
         mixers = (cast(Block, block).mixer for block in self.blocks)
         return DecoderCache([mixer.new_cache(capacity, undo=undo) for mixer in mixers])
 
     def drop_nothing(self) -> None:
-        """Remove the experts' capacity limit, under which a token's result depends on its batch."""
+        """Make routing dropless: remove the expert capacity limit, which makes outputs batch-dependent."""
         for layer in self.modules():
             if isinstance(layer, MoE):
                 layer.capacity_factor = None

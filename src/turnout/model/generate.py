@@ -19,7 +19,7 @@ Draw = Callable[[Tensor], tuple[int, Tensor]]  # samples from logits: a token, a
 
 @dataclass
 class Speculation:
-    """Statistics of speculative decoding. Drafts that follow a rejected one do not count as judged."""
+    """Statistics of speculative decoding. `judged` counts draft tokens up to each pass's first rejection."""
 
     drafts: int
     passes: int = 0
@@ -36,14 +36,14 @@ class Speculation:
 
     @property
     def expected_tokens_per_pass(self) -> float:
-        """(1 − a^(γ+1)) / (1 − a), if every pass had γ drafts and accepted each with probability a."""
+        """The expected tokens per pass, (1 − a^(γ+1)) / (1 − a), for γ drafts and acceptance rate a."""
         return sum(self.acceptance_rate**power for power in range(self.drafts + 1))
 
 
 class Sampler:
     """Samples from a `Decoder`: `sampler(prompt)` yields tokens without end.
 
-    When the context is full, it starts again from the latter half.
+    When the context is full, it drops the older half of the tokens and rebuilds the KV cache.
 
     Args:
         temperature: 0 always takes the likeliest token.
@@ -143,7 +143,10 @@ def next_token_probs(
 
 
 class Drafter:
-    """Drafts tokens for one sequence. At position i, MTP module j reads j − 1's state and token i + j."""
+    """Drafts tokens for one sequence's speculative decoding.
+
+    At position i, MTP module j reads module j − 1's hidden state and token i + j.
+    """
 
     def __init__(self, model: Decoder, modules: int) -> None:
         context = model.config.context
@@ -158,7 +161,7 @@ class Drafter:
             self._states[0, :, start : start + hidden.shape[1]] = hidden
 
     def propose(self, text: list[int], count: int, draw: Draw) -> tuple[list[int], list[Tensor]]:
-        """Return `count` drafts and their distributions. The decoder has read `text` but its last token."""
+        """Return `count` draft tokens and their distributions. The decoder must have run on `text[:-1]`."""
         drafts: list[int] = []
         proposals, end = [], len(text) - 1
         for index, (module, cache) in enumerate(zip(self._mtp[:count], self._caches, strict=False)):

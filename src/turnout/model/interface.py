@@ -1,4 +1,4 @@
-"""`LanguageModel`: one interface to a language model in memory, whatever its origin."""
+"""`LanguageModel`: one interface to a loaded language model, from Turnout, transformers or elsewhere."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from turnout.observe.layers import unwrapped
 
 @dataclass(frozen=True)
 class Completion:
-    """How to continue one prompt. `drafts` of None takes one for each multi-token prediction module."""
+    """Generation settings for one prompt. `drafts=None` drafts a token per multi-token prediction module."""
 
     max_tokens: int
     end_token: int
@@ -34,9 +34,9 @@ class AttentionShape(NamedTuple):
 
 
 class LanguageModel:
-    """One interface to a Turnout or transformers model, left unchanged. `language_model` picks the subclass.
+    """A common wrapper for Turnout and transformers models. `language_model` picks the subclass.
 
-    This class itself stands for a user's own module, which can be sized and quantised but not run.
+    Wrapping changes nothing. This base wraps any other module, which can be sized and quantised but not run.
     """
 
     has_turnout_layers: ClassVar[bool] = True  # whether its MoE layers are `turnout.MoE`
@@ -72,11 +72,11 @@ class LanguageModel:
         raise NotImplementedError
 
     def complete(self, prompt: Sequence[int], settings: Completion) -> tuple[list[int], Speculation]:
-        """Continue one prompt to the end of its document."""
+        """Generate from one prompt until the end-of-document token or `max_tokens`."""
         raise NotImplementedError
 
     def drop_nothing(self) -> None:
-        """Lift any limit on the experts' capacity, under which a result depends on its batch."""
+        """Make routing dropless: remove any expert capacity limit, which makes outputs batch-dependent."""
 
     def enable_activation_checkpointing(self) -> None:
         raise NotImplementedError
@@ -93,5 +93,5 @@ class LanguageModel:
         return []
 
     def rebuilt(self, num_experts: int, top_k: int) -> nn.Module:
-        """Build the same architecture, with other sizes, on the present default device."""
+        """Build a new model like this one, but with this `num_experts` and `top_k`, on the default device."""
         raise NotImplementedError

@@ -43,7 +43,7 @@ class Cache(ABC):
         """The bytes of memory that the cache holds."""
 
     def rewind(self, tokens: int) -> None:
-        """Forget the last `tokens`: at most `undo` of them, and none that came with a mask."""
+        """Remove the last `tokens` tokens: at most `undo`, and none from a call with a padding mask."""
         if not 0 <= tokens <= self._undoable:
             raise ValueError(
                 f"the cache can rewind {self._undoable} tokens, not {tokens}: it keeps the last "
@@ -102,7 +102,7 @@ class Tail:
 class AttentionCache(Cache):
     @abstractmethod
     def extend(self, entries: Tensor, counts: Counts) -> tuple[Tensor, Position]:
-        """Store `entries`. Return all the entries that their queries may see, and the first's position."""
+        """Append keys and values. Return all that the new queries may attend to, and the first's position."""
 
 
 class GlobalCache(AttentionCache):
@@ -147,7 +147,7 @@ class WindowCache(AttentionCache):
 
 @dataclass(frozen=True)
 class DecoderCache:
-    """The caches of a decoder's blocks, which move together."""
+    """A decoder's KV cache: one cache per block, all of the same length and rewound together."""
 
     layers: list[Cache]
 

@@ -76,7 +76,7 @@ class LatentAttention(RotaryMixer):
         return self.out(self._joined(form(plain, rotate(rotary), entries, span), x, query_latent))
 
     def _should_absorb(self, queries: int, keys: int) -> bool:
-        """Say whether absorbing K and V takes fewer multiply-adds. Many queries are cheaper expanded."""
+        """Say whether weight absorption takes fewer multiply-adds than rebuilding the keys and values."""
         projection, pairs = self.d_kv_latent * self.d_head, self._query_heads * queries * keys
         absorbed = self._query_heads * queries * projection + pairs * self.d_kv_latent
         expanded = self.kv_heads * keys * projection + pairs * self.d_head

@@ -165,7 +165,7 @@ def scan_step(token: ScanInputs, state: State) -> tuple[Float[Tensor, "batch 1 g
 def chunked_scan(
     inputs: ScanInputs, state: State, chunk: int
 ) -> tuple[Float[Tensor, "batch length groups heads d_head"], State]:
-    """Run the recurrence in chunks: attention with decaying weights inside each, and a state between."""
+    """Run the chunked (SSD) scan: decay-weighted attention within chunks, and a state passed between them."""
     length = inputs.x.shape[1]
     x, log_decay, b, c = (_in_chunks(tensor, min(chunk, length)) for tensor in inputs)
     x, log_decay = x.movedim(2, -2), log_decay.movedim(2, -1)  # [batch, chunks, groups, heads, chunk, ...]

@@ -27,7 +27,7 @@ class Mixer(nn.Module, ABC, Generic[CacheT]):
         mask: Bool[Tensor, "batch length"] | None = None,
         cache: CacheT | None = None,
     ) -> Float[Tensor, "batch length d_model"]:
-        """Mix tokens causally. `mask` is True for this call's real ones. Padding, anywhere, gives zeros."""
+        """Run the causal layer. `mask` is False for padding, which may be anywhere in x and outputs zeros."""
         if x.dim() != 3 or x.shape[-1] != self.d_model:
             raise ValueError(f"x must be [batch, length, {self.d_model}], got {list(x.shape)}")
         check_mask(mask, x.shape[:-1])
@@ -49,7 +49,7 @@ class Mixer(nn.Module, ABC, Generic[CacheT]):
 
     @abstractmethod
     def _mix(self, x: Tensor, counts: Counts, cache: CacheT | None) -> Tensor:
-        """Compute the output for an x whose rows have `counts` real tokens, and then zeros."""
+        """Compute the output for a right-padded x, whose rows have `counts` real tokens and then zeros."""
 
     def new_cache(self, capacity: int, *, undo: int = 0) -> CacheT:
         """Make a KV cache or state for `capacity` tokens in each row, which can `rewind` the last `undo`."""

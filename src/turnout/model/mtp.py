@@ -49,8 +49,8 @@ def mtp_targets(
 ) -> Int64[Tensor, "modules batch length"]:
     """Build each MTP module's targets, for the logits of `Decoder(tokens, mask, with_mtp=True)`.
 
-    `targets` holds the next tokens. At position t, module j predicts one from the decoder's state j
-    tokens earlier. It gets −100 where there is none, or that would look past the end of a document.
+    `targets` holds the next tokens. Module j (from 1) predicts `targets[t]` from the decoder's state at
+    t − j. The target is −100 (ignored) where there is no such state, or a document ends in between.
     """
     real = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask
     continues = real if end_of_document is None else real & (tokens != end_of_document)

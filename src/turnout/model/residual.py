@@ -31,7 +31,7 @@ def doubly_stochastic(logits: Matrices) -> Matrices:
 
 
 class _LaterRounds(torch.autograd.Function):
-    """Sinkhorn's rounds after the first. Backward undoes them from their sums, to save no other matrices."""
+    """Sinkhorn iterations after the first. To save memory, backward recomputes them from the saved sums."""
 
     @staticmethod
     def forward(ctx: Any, logs: Tensor) -> Tensor:

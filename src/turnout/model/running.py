@@ -1,4 +1,4 @@
-"""Running a language model of any origin, and `LanguageModel` for Turnout's own decoder."""
+"""Running Turnout and transformers language models, and `LanguageModel` for Turnout's own decoder."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,7 +21,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def language_model(model: nn.Module) -> LanguageModel:
-    """Wrap a module in the interface for its origin. Only this function asks which that is."""
+    """Wrap a Turnout, transformers or other model in its `LanguageModel`. Only this checks which it is."""
     if isinstance(module := unwrapped(model), Decoder):
         return DecoderModel(model)
     if hasattr(getattr(module, "config", None), "model_type"):

@@ -15,7 +15,7 @@ _QUERIES_AT_ONCE = 128  # under a mask, whose size would otherwise be the square
 
 @dataclass(frozen=True)
 class Span:
-    """The positions of the first query and the first key. Under a sliding window, both end together."""
+    """The first query's and first key's positions. With a `window`, the last query and key coincide."""
 
     first_query: Position
     first_key: Position
@@ -61,7 +61,7 @@ def _padded(tensor: Tensor, width: int) -> Tensor:
 def _parts(
     queries: Tensor, keys: Tensor, values: Tensor, span: Span
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Span]]:
-    """Split the queries into blocks, each with the keys and values within its reach."""
+    """Split the queries into blocks, each with the keys and values that it may attend to."""
     blocks = queries.split(_QUERIES_AT_ONCE, 2)
     spans = [replace(span, first_query=span.first_query + n * _QUERIES_AT_ONCE) for n in range(len(blocks))]
     if span.window is None:

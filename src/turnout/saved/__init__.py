@@ -1,1 +1,1 @@
-"""Saved models of every origin behind one interface, and the files that Turnout writes for them."""
+"""Loading and saving Turnout and transformers models through one interface, `SavedModel`."""

@@ -39,7 +39,7 @@ class Description(Settings):
 
 
 def open_folder(name: str, loading: Loading) -> SavedModel:
-    """Open a folder or a Hugging Face name. It may be a PEFT adapter."""
+    """Open a model or PEFT adapter, by folder or Hugging Face name, without loading its weights."""
     description = _description(name)
     if description and description.decoder:
         tokenizer, dtype = restore_tokenizer(description.tokenizer), getattr(torch, description.dtype)
@@ -75,7 +75,7 @@ def _weights(name: str, description: Description) -> dict[str, Any]:
 
 
 def simplest(source: SavedModel, model: nn.Module) -> tuple[SavedModel, Changes]:
-    """Find the config that describes most of a changed model, and the changes that are left."""
+    """Fit `source`'s config to a compressed `model`. Also return the changes that it cannot express."""
     if len(shapes := set(expert_shapes(model).values())) == 1:
         (shape,), (before, *_) = shapes, expert_shapes(source.structure).values()
         candidate = source.resized(shape)
@@ -86,7 +86,7 @@ def simplest(source: SavedModel, model: nn.Module) -> tuple[SavedModel, Changes]
 
 
 def export(saved: SavedModel, out: Path) -> Exported:
-    """Write a folder that stock transformers loads, or say why that cannot be done."""
+    """Write a folder that stock transformers loads, or raise an error that says why it cannot."""
     if simplest(saved, saved.meta_model())[1]:
         reason = "it is quantised" if saved.changes.quantized else "no config describes its layer sizes"
         raise ValueError(f"transformers cannot load {saved.name}, because {reason}: use turnout.load")

@@ -1,4 +1,4 @@
-"""`SavedModel`: one interface to a model on disk, whatever its origin. Opening one reads no weights."""
+"""`SavedModel`: one interface to a Turnout or transformers model on disk. Opening one reads no weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -99,7 +99,7 @@ class SavedModel(ABC):
     @property
     @abstractmethod
     def usual_context(self) -> int:
-        """The default of --context."""
+        """The default context length in tokens, used if --context is not given."""
 
     @abstractmethod
     def build(self, dtype: torch.dtype | None = None) -> nn.Module:
@@ -107,21 +107,21 @@ class SavedModel(ABC):
 
     @abstractmethod
     def resized(self, shape: ExpertShape) -> Self:
-        """Copy it with the config that comes closest to giving every MoE layer this shape."""
+        """Return a copy whose config comes closest to giving every MoE layer these expert sizes."""
 
     @abstractmethod
     def upcycled(self, num_experts: int, top_k: int, split: int) -> Self:
-        """Copy it with the config of an MoE whose experts each have 1 / `split` of the dense FFN."""
+        """Return a copy with an MoE config, whose experts are each 1 / `split` as wide as the dense FFN."""
 
     @abstractmethod
     def route(
         self, model: nn.Module, tokens: Int64[Tensor, "batch length"], mask: Bool[Tensor, "batch length"]
     ) -> float | None:
-        """Run every MoE layer of the loaded model. Return any load-balancing loss that it reports."""
+        """Run a forward pass through every MoE layer. Return the model's own load-balancing loss, if any."""
 
     @abstractmethod
     def save_config(self, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
-        """Write any files of the config and tokenizer. Return what turnout.json must hold in their place."""
+        """Save the config and tokenizer: write them as files, or return them as fields for turnout.json."""
 
     @abstractmethod
     def export(self, out: Path) -> Exported:
@@ -132,7 +132,7 @@ class SavedModel(ABC):
         """Return the config sections with which `train --init-from` starts."""
 
     def save_stock(self, folder: Path, model: nn.Module) -> bool:
-        """Save in transformers' format a model that matches the config. Return False for other origins."""
+        """Save a model that matches the config in transformers' format. Return False for a `Decoder`."""
         return False
 
     def load_stock(self, probe: Int64[Tensor, "batch length"]) -> nn.Module:
@@ -155,7 +155,7 @@ class SavedModel(ABC):
         return self.build()
 
     def changed(self, **fields: Any) -> Self:
-        """Copy it with new values of fields other than `config`, keeping the cached `structure`."""
+        """Return a copy with these fields replaced (never `config`), keeping the cached `structure`."""
         copy = replace(self, **fields)
         vars(copy)["structure"] = self.structure
         return copy
@@ -173,11 +173,11 @@ class SavedModel(ABC):
         return model
 
     def parameters_per_rank(self, ranks: int) -> int:
-        """Count the parameters on each of `ranks` that share out the experts."""
+        """Count the parameters on each of `ranks` expert-parallel ranks."""
         return parameters(self.structure)
 
     def activations_per_token(self, checkpointing: bool) -> int:
-        """Bound from below the values that training keeps for each token."""
+        """Return a lower bound on the activation values per token that are saved for the backward pass."""
         return 0
 
     def load(self) -> nn.Module:

@@ -45,7 +45,7 @@ def stacked_names(model: nn.Module) -> list[str]:
 
 
 def run_experts_on_cpu(model: nn.Module, files: Mapping[str, MappedFile]) -> None:
-    """Run the experts on the CPU, as tokens cost far less to move than weights. `files` map those on disk."""
+    """Run the experts on the CPU, as tokens move faster than weights. `files` maps the weights on disk."""
     for layer in expert_layers(model):
         bank, mapped = layer.bank.module.cpu(), []
         for name in layer.bank.names[:2]:

@@ -8,7 +8,7 @@ from turnout.data.tokenizers import Tokenizer
 
 
 class ListTokenizer:
-    """Encodes to lists of ints. The uint8 and uint32 arrays used inside would overflow in users' code."""
+    """A tokenizer that returns lists of ints, as uint8 or uint32 arrays would overflow in users' code."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer

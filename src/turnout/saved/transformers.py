@@ -287,7 +287,7 @@ class SavedTransformersModel(SavedModel):
 def _device_map(
     module: Any, path: str, on_disk: list[str], device: torch.device
 ) -> Iterator[tuple[str, Any]]:
-    """Place the modules `on_disk` there, and all else on `device`. No entry lies within another."""
+    """Yield non-overlapping `device_map` entries: "disk" for the modules `on_disk`, `device` for the rest."""
     if not any(name.startswith(path) and name != path[:-1] for name in on_disk):
         yield path[:-1], "disk" if path[:-1] in on_disk else str(device)
         return

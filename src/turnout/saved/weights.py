@@ -23,7 +23,7 @@ def write_weights(path: Path, model: nn.Module) -> None:
 
 
 def header_bytes(model: nn.Module) -> int:
-    """Bound the size of the file's header from above, also for after pruning or quantisation."""
+    """Return an upper bound on the safetensors header's bytes, which holds after pruning or quantisation."""
     tensors = saved_tensors(model)
     end = sum(tensor.nbytes for _, tensor in tensors)
     entries = {
@@ -36,7 +36,7 @@ def header_bytes(model: nn.Module) -> int:
 def read_weights(
     path: Path, meta_model: nn.Module, device: torch.device, offload: Offload | None, prefix: str = ""
 ) -> None:
-    """Load every weight into a model on the meta device, in its dtypes. Those needing no cast stay mapped."""
+    """Load a safetensors file into a meta-device model, in its dtypes. Uncast weights stay memory-mapped."""
     offloaded = set(stacked_names(meta_model)) if offload else set()
     mapped = MappedFile(path) if offload == "disk" else None
     with open_tensors(path) as file:

@@ -52,7 +52,7 @@ class TrainingConfig(Settings):
     final_eval_tokens: PositiveInt = 1 << 20
 
     def learning_rate_at(self, step: int) -> float:
-        """Warm up, hold, then decay the rate over the last `decay_share` of the steps, counted from 1."""
+        """Return the rate at `step` (from 1): warm-up, constant, then decay over the last `decay_share`."""
         warmup = max(min(self.warmup_steps, self.steps // 2), 1)  # so that a short run reaches the peak too
         rise = step / warmup
         fall = (self.steps - step + 1) / max(min(self.decay_share * self.steps, self.steps - warmup + 1), 1)
@@ -93,7 +93,7 @@ class RunConfig(Settings):
     balance: BalanceConfig = BalanceConfig()
 
     def decoder(self, refusal: str) -> DecoderConfig:
-        """Return the config of Turnout's decoder, or for a transformers model raise this message."""
+        """Return the `DecoderConfig`. For a transformers model, raise an error with the message `refusal`."""
         if not isinstance(self.model, DecoderConfig):
             raise ValueError(refusal)
         return self.model

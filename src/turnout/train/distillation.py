@@ -65,7 +65,7 @@ def divergence_from(
 ) -> Float[Tensor, ""]:
     """The weighted mean of KL(student ‖ teacher), or with "forward" of KL(teacher ‖ student), per token.
 
-    The first is least at the teachers' normalised geometric mean, and the second at their arithmetic mean.
+    Reverse KL is minimised by the teachers' normalised geometric mean, forward KL by their arithmetic mean.
     """
     student_logp, total = student.float().log_softmax(-1), student.new_zeros((), dtype=torch.float32)
     for logits, weight in zip(teachers, weights, strict=True):
@@ -76,7 +76,7 @@ def divergence_from(
 
 
 def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillation) -> Iterator[float]:
-    """Train the student and yield each step's loss. It gets new tensors, so a teacher may share the old."""
+    """Train the student and yield each step's loss. Weights are copied first, so teachers may share them."""
     steps, rate = settings.steps, settings.learning_rate
     schedule = TrainingConfig(steps=steps, learning_rate=rate, warmup_steps=steps // 10)
     generator, rows = torch.Generator().manual_seed(settings.seed), -(-settings.batch_size // len(lessons))
@@ -107,7 +107,7 @@ def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillatio
 
 
 def _parameter_groups(student: nn.Module, parameters: list[Tensor], rate: float) -> Iterator[dict[str, Any]]:
-    """Raise the rate of gains and embeddings: a step moves an output by rate × fan-in, which is 1 here."""
+    """Group parameters by learning rate: higher for 1-D parameters and embeddings, as their fan-in is 1."""
     embedding = language_model(student).embedding.weight
     relative_step = min(rate * embedding.shape[1], _MAX_RELATIVE_STEP)
     for parameter in parameters:
@@ -124,7 +124,7 @@ def _backward(
     settings: Distillation,
     share: float,
 ) -> float:
-    """Backpropagate one batch. The student stays in evaluation mode, to train the policy that samples."""
+    """Backpropagate one batch's KL loss. The student stays in evaluation mode, as it is when it samples."""
     counted = (slice(None), slice((settings.prompt_tokens or 1) - 1, None), slice(settings.vocabulary))
     with torch.no_grad():
         targets = [logits_of(model, tokens.to(device_of(model)))[0][counted] for model, _ in teachers]

@@ -53,7 +53,7 @@ class RunFolder(Folder):
             file.unlink(missing_ok=True)
 
     def clear_if_unsaved(self) -> None:
-        """Delete the model config if no checkpoint was saved: it would be taken for someone else's."""
+        """Delete the transformers config if no checkpoint was saved, or a new run would refuse the folder."""
         if not self.checkpoint.exists():
             shutil.rmtree(self.transformers, ignore_errors=True)
 

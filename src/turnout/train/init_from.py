@@ -1,4 +1,4 @@
-"""The model of a run that continues a saved one."""
+"""`train --init-from`: starting a training run from a saved model's settings and weights."""
 
 import torch
 from torch import nn
@@ -25,7 +25,7 @@ def settings_from(origin: SavedModel, given: Overrides) -> Overrides:
 
 
 def model_to_train(config: RunConfig, origin: SavedModel | None, trust_remote_code: bool) -> SavedModel:
-    """Describe a run's model. A decoder follows the run's config, which may add aux-loss-free balancing."""
+    """Return the `SavedModel` to train. A decoder uses `config`, which may add aux-loss-free balancing."""
     if isinstance(config.model, DecoderConfig):
         name = config.training.tokenizer
         tokenizer = origin.tokenizer if origin else tokenizer_named(name, trust_remote_code)
@@ -40,7 +40,7 @@ def model_to_train(config: RunConfig, origin: SavedModel | None, trust_remote_co
 
 
 def fill(meta_model: nn.Module, origin: SavedModel, device: torch.device) -> None:
-    """Copy a saved model's weights in. A selection bias that the run has added starts at zero."""
+    """Copy `origin`'s weights into a meta-device model. A new router selection bias starts at zero."""
     state = origin.load_for_changing().state_dict()
     for names, placeholder in saved_tensors(meta_model):
         is_new = names[0].endswith(".selection_bias") and names[0] not in state

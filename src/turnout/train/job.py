@@ -1,4 +1,4 @@
-"""`Job`: the processes that torchrun started, or this one alone, and how a model is spread over them."""
+"""`Job`: the training processes (torchrun's, or just this one), and how experts are sharded over them."""
 
 import os
 import warnings

@@ -109,7 +109,7 @@ def with_presets(
     balancer: str | None = None,
     saved: Overrides | None = None,
 ) -> Overrides:
-    """Add a preset and a balancer to `given`, which beats the preset. Sizes follow `given`, else `saved`."""
+    """Merge the preset, `given` and the balancer; later ones win. Sizes come from `given`, else `saved`."""
     for option, name, known in (("preset", preset, PRESETS), ("balancer", balancer, BALANCERS)):
         if name is not None and name not in known:
             raise ValueError(f"unknown {option} {name!r}: choose from {', '.join(known)}")

@@ -29,7 +29,7 @@ from turnout.train.trainer import Trainer
 
 
 class Run:
-    """One rank's part in a training run. All write the checkpoint, and only the first the other files."""
+    """A training run on one rank. Every rank writes the checkpoint, and only rank 0 the other files."""
 
     def __init__(self, folder: RunFolder, state: RunState, trainer: Trainer, job: Job) -> None:
         self.folder, self.state, self.trainer, self.job = folder, state, trainer, job
@@ -49,7 +49,7 @@ class Run:
         }
 
     def train(self, should_stop: Callable[[], bool] = lambda: False) -> Iterator[StepMetrics]:
-        """Take the remaining steps. When `should_stop` says so, save after the present one and return."""
+        """Train to the last step, yielding metrics. If `should_stop()` is true, checkpoint and stop early."""
         with self.job.ranks.together():
             if self.is_first:
                 write_text(self.folder.config, self.state.config.model_dump_json(indent=2) + "\n")

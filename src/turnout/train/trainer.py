@@ -1,6 +1,6 @@
-"""`Trainer`: a model, its optimiser and its text, one step at a time. It touches no files.
+"""`Trainer`: trains a model one optimiser step at a time. It touches no files.
 
-Under `torch.distributed` the ranks share out each micro-batch, so a step has the same text on any layout.
+Under `torch.distributed` each micro-batch is split over the ranks, so any layout sees the same data.
 """
 
 import math
@@ -63,7 +63,7 @@ class Trainer:
     def close(self) -> None:
         """Release the DDP wrapper. Call it before the process group is destroyed.
 
-        If DDP is the last to hold gloo's group, it waits for threads that are waiting for the interpreter.
+        Otherwise DDP may hold the last reference to gloo's group, and deadlock on the GIL when freed.
         """
         self._replica = self.model
 
@@ -84,7 +84,7 @@ class Trainer:
         return choose_backend(x, scalar.long().expand(tokens, layer.top_k), w_out).backend
 
     def step(self, step: int) -> StepResult:
-        """Take step number `step`, counted from 1. If its loss is not finite, raise and change nothing."""
+        """Take optimiser step `step`, counted from 1. If its loss is not finite, raise and change nothing."""
         training = self.config.training
         size = training.accumulate * training.batch_size
         windows = self.windows.batch((step - 1) * size, size).to(self.device)
@@ -108,7 +108,7 @@ class Trainer:
         return StepResult(loss, fmean(mtp_losses) if mtp_losses else None, grad_norm, record)
 
     def validate(self, max_tokens: int) -> Evaluation:
-        """Evaluate on held-out text, and raise unless the loss is finite. The record has global scope."""
+        """Evaluate on held-out text, and raise on a non-finite loss. The routing record has global scope."""
         with self._autocast():
             result = evaluate(
                 self.model,
@@ -138,7 +138,7 @@ class Trainer:
         return nullcontext()
 
     def _backward(self, windows: Tensor, divisors: Tensor) -> Tensor:
-        """Add these windows' share of the gradient. The ranks' results average to the task losses."""
+        """Backpropagate one micro-batch. Return its main and MTP losses, to be averaged over the ranks."""
         training = self.config.training
         weight = len(windows) * self.ranks.size / training.batch_size  # 1, if the ranks divide the batch
         if self.balancer is None:

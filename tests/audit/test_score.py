@@ -86,7 +86,7 @@ def test_a_table_as_people_save_it(text, log, capsys):
         ("L0_E0,L0_E1,L1_E0,L1_E1\n0.9,0.1,0.1,0.9\n", "add a layer column"),
         (each_line("1,{1}", "is_pad,p0,p1\n"), "unclear what column 'is_pad' means"),
         (each_line("{},{}", "position,A,B\n") + "Mean,0.385,0.615\n", "line 6 is a summary"),
-        ("".join(f"{n},{63 - n}\n" for n in range(30)), "numbers of the chosen experts"),
+        ("".join(f"{n},{63 - n}\n" for n in range(30)), "indices of the chosen experts"),
         (CLEAN + "0.5\n", "line 6, column 'B' is empty"),
         (CLEAN + "0,5,0,5\n", "line 6 has 4 cells"),
         (CLEAN + "nan,0.5\n", "line 6 holds NaN"),

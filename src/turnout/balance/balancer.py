@@ -210,7 +210,10 @@ class Balancer:
         return objective.loss(routings, score_sums, local, latest, pooled, ranks).to(example.dtype)
 
     def _pool(self, local: Sums) -> tuple[Sums, Sums, int]:
-        """Return the micro-batch's sums, the scope's running sums, and the number of ranks pooled."""
+        """Return routing statistics for this micro-batch and for the step so far, and the number of ranks.
+
+        At global scope both are summed over ranks. Otherwise both are this micro-batch's, and the count is 1.
+        """
         latest = pooled = [*local.tallies, *(usage.detach() for usage in local.usages)]
         count, ranks = len(local.tallies), 1
         if self.scope == "global":

@@ -116,7 +116,7 @@ class Space:
     def scores(
         self, model: nn.Module, calibration: Calibration, rule: SaliencyRule, folder: Path, advance: Advance
     ) -> dict[str, list[float]]:
-        """Score every part's candidates. A part that the folder has already is not scored again."""
+        """Estimate each candidate's loss, by part name. Scores are cached in `folder`, a file per part."""
         scores = {}
         for number, part in enumerate(self.parts):
             if not (path := folder / f"scores-{number}.json").exists():

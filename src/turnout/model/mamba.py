@@ -187,7 +187,7 @@ def chunked_scan(
 
 
 def _in_chunks(tensor: Tensor, chunk: int) -> Tensor:
-    """Split the length axis into chunks. Zeros pad the last one, and leave the state as it is."""
+    """Split the length axis into chunks, zero-padding the last. That does not change the SSM state."""
     if spare := -tensor.shape[1] % chunk:
         tensor = F.pad(tensor, (0, 0) * (tensor.dim() - 2) + (0, spare))
     return tensor.unflatten(1, (-1, chunk))

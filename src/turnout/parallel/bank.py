@@ -15,7 +15,10 @@ from turnout.parallel.layout import Layout
 
 
 class ShardedBank(ExpertBank):
-    """An `ExpertBank` running only this rank's experts, by local index. Its state dict has all, in order."""
+    """An `ExpertBank` that runs only this rank's experts, by local index.
+
+    Its state dict covers all the experts, as DTensors ordered by global expert index.
+    """
 
     layout: Layout
     _replaced: "weakref.ref[nn.Parameter] | None"  # the unsharded weights, until the first pass

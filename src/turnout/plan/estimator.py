@@ -131,7 +131,7 @@ def _check_record(records: list[LayerRecord], shape: Shape) -> None:
 def _build_plan(
     shape: Shape, scenario: Scenario, routed: Scenario, records: list[LayerRecord], max_group: int
 ) -> Plan:
-    """Compute every figure of the plan. The loads are for the batch size of `routed`."""
+    """Build the plan. Expert loads use `routed`: `scenario`, by default with the record's token count."""
     same_ranks = [layer for layer in records if len(layer.rank_counts or ()) == scenario.expert_parallel]
     placement = {layer.name: layer.expert_ranks for layer in same_ranks if layer.expert_ranks}
     measured = Measured(records, placement) if records else None

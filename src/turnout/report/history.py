@@ -31,7 +31,7 @@ class History:
         for row in rows:
             values = np.array([1, row.step, row.loss, *row.scores, *row.max_loads])
             if len(row.scores) != len(row.max_loads) or (sums and len(values) != len(sums[0])):
-                raise ValueError(f"the metrics of step {row.step} are for a different number of layers")
+                raise ValueError(f"step {row.step} does not have one score and max_load for each MoE layer")
             if len(sums) == MOST_POINTS and sums[-1][0] == span:
                 sums, span = [a + b for a, b in zip(sums[::2], sums[1::2], strict=True)], 2 * span
             if sums and sums[-1][0] < span:

@@ -76,7 +76,7 @@ def divergence_from(
 
 
 def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillation) -> Iterator[float]:
-    """Train the student and yield each step's loss. Weights are copied first, so teachers may share them."""
+    """Train the student, yielding each step's loss. It trains a copy of any weights a teacher shares."""
     steps, rate = settings.steps, settings.learning_rate
     schedule = TrainingConfig(steps=steps, learning_rate=rate, warmup_steps=steps // 10)
     generator, rows = torch.Generator().manual_seed(settings.seed), -(-settings.batch_size // len(lessons))

@@ -131,7 +131,7 @@ def _guess_values(parts: list[_Tokens]) -> Values:
     distinct = np.unique(values)
     if (distinct == distinct.round()).all() and distinct[0] >= -1 and len(distinct) > 2 * values.shape[1]:
         raise ValueError(
-            "it looks like the numbers of the chosen experts, and not the router's score of every expert: "
+            "the values look like indices of the chosen experts, not router scores for every expert: "
             "if these are logits, pass --values logits"
         )
     if values.min() < 0 or np.mean(values.max(1) > 1) > 0.5:

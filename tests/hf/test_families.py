@@ -140,6 +140,20 @@ def test_a_custom_router_or_block_is_not_taken_for_the_stock_one_that_it_derives
     assert [layer.rule for layer in find_layers(model)[:2]] == ["sigmoid_top_k"] * 2
 
 
+def test_two_routers_of_one_unknown_class_may_score_differently():
+    model = tiny_model("mixtral")
+    routers = [layer.mlp.gate for layer in model.model.layers[:2]]
+
+    class ConfigurableRouter(type(routers[0])):
+        def forward(self, x):
+            logits = x.flatten(0, -2) @ self.weight.T
+            return logits, *(logits.sigmoid() if self.is_sigmoid else logits.softmax(-1)).topk(self.top_k)
+
+    for router, is_sigmoid in zip(routers, (True, False), strict=True):
+        router.__class__, router.is_sigmoid = ConfigurableRouter, is_sigmoid
+    assert [layer.rule for layer in find_layers(model)[:2]] == ["sigmoid_top_k", "softmax_top_k"]
+
+
 def test_the_manual_lists_the_main_families():
     assert set(MAIN) <= set(LISTED) & set(INSTALLED)
     registered = transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS["turnout"]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -38,7 +39,8 @@ _FAMILIES = {
         minimax_m2 minimax_m3_vl nemotron_h solar_open step3p7""",
 }
 _SCORING_OF = {family: name for name, families in _FAMILIES.items() for family in families.split()}
-_TRIED: dict[tuple[type, ...], list[str]] = {}  # what the other routers call, by their parts' classes
+# What each other router calls. Two of one class may differ, by their configs.
+_TRIED: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
 # Models with a vision tower that report a load-balancing loss, though they have no router_aux_loss_coef.
 _REPORTING_WRAPPERS = ("Glm4vMoe", "MiniMaxM3Sparse", "Qwen3_5Moe", "Qwen3VLMoe", "Qwen4Exp", "Qwen4Moe")
 _SWITCH_LOSS_WORKS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)  # 5.17's raises
@@ -171,8 +173,8 @@ def _scoring(routers: list[nn.Module], block: nn.Module) -> Scoring | None:
 
 def _scorings_called_by(part: nn.Module, router: nn.Module) -> list[str]:
     """List the scoring functions (e.g. softmax) that a router or block calls when run on the meta device."""
-    if (classes := tuple(map(type, part.modules()))) in _TRIED:
-        return _TRIED[classes]
+    if part in _TRIED:
+        return _TRIED[part]
     called = set()
 
     class Recorder(TorchFunctionMode):
@@ -184,7 +186,7 @@ def _scorings_called_by(part: nn.Module, router: nn.Module) -> list[str]:
         copy, weight = on_meta(part), next(weight for weight in router.parameters() if weight.dim() == 2)
         with Recorder():
             type(copy).forward(copy, weight.new_empty(1, 1, weight.shape[1], device="meta"))
-    return _TRIED.setdefault(classes, [name for name in _SCORINGS if name in called])
+    return _TRIED.setdefault(part, [name for name in _SCORINGS if name in called])
 
 
 def reports_balancing_loss(model: Any) -> bool:

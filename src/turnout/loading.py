@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from turnout._folder import Folder
-from turnout.formats.layouts import Activations
+from turnout.formats.layouts import Activations, check_activations
 from turnout.saved.folders import open_folder
 from turnout.saved.models import Loading, SavedModel
 from turnout.saved.offloading import Offload
@@ -46,7 +46,10 @@ def load(
         raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, or None, got {dtype!r}")
     place = "auto" if device == "auto" else torch.device(device)
     loading = Loading(place, dtype or "auto", None, trust_remote_code, offload, activations=activations)
-    return open_model(fspath(model), loading).load()
+    saved = open_model(fspath(model), loading)
+    if activations is not None:
+        check_activations(activations, [weight.format for weight in saved.changes.quantized.values()])
+    return saved.load()
 
 
 def load_tokenizer(model: str | PathLike[str], *, trust_remote_code: bool = False) -> ListTokenizer:

@@ -13,7 +13,6 @@ from turnout.hf.internals import build_like, replaced
 from turnout.hf.kv_cache import measured_growth
 from turnout.model.generate import Speculation, TokenChooser
 from turnout.model.interface import AttentionShape, Completion, LanguageModel
-from turnout.model.running import generate
 
 
 class TransformersModel(LanguageModel):
@@ -59,7 +58,8 @@ class TransformersModel(LanguageModel):
             generator, temperature=settings.temperature, top_p=settings.top_p, should_stop=is_end
         )
         count = min(count, context - len(prompt)) if context else count
-        return generate(self.module, torch.tensor([prompt]), count, chooser)[0].tolist(), Speculation(0)
+        self.generate(torch.tensor([prompt], device=self.device), count, chooser)
+        return [int(token) for token in chooser.columns], Speculation(0)
 
     def enable_activation_checkpointing(self) -> None:
         enable = getattr(self.module, "activation_checkpointing_enable", None)  # renamed since 5.17

@@ -50,6 +50,12 @@ class LanguageModel:
         raise NotImplementedError
 
     @property
+    def device(self) -> torch.device:
+        """The device for the model's input. It is the CPU if accelerate keeps the embedding on disk."""
+        weight = self.embedding.weight
+        return torch.device("cpu") if weight.is_meta else weight.device
+
+    @property
     def mtp_modules(self) -> nn.ModuleList:
         """The multi-token prediction modules, which an ordinary pass leaves out."""
         return nn.ModuleList()

@@ -38,9 +38,7 @@ def use_kernels(model: Model) -> Model:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Find the device for a model's input. It is the CPU if accelerate keeps the embedding on disk."""
-    weight = language_model(model).embedding.weight
-    return torch.device("cpu") if weight.is_meta else weight.device
+    return language_model(model).device
 
 
 def logits_of(

@@ -47,9 +47,9 @@ def open_folder(name: str, loading: Loading) -> SavedModel:
         return SavedDecoder(
             name=name, loading=loading, config=config, tokenizer=tokenizer, dtype=dtype, **weights
         )
-    saved = open_transformers(name, replace(loading, activations=None))
+    saved = open_transformers(name, loading)
     description = _description(saved.base)
-    return saved.changed(loading=loading, **_weights(saved.base, description) if description else {})
+    return saved.changed(**_weights(saved.base, description)) if description else saved
 
 
 def open_transformers(name: str, loading: Loading) -> Any:

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int64
 from torch import Tensor, nn
 
 from turnout.data.tokenizers import Tokenizer
-from turnout.formats.layouts import Activations, check_activations
+from turnout.formats.layouts import Activations
 from turnout.model.running import use_kernels
 from turnout.model.sizes import parameters
 from turnout.observe.layers import has_moe_layers
@@ -88,9 +88,6 @@ class SavedModel(ABC):
         if self.read and self.loading.device_map:
             raise ValueError(f"--device-map needs transformers' format, and {self.name} is in Turnout's")
         self.loading.chosen_device  # noqa: B018 (raises if the device is not available)
-        if self.loading.activations is not None:
-            formats = [weight.format for weight in self.changes.quantized.values()]
-            check_activations(self.loading.activations, formats)
 
     @property
     @abstractmethod

@@ -1,6 +1,6 @@
 """Training checkpoints: tensors as `turnout.parallel.save` writes them, and the rest as JSON metadata."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,7 @@ class Checkpoint:
             return SavedDecoder(config=config.model, tokenizer=restore_tokenizer(state.tokenizer), **fields)
         if not (folder := Folder(self.path.parent).transformers).is_dir():
             raise FileNotFoundError(f"{self.path} needs the folder {folder.name} beside it, for its config")
-        return open_transformers(str(folder), replace(loading, activations=None)).changed(**fields)
+        return open_transformers(str(folder), loading).changed(**fields)
 
     def _read(self, meta_model: nn.Module, device: torch.device, offload: Offload | None) -> None:
         if not offload:

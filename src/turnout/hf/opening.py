@@ -1,6 +1,5 @@
 """Loads a transformers model's config, class and tokenizer, by name or folder. No weights are read."""
 
-import json
 from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer
-from transformers.utils.peft_utils import find_adapter_config_file
 
+from turnout.hf.adapters import adapter_settings
 from turnout.hf.internals import class_built_by
 from turnout.hf.quiet import quietly
 
@@ -37,30 +36,6 @@ def _check_limits(settings: Mapping[str, Any], limits: Mapping[str, int], name: 
             _check_limits(value, {word: limit}, name)
         elif word in key and isinstance(value, int) and not -1 <= value <= limit:
             raise ValueError(f"{name} has {key} = {value:,}, and a plan takes at most {limit:,} {word}")
-
-
-def adapter_settings(name: str) -> dict[str, Any]:
-    """Read a PEFT adapter's config. It is empty for a model that is not an adapter."""
-    if Path(name).is_file():
-        raise ValueError(f"{name} is a file: a model is a folder, or a Hugging Face name")
-    with quietly(f"there is no folder {name}, and no model of that name"):
-        adapter = find_adapter_config_file(name)
-    if adapter is None:
-        return {}
-    with quietly(f"cannot read {adapter}"):
-        settings = dict(json.loads(Path(adapter).read_text(encoding="utf-8-sig")))
-    if settings.get("num_virtual_tokens"):
-        method = settings.get("peft_type")
-        raise ValueError(f"{name} is a {method} adapter: its added tokens cannot be audited")
-    if not settings.get("base_model_name_or_path"):
-        raise ValueError(f"{adapter} does not name the model that it adapts, in base_model_name_or_path")
-    return settings
-
-
-def adapted_classes(adapter: dict[str, Any], config: Any) -> list[str]:
-    """Name the model classes that suit an adapter: its keys are those of the class it was trained on."""
-    trained_on = (adapter.get("auto_mapping") or {}).get("base_model_class")
-    return [trained_on] if trained_on else config.architectures or []
 
 
 def open_config(name: str, trust_remote_code: bool, limits: Mapping[str, int] | None = None) -> Any:

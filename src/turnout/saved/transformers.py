@@ -21,7 +21,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from turnout._files import new_folder
 from turnout.data.tokenizers import PretrainedTokenizer
-from turnout.hf import configs, internals, opening
+from turnout.hf import adapters, configs, internals, opening
 from turnout.hf.layers import check_not_quantized, reports_balancing_loss
 from turnout.hf.quiet import quietly
 from turnout.model.running import device_of, language_model, logit_error, logits_of, use_kernels
@@ -53,7 +53,7 @@ class SavedTransformersModel(SavedModel):
     @classmethod
     def open(cls, name: str, loading: Loading) -> Self:
         """Read the config and tokenizer of a folder or a Hugging Face name, and refuse what cannot run."""
-        adapter, trusted = opening.adapter_settings(name), loading.trust_remote_code
+        adapter, trusted = adapters.adapter_settings(name), loading.trust_remote_code
         base = str(adapter.get("base_model_name_or_path", name))
         try:
             config = opening.open_config(base, trusted)
@@ -62,7 +62,7 @@ class SavedTransformersModel(SavedModel):
                 raise ValueError(f"{name} adapts {base}, its base_model_name_or_path: {error}") from error
             raise
         check_not_quantized(config)
-        loader = opening.loader_for(config, opening.adapted_classes(adapter, config) if adapter else [])
+        loader = opening.loader_for(config, adapters.adapted_classes(adapter, config) if adapter else [])
         with quietly(f"cannot build {base}"), torch.device("meta"):
             structure = loader.from_config(config, trust_remote_code=trusted)
         structure.tie_weights()

@@ -56,10 +56,10 @@ class Saliency:
             if bank.finish:
                 outputs = bank.finish(outputs, torch.full((len(outputs),), expert, device=x.device))
             counts.append(len(outputs))
-            totals.append((seen.gates.abs() * outputs.float().norm(dim=1)).double().sum())
+            totals.append((seen.gates.abs() * outputs.float().norm(dim=1)).cpu().double().sum())
             # Of an expert that calibration never reached, the weights are all that is known.
             units.append(w_out.float().norm(dim=0) * (seen.hidden.abs().mean(0) if len(outputs) else 1))
-        return cls(torch.tensor(counts), torch.stack(totals).cpu(), torch.stack(units).cpu())
+        return cls(torch.tensor(counts), torch.stack(totals), torch.stack(units).cpu())
 
     @property
     def unseen(self) -> list[int]:

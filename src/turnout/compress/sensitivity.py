@@ -110,4 +110,4 @@ def _added_kl(gradient: Tensor | None, change: Tensor) -> float:
     if gradient is None:  # the output does not reach the logits
         return 0
     dots = torch.linalg.vecdot(gradient.float(), change.float().view(gradient.shape))
-    return float(dots.double().square().sum() / 2)
+    return float(dots.cpu().double().square().sum() / 2)  # Apple's GPUs have no float64

@@ -5,7 +5,7 @@ from typing import Literal, Self, get_args
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Shaped, UInt8
 from torch import Tensor
 
 ScaleRule = Literal["ceil", "floor"]
@@ -23,11 +23,11 @@ class MXFP8:
     That is 8.25 bits for a value. A width that 32 does not divide ends in a shorter block.
 
     Attributes:
-        values: in `torch.float8_e4m3fn`.
+        values: in `torch.float8_e4m3fn`. On MPS, which lacks that dtype, the same bits in `torch.uint8`.
         scales: each block's exponent plus 127. A block that held a NaN has 255.
     """
 
-    values: Float[Tensor, "*rows width"]
+    values: Shaped[Tensor, "*rows width"]
     scales: UInt8[Tensor, "*rows blocks"]
 
     @classmethod
@@ -48,8 +48,8 @@ class MXFP8:
         return cls(values.flatten(-2)[..., : x.shape[-1]], scales)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Float[Tensor, "*rows width"]:
-        scales = self.scales.view(torch.float8_e8m0fnu).float()
-        blocks = in_blocks(self.values.float()).mul_(scales[..., None])
+        scales = from_float8(self.scales, torch.float8_e8m0fnu)
+        blocks = in_blocks(from_float8(self.values)).mul_(scales[..., None])
         return blocks.flatten(-2)[..., : self.values.shape[-1]].to(dtype)
 
     def to_bytes(self) -> UInt8[Tensor, "*rows bytes"]:
@@ -62,14 +62,15 @@ class MXFP8:
         if packed.dtype != torch.uint8 or size % (BLOCK + 1) == 1:
             raise ValueError(f"{packed.dtype} rows of length {size} are not what `to_bytes` gives")
         width = size * BLOCK // (BLOCK + 1)
-        return cls(packed[..., :width].view(_E4M3), packed[..., width:])
+        values = packed[..., :width]
+        return cls(values if packed.is_mps else values.view(_E4M3), packed[..., width:])
 
 
 @dataclass(frozen=True, eq=False)
 class FP8:
     """An FP8 tensor with one scale, which maps its largest value to 448. Far smaller rows round to zero."""
 
-    values: Float[Tensor, "*shape"]
+    values: Shaped[Tensor, "*shape"]  # as in `MXFP8`
     scale: Float[Tensor, ""]
 
     @classmethod
@@ -80,7 +81,7 @@ class FP8:
         return cls(_to_e4m3(x / scale), scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Float[Tensor, "*shape"]:
-        return (self.values.float() * self.scale).to(dtype)
+        return (from_float8(self.values) * self.scale).to(dtype)
 
 
 def rounded_to_mxfp8(x: Tensor, axis: int) -> Tensor:
@@ -122,5 +123,14 @@ def in_blocks(x: Tensor, axis: int = -1) -> Tensor:
     return x.unflatten(axis, (x.shape[axis] // BLOCK, BLOCK))
 
 
+def from_float8(bits: Tensor, dtype: torch.dtype = _E4M3) -> Tensor:
+    """Read bytes as values of a float8 dtype, and return them in float32."""
+    if not bits.is_mps:
+        return bits.view(dtype).float()
+    every_value = torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float()
+    return every_value.to(bits.device)[bits.int()]
+
+
 def _to_e4m3(scaled: Tensor) -> Tensor:
-    return scaled.clamp_(-_LARGEST, _LARGEST).to(_E4M3)  # before torch 2.12 the cast overflows to NaN
+    scaled.clamp_(-_LARGEST, _LARGEST)  # before torch 2.12 the cast overflows to NaN
+    return scaled.cpu().to(_E4M3).view(torch.uint8).to(scaled.device) if scaled.is_mps else scaled.to(_E4M3)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, get_args
 
-import torch
 from torch import Tensor
 
-from turnout.formats.fp8 import BLOCK, MXFP8
+from turnout.formats.fp8 import BLOCK, MXFP8, from_float8
 from turnout.formats.gguf_blocks import BLOCK_FORMATS
 from turnout.formats.integers import pack_int4, pack_int8, unpack_int4, unpack_int8
 
@@ -31,11 +30,7 @@ LAYOUTS: dict[str, Layout] = {
         takes_int8_activations=False,
     ),
     # Its scales are a separate tensor.
-    "fp8": Layout(
-        lambda width: width,
-        lambda packed, width: packed.view(torch.float8_e4m3fn).float(),
-        takes_int8_activations=False,
-    ),
+    "fp8": Layout(lambda width: width, lambda packed, _: from_float8(packed), takes_int8_activations=False),
     **{name: Layout(blocks.row_bytes, blocks.unpack) for name, blocks in BLOCK_FORMATS.items()},
 }
 

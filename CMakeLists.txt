@@ -15,6 +15,13 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 # GCC 12 warns about its own AVX-512 headers.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
 
+if(MINGW)
+  # On Windows GCC spills AVX registers to a stack that it has not aligned, and Python does not search PATH
+  # for the compiler's runtime libraries.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wa,-muse-unaligned-vector-move>)
+  add_link_options(-static)
+endif()
+
 # Compiles one source file with the flags in the variable of that name, unless it has been already.
 function(add_part part flags source)
   if(NOT TARGET ${flags}_${part})

@@ -8,7 +8,11 @@
 extern "C" {
 #endif
 
+#ifdef _WIN32
+#define TURNOUT_API __declspec(dllexport)
+#else
 #define TURNOUT_API __attribute__((visibility("default")))
+#endif
 
 enum { TURNOUT_INTERFACE_VERSION = 5 };
 enum { TURNOUT_FLOAT32, TURNOUT_BFLOAT16, TURNOUT_FLOAT16 };

@@ -1,13 +1,13 @@
 // Scratch memory that outlives a call, because faulting in fresh pages can cost more than the call.
 #pragma once
 
-#include <sys/mman.h>
-
-#include <cstdlib>
 #include <memory>
 #include <new>
 #include <vector>
 
+#if __has_include(<sys/mman.h>)  // Windows has none, and gets no hints about its pages
+#include <sys/mman.h>
+#endif
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
@@ -26,8 +26,8 @@ class Buffer {
             release();
             const Index alignment = bytes >= kHugePage / 8 ? kHugePage : kLineBytes;
             const Index capacity = round_up(bytes + 1, alignment);
-            memory_.reset(static_cast<std::byte*>(std::aligned_alloc(alignment, capacity)));
-            if (!memory_) throw std::bad_alloc();
+            const auto aligned = std::align_val_t(alignment);
+            memory_ = {static_cast<std::byte*>(::operator new(capacity, aligned)), Delete{aligned}};
             capacity_ = capacity;
 #ifdef MADV_HUGEPAGE
             if (alignment == kHugePage) madvise(memory_.get(), capacity, MADV_HUGEPAGE);
@@ -53,12 +53,17 @@ class Buffer {
   private:
     static constexpr Index kHugePage = 2 << 20, kLargestKept = 64 << 20;
 
+    struct Delete {
+        std::align_val_t alignment;
+        void operator()(std::byte* memory) const { ::operator delete(memory, alignment); }
+    };
+
     void release() {
         memory_.reset();
         capacity_ = 0;
     }
 
-    std::unique_ptr<std::byte, decltype(&std::free)> memory_{nullptr, &std::free};
+    std::unique_ptr<std::byte, Delete> memory_;
     Index capacity_ = 0;
 };
 

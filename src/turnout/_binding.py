@@ -5,6 +5,7 @@ when a whole call takes microseconds.
 """
 
 import ctypes
+import sys
 from ctypes import c_char_p, c_void_p
 from pathlib import Path
 from struct import Struct
@@ -70,8 +71,9 @@ def bind(path: Path) -> ctypes.CDLL:
 
 def torch_parallel_for() -> int:
     """The address of torch's parallel loop. The kernel borrows it, so that there is no second thread pool."""
-    # Looking a name up in torch's extension also searches the libraries that it links.
-    return address_of(ctypes.CDLL(EXTENSION_FILE).torch_parallel_for)
+    # Except on Windows, looking a name up in torch's extension also searches the libraries that it links.
+    path = Path(torch.__file__).parent / "lib/torch_cpu.dll" if sys.platform == "win32" else EXTENSION_FILE
+    return address_of(ctypes.CDLL(str(path)).torch_parallel_for)
 
 
 def address_of(function: Any) -> int:

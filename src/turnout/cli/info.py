@@ -2,7 +2,7 @@
 
 import json
 import platform
-from importlib.util import find_spec
+from importlib import import_module
 from typing import Any
 
 from turnout._version import __version__
@@ -26,9 +26,15 @@ def info(as_json: Json = False) -> None:
     print(f"On the CPU, auto picks {facts['auto']['backend']} for float32: {facts['auto']['reason']}.")
 
 
-def _facts() -> dict[str, Any]:
-    from importlib.metadata import version
+def _version_of(module: str) -> str | None:
+    """Ask the module itself: Triton's distribution has other names for ROCm, XPU and Windows."""
+    try:
+        return import_module(module).__version__
+    except (ImportError, AttributeError):  # an uninstalled package may leave an empty folder behind
+        return None
 
+
+def _facts() -> dict[str, Any]:
     import torch
 
     from turnout._library import load_library, runnable_variants
@@ -53,7 +59,7 @@ def _facts() -> dict[str, Any]:
             "turnout": __version__,
             "python": platform.python_version(),
             "torch": str(torch.__version__),
-            **{name: version(name) if find_spec(name) else None for name in ("transformers", "triton")},
+            **{name: _version_of(name) for name in ("transformers", "triton")},
         },
         "devices": available_devices(),
         "processor": platform.machine(),

@@ -26,17 +26,21 @@ class MappedFile:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))  # its length comes first
             self._starts = {name: file.tell() + header[name]["data_offsets"][0] for name in self._meta}
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        self._map.madvise(mmap.MADV_RANDOM)  # reading ahead would fetch experts that were not chosen
+        self._madvise("MADV_RANDOM")  # reading ahead would fetch experts that were not chosen
 
     def tensor(self, name: str) -> Tensor:
         meta = self._meta[name]
         flat = torch.frombuffer(self._map, dtype=meta.dtype, count=meta.numel(), offset=self._starts[name])
         return flat.view(meta.shape)
 
-    def advise(self, advice: int, tensor: Tensor) -> None:
+    def advise(self, advice: str, tensor: Tensor) -> None:
         """Call `madvise` on the pages of `tensor`, a contiguous slice of a tensor in this file."""
         start = tensor.data_ptr() - torch.frombuffer(self._map, dtype=torch.uint8, count=1).data_ptr()
-        self._map.madvise(advice, start - start % mmap.PAGESIZE, tensor.nbytes + start % mmap.PAGESIZE)
+        self._madvise(advice, start - start % mmap.PAGESIZE, tensor.nbytes + start % mmap.PAGESIZE)
+
+    def _madvise(self, advice: str, *span: int) -> None:
+        if hasattr(mmap, advice):  # Windows takes no such hints
+            self._map.madvise(getattr(mmap, advice), *span)
 
 
 def stacked_names(model: nn.Module) -> list[str]:
@@ -67,9 +71,9 @@ def _on_cpu(
     for expert in experts.unique().tolist() if mapped else ():
         for file, stacked in mapped:
             if 0 <= expert < len(stacked):
-                file.advise(mmap.MADV_WILLNEED, stacked[expert])
+                file.advise("MADV_WILLNEED", stacked[expert])
     try:
         return forward(x.to("cpu", dtype), experts, gates.cpu()).to(x.device, x.dtype)
     finally:
         for file, stacked in mapped:  # the system may still cache the pages, until it needs the room
-            file.advise(mmap.MADV_DONTNEED, stacked)
+            file.advise("MADV_DONTNEED", stacked)

@@ -2,8 +2,9 @@
 
 import triton
 import triton.language as tl
+from triton import knobs  # in an old Triton this is an ImportError, which the back end reports
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(knobs.runtime.interpret)
 NEIGHBOURS = tl.constexpr(8)  # tiles that run together, and so share the weights in the L2 cache
 
 

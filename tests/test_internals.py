@@ -17,7 +17,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForCausalLM, BertConfig, ViTConfig
+from transformers import AutoModelForCausalLM, BertConfig, GenerationConfig, ViTConfig
 
 import turnout
 from tests.hf.families import tiny_config, tiny_model
@@ -168,6 +168,15 @@ def test_use_turnout_experts_and_uses_turnout_experts_and_build_like():
     assert in_transformers.uses_turnout_experts(experts)
 
 
+def test_implementation_name_and_unmoved_arguments():
+    model = tiny_model("mixtral")
+    model.set_experts_implementation(in_transformers.implementation_name("triton"))
+    in_transformers.use_turnout_experts(experts := model.model.layers[0].mlp.experts)
+    assert experts.config._experts_implementation == "turnout_triton"
+    assert in_transformers.uses_turnout_experts(experts)
+    assert "past_key_values" in in_transformers.unmoved_arguments(model)
+
+
 def test_apply_gate_and_has_default_gate_and_post_expert_norm_and_is_expert_parallel():
     plain, other = (tiny_model(family).model.layers[0].mlp.experts for family in ("mixtral", "gpt_oss"))
     gate, up = torch.randn(2, 3, 4)
@@ -184,6 +193,14 @@ def test_class_built_by():
         in_transformers.class_built_by(AutoModelForCausalLM, config) for config in (BertConfig(), ViTConfig())
     ]
     assert built == ["BertLMHeadModel", None]
+
+
+def test_configs_read_by(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with in_transformers.configs_read_by(lambda _: {"top_k": 7, "limit": {"__float__": "Infinity"}}):
+        assert BertConfig.from_pretrained(tmp_path).limit == float("inf")
+        assert GenerationConfig.from_pretrained(tmp_path, "config.json").top_k == 7
+    assert not hasattr(BertConfig.from_pretrained(tmp_path), "limit")
 
 
 def test_stays_in_float32():

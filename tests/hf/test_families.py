@@ -157,7 +157,7 @@ def test_two_routers_of_one_unknown_class_may_score_differently():
 def test_the_manual_lists_the_main_families():
     assert set(MAIN) <= set(LISTED) & set(INSTALLED)
     registered = transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS["turnout"]
-    assert inspect.unwrap(turnout.hf.experts_forward) is inspect.unwrap(registered)
+    assert inspect.unwrap(turnout.hf.experts.experts_forward) is inspect.unwrap(registered.func)
 
 
 if __name__ == "__main__":

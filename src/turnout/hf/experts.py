@@ -1,15 +1,18 @@
 """Runs a transformers experts module on Turnout's kernels, without copying its weights."""
 
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from jaxtyping import Float, Int64
 from torch import Tensor, nn
 from transformers import activations
+from transformers.integrations.moe import ExpertsInterface
 
 from turnout._torch_internals import any_autocast_enabled
-from turnout.hf.internals import apply_gate, has_default_gate, post_expert_norm
+from turnout.hf.internals import apply_gate, has_default_gate, implementation_name, post_expert_norm
 from turnout.kernels.apply import apply_experts, apply_unfused
+from turnout.kernels.backend import BACKENDS
 from turnout.observe.banks import Bank
 from turnout.routing.routing import NO_EXPERT
 
@@ -29,6 +32,8 @@ def experts_forward(
     hidden_states: Float[Tensor, "tokens d_model"],
     top_k_index: Int64[Tensor, "tokens top_k"],
     top_k_weights: Float[Tensor, "tokens top_k"],
+    *,
+    backend: str = "auto",
 ) -> Float[Tensor, "tokens d_model"]:
     """Run the experts for `experts_implementation="turnout"`. The argument names are transformers'."""
     bank = bank_of(module)
@@ -39,10 +44,16 @@ def experts_forward(
     operands = (x, experts, top_k_weights, w_in, w_out, b_in, b_out)
 
     if activation := fused_activation(module):
-        y = apply_experts(*operands, activation=activation)
+        y = apply_experts(*operands, activation=activation, backend=backend)
     else:
-        y = apply_unfused(*operands, bank.activate, bank.finish)
+        y = apply_unfused(*operands, bank.activate, bank.finish, backend=backend)
     return y.to(hidden_states.dtype)
+
+
+def register_implementations() -> None:
+    """Register "turnout", and a name such as "turnout_triton" for each back end, with transformers."""
+    for backend in ("auto", *BACKENDS):
+        ExpertsInterface.register(implementation_name(backend), partial(experts_forward, backend=backend))
 
 
 def bank_of(module: Any) -> Bank:

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.integrations.moe import _default_apply_gate
 
 
@@ -30,13 +32,19 @@ def report_stopping(model: Any, wrap: Callable[..., Any], stack: ExitStack) -> N
     stack.enter_context(replaced(model, "_valid_auto_compile_criteria", lambda *_, **__: False))
 
 
-def use_turnout_experts(experts: Any) -> None:
-    """Switch one experts module to Turnout's kernels. After pruning each has a config of its own."""
-    experts.config._experts_implementation = "turnout"
+def implementation_name(backend: str) -> str:
+    return "turnout" if backend == "auto" else f"turnout_{backend}"
+
+
+def use_turnout_experts(experts: Any, backend: str = "auto") -> None:
+    """Switch one experts module to Turnout's kernels. "auto" keeps a back end that was asked for by name."""
+    if backend != "auto" or not uses_turnout_experts(experts):
+        experts.config._experts_implementation = implementation_name(backend)  # each may have its own config
 
 
 def uses_turnout_experts(experts: nn.Module) -> bool:
-    return getattr(getattr(experts, "config", None), "_experts_implementation", None) == "turnout"
+    name = getattr(getattr(experts, "config", None), "_experts_implementation", None)
+    return str(name).partition("_")[0] == "turnout"
 
 
 def is_expert_parallel(experts: nn.Module) -> bool:
@@ -67,8 +75,24 @@ def class_built_by(loader: Any, config: Any) -> str | None:
     return getattr(mapping[type(config)], "__name__", "") if type(config) in mapping else None
 
 
+@contextmanager
+def configs_read_by(read: Callable[[str], Any]) -> Iterator[None]:
+    """Make transformers parse config.json and generation_config.json with `read`, inside a `with` block."""
+    decode = PreTrainedConfig._decode_special_floats
+    with (
+        patch.object(PreTrainedConfig, "_dict_from_json_file", staticmethod(lambda file: decode(read(file)))),
+        patch.object(GenerationConfig, "_dict_from_json_file", staticmethod(read)),
+    ):
+        yield
+
+
 def stays_in_float32(model: nn.Module, tensor_name: str) -> bool:
     return any(part in tensor_name for part in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+
+
+def unmoved_arguments(model: Any) -> list[str]:
+    """The arguments of a layer, such as the KV cache, that must not be copied to its device."""
+    return list(model._skip_keys_device_placement or ())
 
 
 def offload_index(module: Any) -> dict[str, dict[str, str]]:

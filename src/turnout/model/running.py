@@ -10,6 +10,9 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
 from turnout._sizes import CacheGrowth
+from turnout.kernels.backend import BACKENDS
+from turnout.kernels.backends import check_backend_name
+from turnout.layer.experts import ExpertBank
 from turnout.layer.linears import speed_up_linears
 from turnout.model.decoder import Decoder
 from turnout.model.generate import Sampler, Speculation, TokenChooser
@@ -31,10 +34,30 @@ def language_model(model: nn.Module) -> LanguageModel:
 
 def use_kernels(model: Model) -> Model:
     """Run the model's experts and linear layers on Turnout's kernels, which read any shape and format."""
-    for module in model.modules():
-        if hasattr(module, "is_concatenated"):  # experts of transformers
-            import_module("turnout.hf.internals").use_turnout_experts(module)
+    for bank in filter(_is_transformers_bank, model.modules()):
+        import_module("turnout.hf.internals").use_turnout_experts(bank)
     return speed_up_linears(model)
+
+
+def use_backend(model: nn.Module, name: str, device: torch.device) -> None:
+    """Run all the model's experts on the named back end, or raise if it cannot run them on `device`."""
+    if name == "auto":
+        return
+    check_backend_name(name)
+    if obstacle := BACKENDS[name].obstacle(torch.empty(0, device=device)):
+        raise ValueError(f"the {name} back end cannot run: {obstacle}")
+    banks = [bank for bank in model.modules() if isinstance(bank, ExpertBank) or _is_transformers_bank(bank)]
+    if not banks:
+        raise ValueError(f"this model has no experts that the {name} back end can run: leave --backend out")
+    for bank in banks:
+        if isinstance(bank, ExpertBank):
+            bank.backend = name
+        else:
+            import_module("turnout.hf.internals").use_turnout_experts(bank, name)
+
+
+def _is_transformers_bank(module: nn.Module) -> bool:
+    return hasattr(module, "is_concatenated")
 
 
 def device_of(model: nn.Module) -> torch.device:

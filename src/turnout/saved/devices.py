@@ -1,8 +1,13 @@
-"""Choosing a device, and checking that a model fits in its memory."""
+"""Choosing devices, and checking that a model fits in their memory."""
 
 import os
+from collections.abc import Collection
+from typing import Any
 
 import torch
+
+_CPU = torch.device("cpu")
+_SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")  # any other map names one device
 
 
 def available_devices() -> list[str]:
@@ -21,14 +26,59 @@ def resolve_device(name: str) -> torch.device:
     return torch.device(devices[0] if name == "auto" else name)
 
 
+def devices_for(device: torch.device, device_map: str | None) -> list[torch.device]:
+    """List the devices that may get weights of a model loaded with this --device and --device-map."""
+    if device_map in _SPREADING_MAPS:
+        return [*(torch.device(name) for name in available_devices() if ":" in name), _CPU]
+    return [resolve_device(device_map) if device_map else device]
+
+
 def memory_of(device: torch.device) -> int | None:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+    """Return the bytes of a device's memory, or None on Windows for the host's."""
+    if not _uses_host_memory(device):
+        return torch.get_device_module(device).get_device_properties(device).total_memory
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
 
 
-def check_fits(size: int, device: torch.device, what: str) -> None:
-    """Raise if `size` bytes exceed the device's memory, rather than be killed minutes later."""
-    if (memory := memory_of(device)) and size > memory:
-        needed, present = size // 2**30, memory / 2**30
-        raise MemoryError(f"{what} needs at least {needed:,} GiB, and {device} has {present:.0f} GiB")
+def _uses_host_memory(device: torch.device) -> bool:
+    return device.type in ("cpu", "mps")
+
+
+def total_memory(devices: Collection[torch.device]) -> int | None:
+    """Add up the devices' memory, counting what they share once. Return None if a part is unknown."""
+    sizes = [memory_of(one) for one in {_CPU if _uses_host_memory(device) else device for device in devices}]
+    return None if None in sizes else sum(filter(None, sizes))
+
+
+def check_fits(size: int, where: torch.device | Collection[torch.device], what: str) -> None:
+    """Raise if `size` bytes exceed the memory of a device or of several, rather than be killed later."""
+    devices = [where] if isinstance(where, torch.device) else where
+    if (memory := total_memory(devices)) and size > memory:
+        holder = " and ".join(sorted(map(str, devices))) + (" has" if len(devices) == 1 else " together have")
+        raise MemoryError(
+            f"{what} needs at least {size // 2**30:,} GiB, and {holder} {memory / 2**30:.0f} GiB"
+        )
+
+
+def make_changeable(model: Any, name: str) -> None:
+    """Give real parameters to a transformers model under a device map, or raise if some are on disk.
+
+    Beside a GPU, accelerate gives the layers in CPU memory meta tensors, and sends their values to the GPU
+    for each pass. After this call those layers hold their weights, and run on the CPU.
+    """
+    if not any(parameter.is_meta for parameter in model.parameters()):
+        return
+    if "disk" in (places := model.hf_device_map).values():
+        raise ValueError(
+            f"--device-map left part of {name} on disk, where it cannot be changed: "
+            "it needs more free memory, or a 16-bit --dtype"
+        )
+    from accelerate import dispatch_model
+    from accelerate.hooks import remove_hook_from_module
+
+    from turnout.hf.internals import unmoved_arguments
+
+    remove_hook_from_module(model, recurse=True)  # this puts the values back, one parameter at a time
+    model.tie_weights()
+    dispatch_model(model, places, main_device="cpu", skip_keys=unmoved_arguments(model))
+    del model.hf_device_map  # seeing "cpu" in it, PEFT would offload those layers again

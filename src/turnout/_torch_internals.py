@@ -1,6 +1,6 @@
 """The private names of torch that Turnout uses, and one of accelerate. See tests/test_internals.py."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,6 +41,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_autograd_function() -> bool:
+    """Whether this runs inside an `autograd.Function`, such as a reentrant checkpoint's first pass."""
+    return not (forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def in_checkpoint() -> bool:
     """Whether this runs inside a non-reentrant activation checkpoint."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -58,6 +63,20 @@ def side_effects_in_checkpoints() -> AbstractContextManager[None]:
     from torch._dynamo import config  # it takes a second to import
 
     return config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def count_flops(operation: Any, formula: Callable[..., int]) -> None:
+    """Make `FlopCounterMode` count formula(*arguments) for a custom op.
+
+    `register_flop_formula` would miss a counter that was made before Turnout's lazy import of its kernels.
+    """
+    from torch.utils.flop_counter import _FlopCounterMode
+
+    def counted(mode: Any, overload: Any, *call: Any) -> Any:
+        mode.counter.flop_registry.setdefault(overload.overloadpacket, lambda *args, **_: formula(*args))
+        return mode.__torch_dispatch__(overload, *call)
+
+    operation.register_torch_dispatch(_FlopCounterMode, counted)
 
 
 def mutates(operation: Any) -> bool:

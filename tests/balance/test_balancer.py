@@ -1,4 +1,5 @@
 import copy
+import cProfile
 import math
 from functools import partial
 
@@ -201,3 +202,17 @@ def test_bad_input_is_named():
         Balancer(layer, scope="batch")
     with pytest.raises(ValueError, match="watch the same model"):
         loss_of(Balancer(layer), steered(), SURE_OF_A)
+
+
+def test_a_late_micro_batch_of_one_watch_costs_what_an_early_one_does():
+    """It counts Python's calls, which do not depend on the machine's load."""
+    layer, costs = steered(), []
+    balancer = Balancer(layer)
+    with watch(layer, mask=torch.ones(4, dtype=torch.bool)) as seen:
+        for _ in range(20):
+            layer(SURE_OF_A)
+            with cProfile.Profile() as profile:
+                balancer.loss(seen)
+            costs.append(sum(entry.callcount for entry in profile.getstats()))
+    assert min(costs[-3:]) <= min(costs[2:5])
+    assert balancer.step(update=False).layers[0].counts == [80, 0]

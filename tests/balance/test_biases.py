@@ -140,7 +140,7 @@ def biases_of(model):
 
 
 def balanced_pass(model, balancer):
-    with torch.no_grad(), watch(model) as seen:
+    with torch.no_grad(), watch(model.train()) as seen:
         call(model, TOKENS, MASK)
     balancer.loss(seen)
     return balancer.step()
@@ -161,7 +161,7 @@ def test_a_transformers_familys_biases_move_by_its_counts(family):
         counts = torch.tensor(layer.counts)
         steps = (counts.float().mean() - counts).sign() / 1000 * (family not in EXTRA_CHOICES)
         torch.testing.assert_close((bias - before[name]).flatten().float(), steps, rtol=0, atol=1e-7)
-    assert call(model, TOKENS, MASK).dtype == dtype
+    assert call(model.eval(), TOKENS, MASK).dtype == dtype
 
 
 def test_a_transformers_model_is_evened_by_quantiles_and_keeps_that_in_its_files(tmp_path):
@@ -184,7 +184,7 @@ def test_a_narrow_transformers_bias_is_wide_before_a_checkpoint_is_loaded():
 
 
 def test_a_watch_keeps_the_ranking_that_ran():
-    model = tiny_model("deepseek_v3")
+    model = tiny_model("deepseek_v3").train()
     balancer = Balancer(model, coefficient=0, bias_update="quantile")
     with watch(model) as seen:
         call(model, TOKENS, MASK)

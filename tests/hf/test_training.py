@@ -1,13 +1,25 @@
 """`turnout.hf.balance` in transformers' own `Trainer`, with plain SGD: Adam would hide a constant factor."""
 
+import copy
 import json
 import os
+import pickle
+from functools import partial
 
 import pytest
 import torch
 import torch.multiprocessing as mp
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments, default_data_collator
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    DataCollatorWithFlattening,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
+from transformers.masking_utils import sdpa_mask
 
 import turnout.hf
 from tests.hf.families import tiny_model
@@ -81,6 +93,91 @@ def test_a_repeated_micro_batch_gives_one_gradient(tmp_path, settings):
 def test_micro_batches_weigh_as_much_as_their_tokens(tmp_path, batch, accumulation):
     gradient = router_gradient(UNEVEN, tmp_path, "sequence", batch=batch, accumulation=accumulation)
     assert relative_error(gradient, expected_gradient(UNEVEN, per_sequence=True)) < 1e-4
+
+
+def dense_attention(module, query, key, value, mask, **_):
+    """It takes a `BlockMask`, for which flex attention has no backward on a CPU."""
+    if isinstance(mask, BlockMask):
+        mask = create_mask(mask.mask_mod, *mask.shape, device="cpu")
+    output = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+    return output.transpose(1, 2), None
+
+
+def collate_as(form, rows):
+    """Pack the rows into one, and pad that to 24 tokens with the pad token 0."""
+    pieces = [row["input_ids"][row["attention_mask"].bool()] for row in rows]
+    padding = torch.zeros(24 - sum(map(len, pieces)), dtype=torch.int64)
+    pieces = [padding, *pieces] if "left" in form else [*pieces, padding]
+    tokens = torch.cat(pieces)[None]
+    ids = torch.cat([torch.full_like(piece, number) for number, piece in enumerate(pieces)])
+    positions = torch.cat([torch.arange(len(piece)) for piece in pieces])[None]
+    allowed = ((ids[:, None] == ids) & (tokens != 0)).tril()[None, None]
+    masks = {
+        "boolean": lambda: allowed,
+        "additive": lambda: ~allowed * torch.finfo().min,
+        "left, padding attends to itself": lambda: allowed | torch.eye(24, dtype=torch.bool),
+        "left, padding attends to all": lambda: allowed | (tokens == 0).T,
+        "dict": lambda: {"sliding_attention": allowed, "full_attention": allowed},
+        "BlockMask": lambda: create_block_mask(lambda b, h, q, k: allowed[0, 0, q, k], 1, 1, 24, 24, "cpu"),
+    }
+    batch = {"input_ids": tokens, "labels": tokens.masked_fill((tokens == 0) | (positions == 0), -100)}
+    return batch | ({"position_ids": positions} if form == "positions" else {"attention_mask": masks[form]()})
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "boolean",
+        "additive",
+        "left, padding attends to itself",
+        "left, padding attends to all",
+        "dict",
+        "BlockMask",
+        "positions",
+    ],
+)
+def test_packed_and_padded_batches_train_as_their_sequences_do(tmp_path, form):
+    def step(collator):
+        model = tiny_model("gpt_oss" if form == "dict" else "mixtral", use_cache=False, pad_token_id=0)
+        if form == "BlockMask" and collator is not default_data_collator:
+            AttentionInterface.register("dense", dense_attention)
+            AttentionMaskInterface.register("dense", sdpa_mask)
+            model.set_attn_implementation("dense")
+        weight = next(
+            w for name, w in model.named_parameters() if name.endswith(("router.weight", "gate.weight"))
+        )
+        before, trainer = (
+            weight.detach().clone(),
+            new_trainer(model, UNEVEN, tmp_path, batch=2, accumulation=2),
+        )
+        trainer.data_collator = collator
+        trainer.compute_loss_func = lambda outputs, *_, **__: 0 * outputs.logits.sum()
+        turnout.hf.balance(trainer, coefficient=COEFFICIENT, scope="sequence")
+        trainer.train()
+        return before - weight.detach()
+
+    assert relative_error(step(partial(collate_as, form)), step(default_data_collator)) < 1e-4
+
+
+def test_a_balanced_model_can_be_copied_in_the_middle_of_a_step(tmp_path):
+    copies = []
+
+    class Copying(Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            loss = super().compute_loss(model, *args, **kwargs)
+            copies.append(copy.deepcopy(model))
+            return loss
+
+    model, rows = tiny_model("mixtral"), UNEVEN[2:3]
+    trainer = Copying(model, new_trainer(model, rows, tmp_path).args, train_dataset=rows)
+    turnout.hf.balance(trainer, coefficient=COEFFICIENT)
+    trainer.train()
+    for twin in (*copies, pickle.loads(pickle.dumps(model))):
+        with turnout.watch(twin) as seen:
+            twin(**torch.utils.data.default_collate(UNEVEN))
+        assert seen.record().layers[0].tokens == 32
+    step = copies[0].get_parameter(ROUTER) - model.get_parameter(ROUTER)
+    assert relative_error(step, expected_gradient(rows)) < 1e-4
 
 
 def on_rank(rank, ranks, folder):
@@ -202,9 +299,10 @@ def test_selection_biases_move_once_in_a_step(tmp_path, options, moves):
     model = tiny_model("deepseek_v3")
     bias = model.model.layers[0].mlp.gate.e_score_correction_bias
     before = bias.clone()
-    trainer = new_trainer(model, UNEVEN, tmp_path, accumulation=4)
+    trainer = new_trainer(model, UNEVEN, tmp_path, accumulation=4, eval_strategy="steps", eval_on_start=True)
     turnout.hf.balance(trainer, coefficient=0, **options)
     trainer.train()
+    trainer.evaluate()
     assert (bias - before).abs().max() == pytest.approx(0.001 * moves, abs=1e-7)
 
 

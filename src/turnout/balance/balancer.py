@@ -1,7 +1,8 @@
 """`Balancer`: a whole model's load-balancing loss, and its routing statistics for each optimiser step."""
 
+import warnings
 from itertools import chain
-from typing import get_args
+from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,13 +11,15 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from turnout.balance.biases import BiasRule, BiasUpdate, QuantileRule, SignRule, float32_bias
+from turnout.balance.group import Group
 from turnout.balance.objective import COEFFICIENTS, Objective, Sums
+from turnout.balance.step import Purpose, Step, Totals, accumulate
 from turnout.observe.layers import find_layers
 from turnout.observe.tally import layer_record, part_of, tally
 from turnout.observe.watching import Pass, Seen
 from turnout.record.conventions import ConventionName, convention_named
 from turnout.record.record import Record, Scope
-from turnout.routing.routing import Routing
+from turnout.routing.routing import NO_EXPERT, Routing
 
 
 class Balancer:
@@ -63,13 +66,21 @@ class Balancer:
         self.coefficient, self.z_coefficient = coefficient, z_coefficient
         self.importance_coefficient, self.load_coefficient = importance_coefficient, load_coefficient
         self.scope, self.convention, self.bias_rate = scope, convention, bias_rate
-        self._group = process_group
+        self._group = Group(process_group)
         self._model, self._layers = model, find_layers(model)
         self._objective()
         self._choose_biases(bias_update)
         # For each watch: how many passes of each layer were taken from it, and their loss.
         self._answered: WeakKeyDictionary[Seen, tuple[list[int], Tensor]] = WeakKeyDictionary()
-        self._begin_step()
+        self._step = Step()
+        # Turnout's routers know if their gates are constant. Those of transformers show it as they run.
+        self._unchecked_gates = [i for i, layer in enumerate(self._layers) if layer.read and layer.top_k == 1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_answered": None}  # those watches are of the original model
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _answered=WeakKeyDictionary())
 
     def _objective(self) -> Objective:
         """Validate the settings as an `Objective`. Each loss rebuilds it, so a schedule can change them."""
@@ -96,31 +107,29 @@ class Balancer:
     def _bias_rule(self) -> BiasRule:
         return self._rule_class(self.bias_rate)
 
-    def _begin_step(self) -> None:
-        # On this rank: each layer's tally, all layers' sums of S, and what the rule gathered for each bias.
-        self._sums: list[Tensor] = []
-        self._global_sums: list[Tensor] = []  # at global scope, on all ranks: the tallies, then the usages
-        self._undelivered: set[object] = set()  # a ticket for each loss that backward has not reached
-
     def loss(self, seen: Seen) -> Float[Tensor, ""]:
         """Return the auxiliary loss, a mean over this micro-batch's real tokens. Weight it as the task loss.
 
         It also adds their expert counts to this step's, once. Asking again gives the same loss, unless the
         model has run again inside the same block: then those passes are the next micro-batch.
+        Validation passes are left out of a micro-batch, and of a step, that has training passes.
         """
         all_passes = self._passes_by_layer(seen)
         taken, earlier_loss = self._answered.get(seen, ([0] * len(all_passes), None))
-        passes = [layer_passes[count:] for layer_passes, count in zip(all_passes, taken, strict=True)]
+        passes = [_for_training(runs[count:]) for runs, count in zip(all_passes, taken, strict=True)]
         if earlier_loss is not None and not any(passes):
             return earlier_loss
+        watched = {layer.module: layer for layer in seen._layers}
+        passes = [
+            [seen._read(watched[layer.module], run) for run in runs]
+            for layer, runs in zip(self._layers, passes, strict=True)
+        ]
         objective = self._objective()
         if not objective.is_zero:
             self._check_graph(passes)
-        loss = self._submit(objective, passes, seen._sequence_ids)
-        if not objective.is_zero:
-            undelivered, ticket = self._undelivered, object()
-            undelivered.add(ticket)
-            loss.register_hook(lambda _: undelivered.discard(ticket))
+        self._check_gates(passes)
+        loss, totals = self._measure(objective, passes, seen._sequence_ids)
+        self._step.add(totals, list(chain(*passes)), None if objective.is_zero else loss)
         self._answered[seen] = (list(map(len, all_passes)), loss)
         return loss
 
@@ -128,23 +137,25 @@ class Balancer:
         """Update the selection biases, and return this step's routing statistics, summed over all ranks.
 
         Raises if a loss was never back-propagated. Pass `update=False` for a step that the optimiser
-        skipped: then that is not an error, and the biases do not change.
+        skipped, or to end a validation: then that is not an error, and the biases do not change.
         """
-        sums = self._sums or self._zero_sums()
-        # These travel with the sums, so that all ranks raise together and none is left waiting.
-        status = sums[0].new_tensor([bool(self._sums), update and bool(self._undelivered)])
-        self._begin_step()
-        status, *sums = self._sum_over_ranks([status, *sums])
-        submitted, undelivered = status.tolist()
+        step, self._step = self._step, Step()
+        purpose, undelivered, sums = self._sum_step(step)
         count = len(self._layers)
         tallies, score_sums, gathered = sums[:count], sums[count].tolist(), sums[count + 1 :]
-        if undelivered:
+        if update and undelivered:
             raise RuntimeError(
                 "a load-balancing loss got no gradient: add balancer.loss(seen) to the loss before "
                 "backward(), or call step(update=False) if this step was skipped"
             )
-        if update and not submitted:
+        if update and purpose is None:
             raise RuntimeError("nothing was submitted: call balancer.loss(seen) before balancer.step()")
+        if update and purpose is Purpose.EVALUATION and self._biases:
+            warnings.warn(
+                "this step had only passes in eval mode with no backward, so they move the selection biases: "
+                "end a validation with step(update=False), or call model.train() to tune the biases",
+                stacklevel=2,
+            )
         if update:
             self._move_biases(tallies, gathered)
         layers = [
@@ -159,6 +170,19 @@ class Balancer:
             z_coefficient=self.z_coefficient,
             layers=layers,
         )
+
+    def _sum_step(self, step: Step) -> tuple[Purpose | None, bool, list[Tensor]]:
+        """Sum over ranks the micro-batches of the highest purpose, and say if a loss of theirs is owed."""
+        totals = Totals() if step.purpose is None else step.totals[step.purpose]
+        sums = totals.sums or self._zero_sums()
+        # These travel with the sums, so that all ranks raise together and none is left waiting.
+        status = sums[0].new_tensor([totals.undelivered, *(step.purpose is kind for kind in Purpose)])
+        status, *sums = self._group.sum([status, *sums])
+        undelivered, *ranks = status.tolist()
+        purposes = [purpose for purpose in Purpose if ranks[purpose]]
+        if len(purposes) > 1:  # some rank has only validated
+            return self._sum_step(step if step.purpose is purposes[-1] else Step())
+        return max(purposes, default=None), bool(undelivered), sums
 
     def _zero_sums(self) -> list[Tensor]:
         device = next(self._model.parameters()).device
@@ -190,14 +214,35 @@ class Balancer:
                     f"layer {layer.name!r} left no graph for the load-balancing loss. Activation "
                     "checkpointing needs use_reentrant=False; under torch.no_grad(), read seen.record()"
                 )
-        if not any(routing.probs.requires_grad for layer_passes in passes for routing, _ in layer_passes):
+        if not any(run.routing.probs.requires_grad for layer_passes in passes for run in layer_passes):
             raise RuntimeError(
                 "the load-balancing loss can train nothing, because the routers and all before them are "
                 "frozen: unfreeze them, or set the coefficients to 0"
             )
 
-    def _submit(self, objective: Objective, passes: list[list[Pass]], sequence_ids: Tensor | None) -> Tensor:
-        routings = [[routing for routing, _ in layer_passes] for layer_passes in passes]
+    def _check_gates(self, passes: list[list[Pass]]) -> None:
+        """Warn, once, if a transformers router that is being trained gives every token the same gate."""
+        for index in [index for index in self._unchecked_gates if passes[index]]:
+            layer, run = self._layers[index], passes[index][0]
+            gates = run.routing.gates[run.routing.kept_experts != NO_EXPERT]
+            if len(gates) < 2 or not run.grad_was_enabled:
+                continue
+            self._unchecked_gates.remove(index)
+            is_trained = any(weight.requires_grad for weight in layer.router.parameters())
+            is_constant = gates.allclose(gates[:1], rtol=1e-5, atol=0) and gates[0] >= 1 - 1e-5
+            if is_trained and is_constant and layer.num_experts > 1:
+                self._unchecked_gates = []
+                warnings.warn(
+                    f"layer {layer.name!r} takes one expert and renormalises its gate to a constant, so the "
+                    "task cannot train its router: take two experts, or turn off its norm_topk_prob",
+                    stacklevel=3,
+                )
+                return
+
+    def _measure(
+        self, objective: Objective, passes: list[list[Pass]], sequence_ids: Tensor | None
+    ) -> tuple[Tensor, Totals]:
+        routings = [[run.routing for run in layer_passes] for layer_passes in passes]
         example = next(chain(*routings)).probs
         tallies = [
             tally(layer_routings, layer.num_experts, example.device)
@@ -206,8 +251,9 @@ class Balancer:
         local = Sums(tallies, objective.usages(routings, example.device))
         latest, pooled, ranks = self._pool(local)
         score_sums = objective.score_sums(routings, pooled, sequence_ids)
-        self._sums = _accumulate(self._sums, [*tallies, score_sums.detach(), *self._gather(routings)])
-        return objective.loss(routings, score_sums, local, latest, pooled, ranks).to(example.dtype)
+        loss = objective.loss(routings, score_sums, local, latest, pooled, ranks).to(example.dtype)
+        sums = [*tallies, score_sums.detach(), *self._gather(routings)]
+        return loss, Totals(sums, [*latest.tallies, *latest.usages] if self.scope == "global" else [])
 
     def _pool(self, local: Sums) -> tuple[Sums, Sums, int]:
         """Return routing statistics for this micro-batch and for the step so far, and the number of ranks.
@@ -217,26 +263,16 @@ class Balancer:
         latest = pooled = [*local.tallies, *(usage.detach() for usage in local.usages)]
         count, ranks = len(local.tallies), 1
         if self.scope == "global":
-            latest, ranks = self._sum_over_ranks(latest), self._ranks()
-            pooled = self._global_sums = _accumulate(self._global_sums, latest)
+            latest, ranks = self._group.sum(latest), self._group.size
+            pooled = accumulate(self._step.totals[Purpose.TRAINING].global_sums, latest)
         return Sums(latest[:count], latest[count:]), Sums(pooled[:count], pooled[count:]), ranks
 
     def _gather(self, routings: list[list[Routing]]) -> list[Tensor]:
         rule = self._bias_rule()
         return [rule.gather(routings[i], float32_bias(*place).flatten()) for i, place in self._biases.items()]
 
-    def _ranks(self) -> int:
-        return dist.get_world_size(self._group) if dist.is_available() and dist.is_initialized() else 1
 
-    def _sum_over_ranks(self, vectors: list[Tensor]) -> list[Tensor]:
-        """All-reduce the vectors, joined so that all layers need only one collective."""
-        if self._ranks() == 1:
-            return vectors
-        joined = torch.cat([vector.to(vectors[0].device) for vector in vectors])
-        dist.all_reduce(joined, group=self._group)
-        parts = joined.split([len(vector) for vector in vectors])
-        return [part.to(vector.device) for part, vector in zip(parts, vectors, strict=True)]
-
-
-def _accumulate(so_far: list[Tensor], latest: list[Tensor]) -> list[Tensor]:
-    return [old + new for old, new in zip(so_far, latest, strict=True)] if so_far else latest
+def _for_training(passes: list[Pass]) -> list[Pass]:
+    """Leave out a layer's reference, generation and validation passes, if it has any others."""
+    passes = [run for run in passes if not run.under_no_grad] or passes
+    return [run for run in passes if run.in_training_mode] or passes

@@ -96,7 +96,7 @@ class Block:
         if len(args) != 3:
             raise self._unreadable("its experts were not called with (tokens, choices, gates)")
         replayed = getattr(self.module, REPLAYED, None)
-        self.tap.publish(Captured(self._shape, self._router_output, args[1], args[2], replayed))
+        self.tap.publish(Captured(self._shape, self._router_output, args[1], args[2], replayed), self.module)
         self._router_output = ()
 
     def replayed(self, given: tuple[Any, ...], experts: Tensor, is_idle: Tensor) -> tuple[Any, ...]:
@@ -209,6 +209,11 @@ class ZayaBlock(Block):
     def choices(self, captured: Captured, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         skipped = (captured.experts == 0) & (captured.gates == 0)
         return captured.experts.masked_fill(skipped, self.num_experts - 1), None
+
+    def gates(self, captured: Captured, experts: Tensor) -> Tensor:
+        """Give a skip its probability. With a gate of 0, the token would count as having no expert."""
+        skip = self._logits(captured).reshape(-1, self.num_experts).softmax(-1, dtype=torch.float32)[:, -1:]
+        return captured.gates.where(experts != self.num_experts - 1, skip.to(captured.gates))
 
 
 class KolibriBlock(Block):

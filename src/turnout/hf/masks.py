@@ -5,13 +5,15 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from jaxtyping import Bool, Int64
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_mask
 from transformers import StoppingCriteriaList
 
 from turnout.hf.internals import report_stopping
 from turnout.observe.masks import MaskHook, columns_of_call
 
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 
 
 class FinishedRows:
@@ -69,7 +71,7 @@ class TransformersMaskHook(MaskHook):
         # Labels that are ignored before the last one belong to real tokens, such as a prompt's.
         self._labelled = None
         if labels is not None:
-            self._labelled = (labels != _IGNORED_LABEL).flip(-1).cumsum(-1).flip(-1) > 0
+            self._labelled = (labels != IGNORED_LABEL).flip(-1).cumsum(-1).flip(-1) > 0
 
     def mask_of(self, arguments: dict[str, Any], values: list[Any]) -> object:
         inputs = [arguments[key] for key in ("input_ids", "inputs_embeds") if arguments.get(key) is not None]
@@ -84,20 +86,42 @@ class TransformersMaskHook(MaskHook):
         return mask
 
 
-def _flat_mask(mask: object, inputs: Sequence[Tensor], cache: Any) -> object:
+def _flat_mask(mask: Any, inputs: Sequence[Tensor], cache: Any) -> object:
     """Reduce a prepared mask, such as `generate`'s 4-D one for a static KV cache, to [batch, length]."""
-    if isinstance(mask, Mapping):
-        mask = mask.get("full_attention", next(iter(mask.values()), None))
-    if not isinstance(mask, Tensor):
-        return mask
-    if mask.dim() != 4:
-        return mask != 0  # in transformers, 0 is padding in any dtype
-    # An additive mask forbids with the lowest number of its dtype, or with one that softmax takes for it.
-    allowed = mask[:, 0] > -1e3 if mask.is_floating_point() else mask[:, 0].bool()
-    if inputs:
-        allowed = allowed.expand(*inputs[0].shape[:2], -1)
+    if not is_prepared(mask := full_attention_mask(mask)):
+        return mask != 0 if isinstance(mask, Tensor) else mask  # in transformers, 0 is padding in any dtype
+    rows, queries = inputs[0].shape[:2] if inputs else (mask.shape[0], mask.shape[2])
+    keys, device = mask.shape[3], (mask if isinstance(mask, Tensor) else mask.kv_indices).device
     # A real token attends to itself. Its key follows the cached ones, or is among the last of a full window.
-    queries, keys = allowed.shape[1:]
-    cached = torch.as_tensor(keys if cache is None else cache.get_seq_length(), device=mask.device)
-    tokens = torch.arange(queries, device=mask.device)
-    return allowed[:, tokens, tokens + cached.clamp(max=keys - queries)]
+    cached = torch.as_tensor(keys if cache is None else cache.get_seq_length(), device=device)
+    tokens = torch.arange(queries, device=device).expand(rows, -1)
+    return attends(mask, tokens, tokens + cached.clamp(max=keys - queries))
+
+
+def full_attention_mask(mask: Any) -> Any:
+    """From a dict of masks by layer type, pick the one that hides least. Return any other mask as it is."""
+    if not isinstance(mask, Mapping):
+        return mask
+    return mask.get("full_attention", next((one for one in mask.values() if one is not None), None))
+
+
+def is_prepared(mask: object) -> bool:
+    """Whether the mask is [batch, heads, queries, keys], as a tensor or as flex attention's `BlockMask`."""
+    return isinstance(mask, (Tensor, BlockMask)) and len(mask.shape) == 4
+
+
+def attends(
+    mask: Tensor | BlockMask, queries: Int64[Tensor, "batch length"], keys: Int64[Tensor, "batch length"]
+) -> Bool[Tensor, "batch length"]:
+    """Whether a prepared mask lets each of these queries attend to the key beside it, in the first head."""
+    batch, length = queries.shape
+    rows = torch.arange(batch, device=queries.device).clamp(max=mask.shape[0] - 1)  # one row may serve all
+    if isinstance(mask, BlockMask):
+
+        def allows(row: Tensor, head: Tensor, place: Tensor, _: Tensor) -> Tensor:
+            return mask.mask_mod(rows[row], head, queries[row, place], keys[row, place])
+
+        return create_mask(allows, batch, 1, length, 1, queries.device)[:, 0, :, 0]
+    values = mask[rows[:, None], 0, queries.clamp(max=mask.shape[2] - 1), keys]
+    # An additive mask forbids with the lowest number of its dtype, or with one that softmax takes for it.
+    return values > -1e3 if values.is_floating_point() else values.bool()

@@ -1,7 +1,7 @@
 """A per-layer load-balancing loss for transformers' `Trainer`."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from turnout.balance.balancer import Balancer
+from turnout.hf.batches import count_tokens, has_flat_mask, packed_sequences, real_tokens
 from turnout.hf.internals import replaced
 from turnout.observe.layers import find_layers
 from turnout.observe.watching import watch
@@ -24,7 +25,7 @@ _Z_LOSS_NAMES = ("router_z_loss_coef",)
 
 
 def balance(trainer: "Trainer", *, freeze_routers: bool = False, **options: Any) -> None:
-    """Make `trainer` add a `Balancer`'s load-balancing loss in place of the model's own, and log the load.
+    """Make `trainer` add a `Balancer`'s load-balancing loss in place of any other, and log the load.
 
     The loss is a mean over the real tokens of each optimiser step, however they are split over
     micro-batches and ranks. Call this before `trainer.train()`.
@@ -48,6 +49,7 @@ def balance(trainer: "Trainer", *, freeze_routers: bool = False, **options: Any)
         ("get_batch_samples", balancing.weigh_micro_batches),
         ("training_step", balancing.training_step),
         ("compute_loss", balancing.compute_loss),
+        ("prediction_step", balancing.prediction_step),
         ("log", balancing.log),
         ("call_model_init", balancing.call_model_init),
     ):
@@ -85,7 +87,7 @@ class _Balancing(TrainerCallback):
         batches, items = original(*args, **kwargs)
         if batches:
             accelerator = self._trainer.accelerator
-            counts = [float(_real_tokens(batch)) for batch in batches]
+            counts = [float(count_tokens(batch, self._pad_ids())) for batch in batches]
             tokens = torch.tensor(counts, device=accelerator.device)
             on_mean_rank = accelerator.reduce(tokens.clone(), "mean")  # gradients are averaged over ranks
             # At global scope the loss has already weighted this rank against the others.
@@ -109,16 +111,50 @@ class _Balancing(TrainerCallback):
             return original(*args, **kwargs)
 
     def compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        names = _AUX_LOSS_NAMES + (_Z_LOSS_NAMES if self._balancer.z_coefficient else ())
-        with _zeroed(self._model, names):
+        with self._without_own_losses():
             if self._losses is None:  # evaluation
                 return original(*args, **kwargs)
             inputs = args[1] if args[1:] else kwargs.get("inputs")
-            with watch(self._model, sequence_ids=_packed_sequences(inputs)) as seen:
+            real = real_tokens(inputs, self._pad_ids())
+            sequences = packed_sequences(inputs, real) if self._balancer.scope == "sequence" else None
+            # An encoder-decoder's two halves may be equally long by chance.
+            is_seq2seq = getattr(getattr(self._model, "config", None), "is_encoder_decoder", False)
+            unpadded = None if is_seq2seq or has_flat_mask(inputs) else real
+            with watch(self._model, sequence_ids=sequences) as seen:
                 result = original(*args, **kwargs)
-        seen._skips_reference_passes = True
+        seen._unpadded = unpadded
         self._losses.append(self._balancer.loss(seen))
         return result
+
+    def prediction_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._without_own_losses():  # some of TRL's trainers evaluate without compute_loss
+            return original(*args, **kwargs)
+
+    @contextmanager
+    def _without_own_losses(self) -> Iterator[None]:
+        """Zero the other losses' coefficients only while the model runs, so that saved files keep them.
+
+        Models copy theirs from the config, and TRL's trainers from the config or their arguments.
+        """
+        names = _AUX_LOSS_NAMES + (_Z_LOSS_NAMES if self._balancer.z_coefficient else ())
+        models = [module for module in self._model.modules() if "config" in vars(module)]
+        configs = [model.config for model in models]
+        texts = [getattr(config, "text_config", None) for config in configs]
+        holders = {id(one): one for one in (self._trainer, self._trainer.args, *models, *configs, *texts)}
+        with ExitStack() as stack:
+            for holder in holders.values():
+                for name in getattr(holder, "__dict__", {}).keys() & names:
+                    stack.enter_context(replaced(holder, name, 0.0))
+            yield
+
+    def _pad_ids(self) -> set[int]:
+        """The pad tokens of the collator, the tokenizer and the model."""
+        collator, processor = self._trainer.data_collator, self._trainer.processing_class
+        tokenizers = (getattr(holder, "tokenizer", holder) for holder in (collator, processor))
+        ids = (
+            getattr(one, "pad_token_id", None) for one in (*tokenizers, getattr(self._model, "config", None))
+        )
+        return {number for number in ids if isinstance(number, int)}
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         record = self._balancer.step(update=not self._trainer.accelerator.optimizer_step_was_skipped)
@@ -136,29 +172,3 @@ class _Balancing(TrainerCallback):
                 "moe/z_loss": record.z_loss,
             }
         return original(logs, *args, **kwargs)
-
-
-def _packed_sequences(batch: object) -> Tensor | None:
-    """Give each token of a packed row its sequence id: positions start again with each sequence."""
-    positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
-    return (positions == 0).cumsum(-1) if isinstance(positions, Tensor) and positions.dim() == 2 else None
-
-
-def _real_tokens(batch: object) -> int:
-    """Count the non-padding tokens. A batch of unknown form counts as 1, so that all such weigh the same."""
-    given = batch if isinstance(batch, Mapping) else {}
-    if isinstance(mask := given.get("attention_mask"), Tensor) and mask.dim() == 2:
-        return int(mask.count_nonzero())
-    return tokens.numel() if isinstance(tokens := given.get("input_ids"), Tensor) else 1
-
-
-@contextmanager
-def _zeroed(model: nn.Module, names: tuple[str, ...]) -> Iterator[None]:
-    """Zero the model's own loss coefficients only while it runs, so that a saved config keeps them."""
-    models = [module for module in model.modules() if "config" in vars(module)]
-    holders = {id(holder): holder for module in models for holder in (module, module.config)}
-    with ExitStack() as stack:
-        for holder in holders.values():
-            for name in getattr(holder, "__dict__", {}).keys() & names:
-                stack.enter_context(replaced(holder, name, 0.0))
-        yield

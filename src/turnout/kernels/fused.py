@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from turnout._library import can_bypass_torch
-from turnout._torch_internals import is_batched_gradient
+from turnout._torch_internals import count_flops, is_batched_gradient
 from turnout.formats.foreign import GateAndUp
 from turnout.formats.quantized import PackedWeights, QuantizedTensor
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.backend import BACKENDS, check_inputs
 from turnout.kernels.buffers import POOL
+from turnout.kernels.flops import backward_flops, forward_flops
 from turnout.kernels.grouped import GroupedBackend
 
 
@@ -113,6 +114,8 @@ def _backward(
 
 experts_forward = torch.library.custom_op("turnout::experts_forward", _forward, mutates_args=())
 experts_backward = torch.library.custom_op("turnout::experts_backward", _backward, mutates_args=())
+count_flops(experts_forward, forward_flops)
+count_flops(experts_backward, backward_flops)
 
 
 @experts_forward.register_fake

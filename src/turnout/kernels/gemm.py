@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout._torch_internals import count_flops
 from turnout.kernels.backend import BACKENDS
+from turnout.kernels.flops import linear_flops, outer_flops
 
 
 # As custom ops, these two may read `ends` on the host and still compile without a graph break.
@@ -17,16 +19,21 @@ def grouped_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Ten
 
 
 @torch.library.custom_op("turnout::grouped_outer", mutates_args=())
-def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, backend: str) -> Tensor:
-    """Compute leftᵀ·right for each group (TN GEMM): [pairs, m] and [pairs, n] to [experts, m, n]."""
+def grouped_outer(
+    left: Tensor, right: Tensor, ends: Tensor, backend: str, counted: Tensor | None = None
+) -> Tensor:
+    """Compute leftᵀ·right for each group (TN GEMM): [pairs, m] and [pairs, n] to [experts, m, n].
+
+    `counted` replaces `ends` in the count of FLOPs, where some rows are only padding.
+    """
     _check_operands(left.dim() == right.dim() == 2 and len(left) == len(right), ends, left, right)
     return BACKENDS[backend].kernels(left).outer(left, right, ends.contiguous())
 
 
 def grouped_sum(rows: Tensor, ends: Tensor, backend: str) -> Tensor:
     """Sum the rows of each group: [pairs, n] to [experts, n]."""
-    # Eight columns of ones, where one would do, keep the operand aligned.
-    return grouped_outer(rows, rows.new_ones(rows.shape[0], 8), ends, backend)[..., 0]
+    # Eight columns of ones, where one would do, keep the operand aligned. A sum counts no FLOPs.
+    return grouped_outer(rows, rows.new_ones(rows.shape[0], 8), ends, backend, ends[:0])[..., 0]
 
 
 def check_linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor) -> None:
@@ -49,13 +56,18 @@ def _(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, backend:
 
 
 @grouped_outer.register_fake
-def _(left: Tensor, right: Tensor, ends: Tensor, backend: str) -> Tensor:
+def _(left: Tensor, right: Tensor, ends: Tensor, *_: Any) -> Tensor:
     return left.new_empty(ends.shape[0], left.shape[1], right.shape[1])
 
 
-def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[0], inputs[1], inputs[-2])
-    ctx.backend = inputs[-1]
+def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rows, weights, _bias, ends, ctx.backend = inputs
+    ctx.save_for_backward(rows, weights, ends)
+
+
+def _save_outer(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    left, right, ends, ctx.backend, _counted = inputs
+    ctx.save_for_backward(left, right, ends)
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -76,8 +88,10 @@ def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     left, right, ends = ctx.saved_tensors
     grad_left = grouped_linear(right, grad, None, ends, ctx.backend)
     grad_right = grouped_linear(left, grad.mT, None, ends, ctx.backend)
-    return grad_left, grad_right, None, None
+    return grad_left, grad_right, None, None, None
 
 
-grouped_linear.register_autograd(_linear_backward, setup_context=_save_operands)
-grouped_outer.register_autograd(_outer_backward, setup_context=_save_operands)
+grouped_linear.register_autograd(_linear_backward, setup_context=_save_linear)
+grouped_outer.register_autograd(_outer_backward, setup_context=_save_outer)
+count_flops(grouped_linear, linear_flops)
+count_flops(grouped_outer, outer_flops)

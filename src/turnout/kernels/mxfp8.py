@@ -40,7 +40,7 @@ class _MXFP8Linear(torch.autograd.Function):
                 rounded_to_mxfp8(matrix.new_zeros(size, matrix.shape[1]).index_copy_(0, places, matrix), 0)
                 for matrix in (grad, rows)
             )
-            grad_weights = grouped_outer(left, right, padded_ends, backend)
+            grad_weights = grouped_outer(left, right, padded_ends, backend, ends)
         return grad_rows, grad_weights, grouped_sum(grad, ends, backend) if needs_bias else None, None, None
 
 

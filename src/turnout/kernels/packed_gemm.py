@@ -6,10 +6,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from turnout._torch_internals import count_flops
 from turnout.formats.foreign import GateAndUp
 from turnout.formats.layouts import Activations
 from turnout.formats.quantized import QuantizedTensor
 from turnout.kernels.backend import BACKENDS
+from turnout.kernels.flops import packed_flops
 from turnout.kernels.gemm import check_linear, grouped_sum
 
 
@@ -72,3 +74,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _packed_linear.register_autograd(_backward, setup_context=_save_operands)
+count_flops(_packed_linear, packed_flops)

@@ -43,13 +43,14 @@ class ReferenceBackend(Backend):
     def grouped_gemm(
         self, rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor, format: ProductFormat | None
     ) -> Tensor:
-        """Compute the grouped GEMM by masking each expert's dense output, so that `torch.func` can run it."""
+        """Compute the grouped GEMM one expert at a time, in operations that `torch.func` can run."""
         if format is not None:
             raise RuntimeError("MXFP8 GEMMs run neither on the reference back end nor under torch.func")
         position = torch.arange(len(rows), device=rows.device, dtype=ends.dtype)
-        row_experts = torch.searchsorted(ends, position, right=True)[:, None]
+        row_experts = torch.searchsorted(ends, position, right=True)
         out = rows.new_zeros(len(rows), weights.shape[1])
         for expert, weight in enumerate(weights):
-            output = F.linear(rows, weight, None if bias is None else bias[expert])
-            out = output.where(row_experts == expert, out)
+            (own,) = torch.where(row_experts == expert)
+            output = F.linear(rows[own], weight, None if bias is None else bias[expert])
+            out = out.index_add(0, own, output.to(out.dtype))
         return out

@@ -14,7 +14,7 @@ from turnout.layer.experts import POLYNORM, ExpertBank
 from turnout.layer.script import Script
 from turnout.layer.tap import Tap
 from turnout.routing.capacity import check_capacity, renormalized_after_drops, within_capacity
-from turnout.routing.router import Router, zero_padding
+from turnout.routing.router import Router, reset_module, zero_padding
 from turnout.routing.routing import NO_EXPERT, Routing, check_mask, with_drops, with_padding
 from turnout.routing.rules import router_named
 
@@ -122,6 +122,12 @@ class MoE(nn.Module):
                 raise ValueError(f"the layer's {name} is {size}, but its router's is {router_size}")
         return router.to(**place)
 
+    def reset_parameters(self) -> None:
+        """Initialise every parameter and buffer of the layer, as after `to_empty`."""
+        for part in self.modules():
+            if part is not self:
+                reset_module(part)
+
     @property
     def top_k(self) -> int:
         return getattr(self.router, "top_k", self._top_k)
@@ -140,7 +146,7 @@ class MoE(nn.Module):
         if self.down is not None or not isinstance(self.router, Router):
             x = zero_padding(x, mask)
         routing = self._route(x, mask)
-        self._tap.publish(routing)  # during a `watch` this hands the routing to it (tap.py)
+        self._tap.publish(routing, self)  # during a `watch` this hands the routing to it (tap.py)
         rows = x.reshape(-1, self.d_model)
         experts, gates = (t.reshape(-1, routing.top_k) for t in (routing.kept_experts, routing.gates))
         sent = rows if self.down is None else self.down(rows)

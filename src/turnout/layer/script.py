@@ -8,7 +8,7 @@ from jaxtyping import Bool, Integer
 from torch import Tensor
 
 from turnout._torch_internals import (
-    forward_grad_enabled,
+    in_autograd_function,
     in_backward,
     in_checkpoint,
     next_node_number,
@@ -95,8 +95,7 @@ def _repeats_a_pass_before(first_node: Tensor) -> bool:
 
 
 def _will_be_repeated(grad_is_enabled: bool) -> bool:
-    # Only inside an autograd.Function, as in a reentrant checkpoint, is forward-mode differentiation off too.
-    if not (grad_is_enabled or forward_grad_enabled() or torch.is_inference_mode_enabled()):
+    if not grad_is_enabled and in_autograd_function():
         raise RuntimeError("replay cannot follow a reentrant checkpoint: use use_reentrant=False")
     return in_checkpoint() and not in_backward()
 

@@ -7,11 +7,12 @@ list recompiles at every call. A flag and a linked list compile twice in all, op
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from turnout._torch_internals import in_backward, in_checkpoint, tree_leaves
+from turnout._torch_internals import in_autograd_function, in_backward, in_checkpoint, tree_leaves
 
-_FIRST, _WILL_BE_REPEATED, REPEAT = range(3)  # kinds of pass
+# Kinds of pass. Without gradients, IN_FUNCTION is a reentrant checkpoint's first pass.
+_FIRST, _WILL_BE_REPEATED, REPEAT, IN_FUNCTION = range(4)
 
 
 class Tap:
@@ -52,16 +53,17 @@ class Tap:
                 for node in {t.grad_fn for t in tensors if t.grad_fn is not None}:
                     node.register_prehook(check)
 
-    def publish(self, routing: Any) -> None:
+    def publish(self, routing: Any, layer: nn.Module) -> None:
         """Store a pass's `Routing`, or an adapter's dataclass of the tensors from which one is read."""
         if not self.is_open:
             return
         # Compiled code cannot branch on whether activation checkpointing is repeating it, so it asks
         # at run time and the reader drops the repeats.
         if torch.compiler.is_compiling():
-            self.push((routing, torch.is_grad_enabled(), _kind_of_pass(routing.experts)))
+            self.push((routing, torch.is_grad_enabled(), _kind_of_pass(routing.experts), layer.training))
         elif not in_backward():
-            self.push((routing, torch.is_grad_enabled(), _FIRST))
+            kind = IN_FUNCTION if in_autograd_function() else _FIRST
+            self.push((routing, torch.is_grad_enabled(), kind, layer.training))
 
     def push(self, entry: object) -> None:
         self.head = (entry, self.head)
@@ -78,7 +80,8 @@ class Tap:
 @torch.library.custom_op("turnout::kind_of_pass", mutates_args=())
 def _kind_of_pass(anchor: Tensor) -> Tensor:
     """Tell a forward pass from its checkpoint recomputation. The unused argument stops constant folding."""
-    kind = REPEAT if in_backward() else _WILL_BE_REPEATED if in_checkpoint() else _FIRST
+    first = IN_FUNCTION if in_autograd_function() else _FIRST
+    kind = REPEAT if in_backward() else _WILL_BE_REPEATED if in_checkpoint() else first
     return torch.tensor(kind, device="cpu")
 
 

@@ -12,6 +12,7 @@ from turnout.model.block import Block
 from turnout.model.kv_cache import Cache, DecoderCache
 from turnout.model.mtp import MTPModule, of_previous
 from turnout.model.norm import Norm
+from turnout.routing.rebuilding import restore_unsaved
 from turnout.routing.routing import check_mask
 
 if TYPE_CHECKING:  # the model itself needs no pydantic
@@ -35,6 +36,9 @@ class Decoder(nn.Module):
         self.head = nn.Linear(config.d_model, vocabulary, bias=False)
         last = config.depth - 1
         self.mtp = nn.ModuleList(MTPModule(config.new_block(last)) for _ in range(config.mtp_modules))
+        for layer in self.modules():
+            if isinstance(layer, MoE):  # on the meta device, no checkpoint would bring these values back
+                restore_unsaved(layer.router)
 
     def new_cache(self, capacity: int | None = None, *, undo: int = 0) -> DecoderCache:
         """Make a KV cache of `capacity` tokens a row (default: the context). It can undo `undo` tokens."""

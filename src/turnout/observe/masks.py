@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from turnout._torch_internals import in_autograd_function
 from turnout.layer.tap import Tap
 from turnout.routing.routing import Routing, with_padding
 
@@ -18,6 +19,7 @@ class ModelCall:
     """A marker in a layer's routing log (`Tap`): the attention mask of the forward passes that follow it."""
 
     attention_mask: object
+    under_no_grad: bool = False
 
 
 def per_token(values: Tensor, routing: Routing, what: str) -> Tensor:
@@ -75,7 +77,9 @@ class MaskHook:
 
     def _announce(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         arguments = {**dict(zip(self._positional, args, strict=False)), **kwargs}
-        call = ModelCall(self.mask_of(arguments, [*args, *kwargs.values()]))
+        # Inside a reentrant checkpoint a layer cannot tell whether its caller has turned gradients off.
+        is_off = not (torch.compiler.is_compiling() or torch.is_grad_enabled() or in_autograd_function())
+        call = ModelCall(self.mask_of(arguments, [*args, *kwargs.values()]), is_off)
         for tap in self.taps:
             if tap.is_open:  # a copy of a watched model keeps this hook
                 tap.push(call)

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Bool, Integer
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
-from turnout._torch_internals import side_effects_in_checkpoints
-from turnout.layer.tap import REPEAT
+from turnout._torch_internals import in_autograd_function, side_effects_in_checkpoints
+from turnout.layer.tap import IN_FUNCTION, REPEAT
 from turnout.observe.layers import WatchedLayer, find_layers, unwrapped
 from turnout.observe.masks import MaskHook, ModelCall, check_attention_mask, sequence_numbers, without_padding
 from turnout.observe.routes import Routes
@@ -20,8 +21,14 @@ from turnout.routing.routing import NO_EXPERT, Routing, with_padding
 
 
 class Pass(NamedTuple):
-    routing: Routing
+    """One layer's forward pass."""
+
+    routing: Any  # a `Routing` once `Seen._read` has read it. Before that, it may be an adapter's capture.
+    attention_mask: object
+    in_training_mode: bool
     grad_was_enabled: bool
+    under_no_grad: bool  # False in a reentrant checkpoint's first pass, though that has no gradients either
+    gates_node: Node | None  # the autograd node through which the task's gradient reaches the router
 
 
 class Seen:
@@ -31,16 +38,20 @@ class Seen:
         self._layers = layers
         # Copies, because they are read later and callers reuse their buffers.
         self._mask, self._sequence_ids = (None if t is None else t.clone() for t in (mask, sequence_ids))
-        self._heads_at_start = [layer.tap.head for layer in layers]
-        self._final_entries: list[list[Any]] | None = None
+        # The real tokens of a batch whose attention mask may not show them. Passes of other shapes ignore it.
+        self._unpadded: Tensor | None = None
+        # For each layer: its passes so far, how far its tap has been read, and the model's last call.
+        self._log: list[list[Pass]] = [[] for _ in layers]
+        self._heads = [layer.tap.head for layer in layers]
+        self._calls = [ModelCall(None) for _ in layers]
+        self._under_no_grad = not torch.is_grad_enabled() and not in_autograd_function()
         self._stage: Stage | None = None
-        self._skips_reference_passes = False  # those under no_grad, in a layer that also has others
 
     @property
     def routings(self) -> dict[str, list[Routing]]:
         """Each layer's name, and its `Routing` in every pass, oldest first."""
         pairs = zip(self._layers, self._passes(), strict=True)
-        return {layer.name: [routing for routing, _ in passes] for layer, passes in pairs}
+        return {layer.name: [self._read(layer, run).routing for run in passes] for layer, passes in pairs}
 
     def record(self, *, detail: bool = False) -> Record:
         """Sum the routing statistics of every pass in this process.
@@ -81,43 +92,46 @@ class Seen:
     def _present_stage(self) -> Stage:
         return "training" if self._layers[0].module.training else "evaluation"
 
-    def _entries(self) -> list[list[Any]]:
-        if self._final_entries is not None:
-            return self._final_entries
-        pairs = zip(self._layers, self._heads_at_start, strict=True)
-        return [layer.tap.entries_since(head) for layer, head in pairs]
+    def _catch_up(self) -> None:
+        """Log what the layers have published since the last call, in time proportional to that alone."""
+        for index, head in enumerate(self._heads):
+            tap = self._layers[index].tap
+            self._heads[index] = tap.head
+            for entry in tap.entries_since(head):
+                if isinstance(entry, ModelCall):
+                    self._calls[index] = entry
+                    continue
+                (routing, has_grad, kind, is_training), call = entry, self._calls[index]
+                if kind != REPEAT:
+                    is_reentrant = bool(kind == IN_FUNCTION) and not (
+                        call.under_no_grad or self._under_no_grad
+                    )
+                    modes = (is_training, has_grad, not (has_grad or is_reentrant))
+                    self._log[index].append(Pass(routing, call.attention_mask, *modes, routing.gates.grad_fn))
 
     def _finish(self) -> None:
-        self._final_entries, self._heads_at_start = self._entries(), []
-        self._stage = self._present_stage()
+        self._catch_up()
+        self._heads, self._stage = [], self._present_stage()
 
     def _passes(self) -> list[list[Pass]]:
-        # Masks are applied here and not as layers run, where activation checkpointing would count them.
-        passes = [list(self._masked(*pair)) for pair in zip(self._layers, self._entries(), strict=True)]
-        if self._skips_reference_passes:
-            passes = [[run for run in runs if run.grad_was_enabled] or runs for runs in passes]
-        if not any(passes):
+        """List each layer's passes, not yet read."""
+        self._catch_up()
+        if not any(self._log):
             raise RuntimeError("watch saw no MoE layer run: call the watched model inside the `with` block")
-        return passes
+        return self._log
 
-    def _masked(self, layer: WatchedLayer, entries: list[Any]) -> Iterator[Pass]:
-        attention_mask = None
-        for entry in entries:
-            if isinstance(entry, ModelCall):
-                attention_mask = entry.attention_mask
-                continue
-            routing, grad_was_enabled, pass_kind = entry
-            if pass_kind == REPEAT:
-                continue
-            if layer.read is not None:
-                routing = layer.read(routing)
-            if self._mask is not None:
-                routing = without_padding(routing, self._mask, "the mask")
-            elif attention_mask is not None and routing.mask is None:  # a layer's own mask knows better
-                routing = without_padding(routing, check_attention_mask(attention_mask), "the attention_mask")
-            if routing.replayed and routing.top_k == layer.top_k:  # expert choice leaves real tokens empty
-                routing = with_padding(routing, (routing.experts != NO_EXPERT).any(-1))
-            yield Pass(routing, grad_was_enabled)
+    def _read(self, layer: WatchedLayer, run: Pass) -> Pass:
+        # Masks are applied here and not as layers run, where activation checkpointing would count them.
+        routing = run.routing if layer.read is None else layer.read(run.routing)
+        if self._mask is not None:
+            routing = without_padding(routing, self._mask, "the mask")
+        elif run.attention_mask is not None and routing.mask is None:  # a layer's own mask knows better
+            routing = without_padding(routing, check_attention_mask(run.attention_mask), "the attention_mask")
+        if self._unpadded is not None and self._unpadded.shape == routing.experts.shape[:-1]:
+            routing = without_padding(routing, self._unpadded, "the batch")
+        if routing.replayed and routing.top_k == layer.top_k:  # expert choice leaves real tokens empty
+            routing = with_padding(routing, (routing.experts != NO_EXPERT).any(-1))
+        return run._replace(routing=routing)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`shard`, `place` and `initialize`: sharding a model's experts over ranks, moving and initialising them."""
+"""`shard` and `place`: sharding a model's experts over ranks, and moving them."""
 
 import warnings
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import get_args
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -150,35 +150,3 @@ def _layers_to_shard(model: nn.Module, ranks: int) -> list[MoE]:
     if max(uses.values()) > 1:
         raise ValueError("layers that share their experts' weights cannot be sharded")
     return layers
-
-
-def initialize(model: nn.Module, device: torch.device | str) -> None:
-    """Materialise the modules on the meta device, call their `reset_parameters`, and move to `device`.
-
-    The values are drawn on the CPU, in the order of the modules. So with the same seed on every rank they
-    do not depend on the ranks or the device, and no rank holds more than one expert beside its own.
-    Do not initialise the sharded experts again: with one seed, every rank would get the same ones.
-    """
-    modules = {name: sub for name, sub in model.named_modules() if any(t.is_meta for _, t in _tensors(sub))}
-    for name, module in modules.items():
-        if not hasattr(module, "reset_parameters"):
-            raise ValueError(
-                f"{name or 'the model'} ({type(module).__name__}) is on the meta device and has no "
-                "reset_parameters(): add one, or build only the MoE layers there"
-            )
-    made: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
-    for module in modules.values():
-        for name, tensor in _tensors(module):
-            if tensor.is_meta and tensor not in made:
-                empty = torch.empty_like(tensor, device=device if isinstance(tensor, DTensor) else "cpu")
-                is_parameter = isinstance(tensor, nn.Parameter)
-                made[tensor] = nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
-            setattr(module, name, made.get(tensor, tensor))
-    for module in modules.values():
-        module.reset_parameters()
-    model.to(device)
-
-
-def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    options = {"recurse": False, "remove_duplicate": False}
-    return [*module.named_parameters("", **options), *module.named_buffers("", **options)]

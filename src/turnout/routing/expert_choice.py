@@ -19,6 +19,7 @@ class ExpertChoiceRouter(Router):
 
     rule = "expert_choice"
     is_causal = False
+    _warns_of_constant_gate = False  # at any top_k, some tokens get several experts
 
     def __init__(self, d_model: int, num_experts: int, top_k: int, **options: Unpack[RouterOptions]) -> None:
         if options.get("selection_bias"):

@@ -19,6 +19,7 @@ class NoisyTopKRouter(Router):
     """
 
     rule = "noisy_top_k"
+    _known_tensors = ("weight", "selection_bias", "noise_weight")
 
     def __init__(self, d_model: int, num_experts: int, top_k: int, **options: Unpack[RouterOptions]) -> None:
         if options.get("selection_bias"):

@@ -1,5 +1,6 @@
 """`Router`: the steps that every routing rule shares, and plain softmax top-k routing."""
 
+import warnings
 from typing import Any, Self, TypedDict
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from turnout._sizes import check_sizes
 from turnout._torch_internals import any_autocast_enabled
 from turnout.formats.precision import at_least_float32, upcast
+from turnout.routing.rebuilding import remembering, restore
 from turnout.routing.reductions import best_experts
 from turnout.routing.routing import NO_EXPERT, Routing, with_padding
 
@@ -45,6 +47,12 @@ class Router(nn.Module):
     is_causal = True
     drop_order = "position"
     selection_bias: Tensor | None
+    _warns_of_constant_gate = True  # until it has
+    _known_tensors: tuple[str, ...] = ("weight", "selection_bias")  # those that `reset_parameters` sets
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__init__ = remembering(cls)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -67,11 +75,33 @@ class Router(nn.Module):
         bias = upcast(self.weight.new_empty(num_experts)) if selection_bias else None
         self.register_buffer("selection_bias", bias)
         Router.reset_parameters(self)  # a subclass has not yet made its parameters
+        if not self.weight.is_meta:  # such a router may only be counted, or loaded for inference
+            self._check_gate()
 
     def reset_parameters(self) -> None:
+        """Draw the weight and zero the selection bias. A subclass's tensors get its constructor's values.
+
+        A subclass that overrides this method sets its own tensors.
+        """
+        if not _resets_itself(self) and (failed := restore(self, self._known_tensors)):
+            warnings.warn(
+                f"{type(self).__name__}.{failed[0]} was not reset, because its router cannot be built again: "
+                "set it in a reset_parameters() of that class",
+                stacklevel=2,
+            )
         nn.init.uniform_(self.weight, -(self.d_model**-0.5), self.d_model**-0.5)
         if self.selection_bias is not None:
             self.selection_bias.zero_()
+
+    def _check_gate(self) -> None:
+        is_constant = self.top_k == 1 < self.num_experts and self.renormalize
+        if is_constant and self._warns_of_constant_gate and any(p.requires_grad for p in self.parameters()):
+            self._warns_of_constant_gate = False
+            warnings.warn(
+                "with top_k=1 and renormalize=True every gate is the same constant, so the task cannot train "
+                "the router: set renormalize=False, or take two experts",
+                stacklevel=1,  # one place, so that Python shows it once for all of a model's layers
+            )
 
     def project(self, x: Float[Tensor, "*tokens d_model"]) -> Float[Tensor, "*tokens num_experts"]:
         """Compute the router's logits, in at least float32."""
@@ -102,6 +132,8 @@ class Router(nn.Module):
 
     def _route(self, logits: Tensor, mask: Tensor | None, experts: Tensor | None) -> Routing:
         logits = upcast(logits)  # a subclass may project in lower precision
+        if self.top_k == 1 and not torch.compiler.is_compiling() and self.training and logits.requires_grad:
+            self._check_gate()
         scores = self.score(logits)
         ranking = None if self.selection_bias is None else scores.detach() + self.selection_bias
         fills_every_slot = experts is None and type(self).choose is Router.choose
@@ -136,6 +168,18 @@ class Router(nn.Module):
     def extra_repr(self) -> str:
         bias = "" if self.selection_bias is None else ", selection_bias=True"
         return f"num_experts={self.num_experts}, top_k={self.top_k}, renormalize={self.renormalize}{bias}"
+
+
+def _resets_itself(router: Router) -> bool:
+    return not type(router).reset_parameters.__module__.startswith("turnout.")
+
+
+def reset_module(module: nn.Module) -> None:
+    """Initialise a module's own tensors, including any that a router's own `reset_parameters` leaves out."""
+    if isinstance(module, Router) and _resets_itself(module):
+        restore(module, module._known_tensors)
+    if callable(reset := getattr(module, "reset_parameters", None)):
+        reset()
 
 
 def normalized(values: Tensor) -> Tensor:

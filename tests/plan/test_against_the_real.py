@@ -25,17 +25,18 @@ def count(module):
 
 
 def held_bytes(holder):
+    """Of every tensor that can be reached from `holder`."""
     if isinstance(holder, torch.Tensor):
         return holder.nbytes if holder.dim() else 0
-    return sum(map(held_bytes, holder.values())) if isinstance(holder, dict) else 0
+    if isinstance(holder, dict | list | tuple):
+        return sum(map(held_bytes, holder.values() if isinstance(holder, dict) else holder))
+    return held_bytes(vars(holder)) if hasattr(holder, "__dict__") and not callable(holder) else 0
 
 
 @torch.no_grad()
 def real_cache_bytes(model, tokens):
     output = model(input_ids=torch.ones(1, tokens, dtype=torch.int64), use_cache=True)
-    return sum(
-        held_bytes(vars(layer)) for one in output.values() if isinstance(one, Cache) for layer in one.layers
-    )
+    return held_bytes([one for one in output.values() if isinstance(one, Cache)])
 
 
 @pytest.mark.filterwarnings("ignore:the size of the KV cache is unknown")
@@ -46,10 +47,7 @@ def test_a_family_has_the_planned_parameters_and_cache(family, tmp_path):
     model = tiny_model(family)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(tmp_path)
-    has_auto_class = type(model.config) in transformers.AutoModel._model_mapping or model.can_generate()
-    plan = estimate(
-        tmp_path / "config.json" if has_auto_class else model, weight_format="float32", context=384
-    )
+    plan = estimate(tmp_path / "config.json", weight_format="float32", context=384)
     assert plan.total_parameters == count(model)
     with turnout.watch(model) as seen:
         call(model, TOKENS)
@@ -72,6 +70,7 @@ def test_a_family_has_the_planned_parameters_and_cache(family, tmp_path):
         ("gpt_oss", {"sliding_window": 8}),
         ("gpt_oss", {"sliding_window": 200}),
         ("mixtral", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+        ("minimax", {}),
         ("qwen3_next", {"num_hidden_layers": 4}),
         ("deepseek_v4", {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"]}),
     ],

@@ -33,13 +33,13 @@ def model_shape(model: str | PathLike[str] | nn.Module, dtype: str, trust_remote
         raise TypeError(f"a model is a name, a path or a torch.nn.Module, got {type(model).__name__}")
     folder = Folder(Path(name := fspath(model)))
     if folder.checkpoint.exists() or folder.description.exists():
-        meta_model = open_model(name, Loading("cpu", trust_remote_code=trust_remote_code)).meta_model()
-    else:
-        from turnout.hf.opening import meta_model_of
+        saved = open_model(name, Loading("cpu", trust_remote_code=trust_remote_code))
+        return _shape(saved.meta_model(), name, dtype)
+    from turnout.hf.meta_model import meta_model_of
 
-        limits = {"layers": MOST_LAYERS, "experts": MOST_EXPERTS}
-        meta_model = meta_model_of(name, trust_remote_code=trust_remote_code, limits=limits)
-    return _shape(meta_model, name, dtype)
+    limits = {"layers": MOST_LAYERS, "experts": MOST_EXPERTS}
+    meta_model, notes = meta_model_of(name, trust_remote_code=trust_remote_code, limits=limits)
+    return _shape(meta_model, name, dtype, *notes)
 
 
 def new_decoder_shape(file: str | None, preset: str | None, sizes: dict[str, Any], dtype: str) -> Shape:
@@ -63,7 +63,7 @@ def new_decoder_shape(file: str | None, preset: str | None, sizes: dict[str, Any
         f"It is Turnout's decoder with {decoder.depth} layers of width {decoder.d_model:,}, "
         f"{decoder.heads} heads of {decoder.d_head}, and a vocabulary of {vocabulary:,}."
     )
-    return _shape(meta_model, name, dtype).model_copy(update={"notes": [note]})
+    return _shape(meta_model, name, dtype, note)
 
 
 def _implied_by(sizes: dict[str, Any]) -> dict[str, Any]:
@@ -76,25 +76,40 @@ def _implied_by(sizes: dict[str, Any]) -> dict[str, Any]:
     return implied
 
 
-def _shape(model: nn.Module, name: str, dtype: str) -> Shape:
-    found = layers_in_use(model)
+def _shape(model: nn.Module, name: str, dtype: str, *notes: str) -> Shape:
+    found, active, d_model = _expert_layers(model)
     layers = [
         layer.model_copy(update={"count": count, "parameters": count * (layer.parameters or 0)})
-        for layer, count in Counter(map(_layer_shape, found)).most_common()
+        for layer, count in Counter(found).most_common()
     ]
     growths = language_model(model).cache_growth(getattr(torch, dtype))
     is_quantized = any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())
     return Shape(
         name=name,
         total_parameters=parameters(model),
-        active_parameters=active_parameters(model),
-        d_model=_router_width(found[0]) if found else None,
+        active_parameters=active,
+        d_model=d_model,
         layers=layers,
         attention=_attention(model, growths or []),
         cache=_pooled(growths) if growths else None,
         context=language_model(model).trained_context,
         saved_bytes=weight_bytes(model) if is_quantized else None,
+        notes=list(notes),
     )
+
+
+def _expert_layers(model: nn.Module) -> tuple[list[ExpertLayers], int, int | None]:
+    """Find each MoE layer's sizes, the model's active parameters, and the width of a router's input."""
+    if language_model(model).has_turnout_layers:
+        found = layers_in_use(model)
+    else:
+        from turnout.hf.expert_sizes import text_layers, unwatched_layers
+
+        if layers := [ExpertLayers(**sizes._asdict()) for sizes in unwatched_layers(model)]:
+            idle = sum((layer.parameters or 0) - layer.active_parameters for layer in layers)
+            return layers, parameters(model) - idle, layers[0].d_token
+        found = text_layers(layers_in_use(model))
+    return list(map(_layer_shape, found)), active_parameters(model), next(map(_router_width, found), None)
 
 
 def _layer_shape(layer: WatchedLayer) -> ExpertLayers:

@@ -65,7 +65,9 @@ class Bench:
             (start := folder / "start.txt").write_text(texts[name][:-HELD_OUT_CHARACTERS], encoding="utf-8")
             (end := folder / "end.txt").write_text(texts[name][-HELD_OUT_CHARACTERS:], encoding="utf-8")
             sizes = {"context": CONTEXT, "max_tokens": CALIBRATION_TOKENS, "eval_tokens": HELD_OUT_TOKENS}
-            samples = CalibrationText.read([start], [end], source.tokenizer, folder, **sizes)
+            samples = CalibrationText.read(
+                find_domains([start]), find_domains([end]), source.tokenizer, folder, **sizes
+            )
             benches[name] = cls(source, parent, StepCache(folder, samples, stage=logged_stage))
         return benches
 

@@ -42,4 +42,7 @@ for step in range(1, 61):
 
 turnout.parallel.save("model.safetensors", model, optimizer)
 del replica  # DDP can deadlock gloo if it outlives the process group
+# gloo's threads abort the process if they free a collective while Python exits. This keeps the last ones.
+last_collectives = dist.barrier(async_op=True)
+last_collectives.wait()
 dist.destroy_process_group()

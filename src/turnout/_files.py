@@ -1,5 +1,6 @@
-"""Atomic writes of files and folders, which survive a crash, and checks of a command's --out."""
+"""Atomic writes of files, which survive a crash, and opening safetensors files."""
 
+import errno
 import glob
 import os
 import secrets
@@ -9,10 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
-_MARKS_OF_A_MODEL = ("config.json", "turnout.json")  # moved last, so a partial folder is no model
+_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)  # errors of `write`, which name no file
 
 
 @contextmanager
@@ -23,12 +23,13 @@ def replacing(path: Path) -> Iterator[Path]:
     # A folder of its own, because safetensors writes to yet another file beside the one that it is given.
     draft = _draft_of(path) / path.name
     try:
-        draft.parent.mkdir()
-        draft.touch()
-        mode = draft.stat().st_mode
-        yield draft
-        _chmod_and_sync(draft, mode)
-        draft.replace(path)
+        with errors_name(path, draft, draft.parent):
+            draft.parent.mkdir()
+            draft.touch()
+            mode = draft.stat().st_mode
+            yield draft
+            chmod_and_sync(draft, mode)
+            draft.replace(path)
     finally:
         shutil.rmtree(draft.parent, ignore_errors=True)
 
@@ -40,73 +41,30 @@ def remove_drafts(path: Path) -> None:
 
 
 @contextmanager
-def exclusively(folder: Path, refusal: str) -> Iterator[None]:
-    """Make the folder and lock it for the block. If it is already locked, fail with the text `refusal`."""
-    folder.mkdir(parents=True, exist_ok=True)
+def errors_name(path: Path, *drafts: Path) -> Iterator[None]:
+    """Make the block's errors name `path`, which the user knows, in place of its temporary `drafts`."""
+
+    def renamed(text: str) -> str:
+        for draft in drafts:
+            text = text.replace(str(draft.absolute()), str(path)).replace(str(draft), str(path))
+        return text
+
     try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise BlockingIOError(refusal) from None
-    with lock:
         yield
-
-
-def check_new_folder(path: Path, *sources: str) -> None:
-    """Raise unless `path` is an absent or empty folder outside `sources`. Partial files are ignored."""
-    if path.exists() and (not path.is_dir() or set(path.iterdir()) - set(path.glob(".*.partial"))):
-        raise FileExistsError(f"{path} is not an empty folder: remove it, or pass another --out")
-    check_outside(path, *sources)
-    nearest_folder(path)
-
-
-def check_outside(path: Path, *sources: str) -> None:
-    """Refuse an output path inside any of the input models, `sources`, which must stay as they are."""
-    for source in sources:
-        if Path(source).is_dir() and path.resolve().is_relative_to(Path(source).resolve()):
-            raise ValueError(f"--out lies in {source}, which is never changed: pass another folder")
-
-
-def work_folder_of(path: Path) -> Path:
-    """Name the scratch folder for `path`: inside it if it exists, as its parent may be read-only."""
-    return path / ".work.partial" if path.exists() else path.with_name(f".{path.name}.work.partial")
-
-
-def nearest_folder(path: Path) -> Path:
-    """Find the nearest existing folder, for scratch files. The system's temporary folder may be in RAM."""
-    nearest = next(filter(Path.exists, (path.resolve(), *path.resolve().parents)))
-    if not nearest.is_dir():
-        raise NotADirectoryError(f"{nearest} is a file, and --out needs a folder there")
-    return nearest
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a temporary folder whose contents move to `path` (absent or empty) unless the block raises."""
-    check_new_folder(path)
-    # A folder that exists is filled and not replaced: it may be a mount point, or someone's working folder.
-    exists = path.exists()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(stem := path / "new" if exists else path)
-    remove_drafts(stem)
-    draft.mkdir()
-    try:
-        yield draft
-        for file in filter(Path.is_file, draft.rglob("*")):
-            _chmod_and_sync(file, draft.stat().st_mode & 0o666)
-        if exists:
-            for file in sorted(draft.iterdir(), key=lambda file: file.name in _MARKS_OF_A_MODEL):
-                file.rename(path / file.name)
-        else:
-            draft.rename(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.strerror:
+            filename = error.filename or (path if error.errno in _NO_ROOM else None)
+            error.filename = filename and renamed(str(filename))
+        elif error.args and isinstance(error.args[0], str):
+            error.args = (renamed(error.args[0]), *error.args[1:])
+        raise
 
 
 def _draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
 
 
-def _chmod_and_sync(path: Path, mode: int) -> None:
+def chmod_and_sync(path: Path, mode: int) -> None:
     path.chmod(mode)  # safetensors leaves a file that only its owner can read
     with path.open("rb+") as file:
         os.fsync(file.fileno())
@@ -127,10 +85,20 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def as_utf8(name: str) -> str:
+    """Make a file's name fit for JSON. Bytes that are not UTF-8, as from an old archive, become "?"."""
+    return name.encode(errors="replace").decode()
+
+
+def is_utf8(path: str | Path) -> bool:
+    return as_utf8(str(path)) == str(path)
+
+
 @contextmanager
 def open_tensors(path: Path, framework: str = "pt") -> Iterator[Any]:
+    options: dict[str, Any] = {} if is_utf8(path) else {"backend": "pread"}  # torch maps only such paths
     try:
-        with safe_open(path, framework=framework) as file:
+        with safe_open(path, framework=framework, **options) as file:
             yield file
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged: {error}") from error

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from turnout._files import exclusively, remove_drafts, shard_folders
+from turnout._files import remove_drafts, shard_folders
+from turnout._output import exclusively
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Folder:
     compression = _File("compression.json")
     weights = _File("turnout.safetensors")  # of a model that no transformers config describes
     description = _File("turnout.json")
+    set_aside = _File("set_aside.safetensors")  # a parent's tensors that those weights lack, or round
 
     @property
     def audit_files(self) -> tuple[Path, ...]:
@@ -45,9 +47,11 @@ class Folder:
         return self.checkpoint, self.config, self.metrics, self.record, self.report
 
     def written(self) -> tuple[Path, ...]:
-        """List Turnout's output files here, if the folder holds a training run, an audit or a plan."""
+        """List Turnout's output files here, if it holds a run, an audit, a plan or a compression."""
         if self.checkpoint.exists():
-            return *self.run_files, self.transformers, *shard_folders(self.checkpoint)
+            return *self.run_files, self.transformers, self.tensorboard, *shard_folders(self.checkpoint)
+        if self.compression.exists() and self.holds_model():
+            return self.compression, self.report
         if self.audit.exists() and self.record.exists():
             return self.audit_files
         return (self.plan, self.report) if self.plan.exists() and self.report.exists() else ()

@@ -13,6 +13,7 @@ import torch
 
 from tests.ranks import FORKS
 from tests.runs import error_of, metrics, tensors, train, turnout, untimed
+from turnout import load
 from turnout.train.checkpoint import Checkpoint
 
 STEPS = ("--steps", 40, "--save-every", 1)
@@ -86,13 +87,31 @@ def test_a_run_whose_disk_fills(workspace):
     assert_ends_as_the_unbroken_run(workspace)
 
 
-@pytest.mark.parametrize("largest_file", [50_000, 1_000_000])
-def test_a_compression_whose_disk_fills_leaves_nothing(workspace, largest_file):
+@pytest.mark.parametrize(("largest_file", "is_saved"), [(50_000, False), (1_000_000, True)])
+def test_a_compression_whose_disk_fills_leaves_only_a_whole_model(workspace, largest_file, is_saved):
     assert train("run") == 0
-    before = sorted(workspace.rglob("*"))
+    before = set(workspace.iterdir())
     flags = ("--bits", 8, "--max-tokens", 64, "--eval-tokens", 32, "--out", "small")
     assert status_of(started("compress", "run", "prose.txt", *flags, largest_file=largest_file)) == 1
-    assert sorted(workspace.rglob("*")) == before
+    left = set(workspace.iterdir()) - before
+    assert [folder.name[:11] for folder in left] == ["small.kept-"] * is_saved
+    assert all(load(folder).blocks[0].ffn.experts.w_in.format == "int8" for folder in left)
+
+
+def test_overwriting_keeps_the_earlier_run_until_the_new_one_has_a_checkpoint(workspace, capsys):
+    def contents():
+        return {path: path.read_bytes() for path in Path("broken").rglob("*") if path.is_file()}
+
+    assert train("broken", "--tensorboard") == 0
+    before, again = contents(), (*NEW, "--overwrite", "--save-every", 30)
+    assert status_of(started(*again, largest_file=100_000)) == 1
+    assert turnout(*again, "--tensorboard", "--learning-rate", 1e30) == 1
+    assert "The earlier run in broken is kept" in capsys.readouterr().err
+    assert contents() == before
+    assert turnout(*again, "--steps", 7, "--tensorboard") == train("fresh", "--steps", 7) == 0
+    assert untimed(metrics(workspace / "broken")) == untimed(metrics(workspace / "fresh"))
+    torch.testing.assert_close(tensors(workspace / "broken"), tensors(workspace / "fresh"), rtol=0, atol=0)
+    assert [path.parent.name for path in contents().keys() ^ before.keys()] == ["tensorboard"] * 2
 
 
 @pytest.mark.parametrize("share", [0, 0.0001, 0.01, 0.5, 0.99999])

@@ -21,6 +21,7 @@ from turnout.compress.saliency import Saliency, saliency_of
 from turnout.compress.search import Space
 from turnout.compress.step_cache import StepCache
 from turnout.data.calibration import CalibrationText
+from turnout.data.text import find_domains
 from turnout.data.tokenizers import ByteTokenizer
 from turnout.formats import quantize
 from turnout.model.running import use_kernels
@@ -173,7 +174,7 @@ def test_calibration_takes_each_text_s_start_and_measures_on_its_end(tmp_path):
     (first := tmp_path / "first.txt").write_text("a" * 90 + "b" * 810 + "c" * 100)
     (second := tmp_path / "second.txt").write_text("d" * 36 + "e" * 4)
     sizes = {"context": 16, "max_tokens": 120, "eval_tokens": 50}
-    samples = CalibrationText.read([first, second], [], ByteTokenizer(), tmp_path, **sizes)
+    samples = CalibrationText.read(find_domains([first, second]), [], ByteTokenizer(), tmp_path, **sizes)
     calibration, held_out = (
         bytes(torch.cat([one.flatten() for one in own]).tolist())
         for own in (samples.calibration, samples.held_out)
@@ -181,6 +182,10 @@ def test_calibration_takes_each_text_s_start_and_measures_on_its_end(tmp_path):
     assert (calibration, held_out) == (b"a" * 84 + b"d" * 36, b"c" * 46 + b"e" * 4)
     for count in range(4, 40):
         few = CalibrationText.read(
-            [first], [second], ByteTokenizer(), tmp_path, **sizes | {"max_tokens": count}
+            find_domains([first]),
+            find_domains([second]),
+            ByteTokenizer(),
+            tmp_path,
+            **sizes | {"max_tokens": count},
         )
         assert len(few.calibration) > 1

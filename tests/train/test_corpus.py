@@ -126,4 +126,5 @@ def test_plans_and_models_in_a_folder_are_not_text(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     (domain,) = find_domains([tmp_path])
-    assert ["".join(document) for document in domain.documents()] == ["notes/plan.json"]
+    with pytest.warns(UserWarning, match="raw JSON"):
+        assert ["".join(document) for document in domain.documents()] == ["notes/plan.json"]

@@ -3,11 +3,13 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from turnout._files import nearest_folder, write_text
+from turnout._files import as_utf8, write_text
 from turnout._folder import Folder
+from turnout._output import writable_folder
 from turnout._validation import FormatNumber, is_own_json, read_json
 from turnout.audit.sample import Sample
 from turnout.record.judgement import Judgement
@@ -34,7 +36,7 @@ class Source(BaseModel):
     """
 
     format: FormatNumber = 1
-    name: str
+    name: Annotated[str, BeforeValidator(lambda name: as_utf8(name) if isinstance(name, str) else name)]
     values: str | None = None
     exact_ties: int = 0
     dtype: str | None = None
@@ -72,7 +74,7 @@ class Audit:
 
 
 def check_free_for_audit(folder: Folder) -> None:
-    nearest_folder(folder.path)
+    writable_folder(folder.path)
     if folder.checkpoint.exists():
         raise FileExistsError(f"{folder.path} holds a run, whose record would be lost: pass another --out")
     found = [file for file in (*folder.audit_files, folder.metrics) if file.exists()]

@@ -22,6 +22,7 @@ def audit(
     context: options.Context = None,
     out: options.Out = None,
     fail_on: options.FailOn = None,
+    text_field: options.TextField = None,
     device: options.Device = "auto",
     dtype: options.SavedDtype = "auto",
     device_map: options.DeviceMap = None,
@@ -35,7 +36,7 @@ def audit(
     from turnout.saved.models import Loading
 
     loading = Loading(device, dtype, device_map, trust_remote_code, offload)
-    (result,) = audit_models([model], texts, loading, max_tokens, context)
+    (result,) = audit_models([model], texts, text_field, loading, max_tokens, context)
     conclude(result, out, fail_on, as_json)
 
 
@@ -49,15 +50,21 @@ def check_out(out: Path | None) -> None:
 
 
 def audit_models(
-    names: list[str], texts: list[Path] | None, loading: "Loading", max_tokens: int, context: int | None
+    names: list[str],
+    texts: list[Path] | None,
+    text_field: str | None,
+    loading: "Loading",
+    max_tokens: int,
+    context: int | None,
 ) -> list["Audit"]:
     """Audit each model. All are checked before the first runs, and only one is in memory at a time."""
     from turnout.audit.measure import audit_model
     from turnout.cli.progress import progress_bar
-    from turnout.data.text import find_domains
+    from turnout.data.text import check_field, find_domains
     from turnout.loading import open_model
 
-    domains = find_domains(texts or [])
+    check_field(texts or [], text_field)
+    domains = find_domains(texts or [], text_field)
     models = [open_model(name, replace(loading, needs_head=False)) for name in names]
     for saved in models:
         saved.check_sparse()

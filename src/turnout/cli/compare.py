@@ -20,6 +20,7 @@ def compare(
     ] = None,
     max_tokens: options.MaxTokens = options.DEFAULT_TOKENS,
     context: options.Context = None,
+    text_field: options.TextField = None,
     device: options.Device = "auto",
     dtype: options.SavedDtype = "auto",
     device_map: options.DeviceMap = None,
@@ -35,7 +36,7 @@ def compare(
         from turnout.saved.models import Loading
 
         loading = Loading(device, dtype, device_map, trust_remote_code)
-        audits = audit_models([a, b], texts, loading, max_tokens, context)
+        audits = audit_models([a, b], texts, text_field, loading, max_tokens, context)
     result = compare_audits(*audits)
     if as_json:
         for warning in result.warnings:

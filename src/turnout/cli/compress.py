@@ -8,7 +8,7 @@ from typer import Option
 
 from turnout._units import parse_bytes, parse_count
 from turnout.cli import options
-from turnout.cli.signals import exit_on_sigterm
+from turnout.cli.signals import writing_to
 
 Bits = Literal["4", "8", "16", "int4", "int8", "mxfp8"] | None
 _FORMATS: dict[str | None, Any] = {"4": "int4", "8": "int8", "16": None}
@@ -79,6 +79,7 @@ def compress(
         Option(metavar="SIZE", help="Count the KV caches that fit in this memory. By default the device's."),
     ] = None,
     seed: options.Seed = 0,
+    text_field: options.TextField = None,
     device: options.Device = "auto",
     dtype: options.SavedDtype = "auto",
     device_map: options.DeviceMap = None,
@@ -102,54 +103,54 @@ def compress(
         raise ValueError("--heal-experts and --learning-rate are for healing: pass --heal STEPS too")
     memory_bytes = None if memory is None else parse_bytes(memory, "--memory")
 
-    from turnout._files import check_new_folder, nearest_folder
+    with writing_to(out, model) as output:
+        from turnout.cli.progress import logged_stage
+        from turnout.compress import pipeline
+        from turnout.compress.candidates import Freedom
+        from turnout.data.calibration import CalibrationText
+        from turnout.data.text import check_field, find_domains
+        from turnout.loading import open_model
+        from turnout.model.sizes import weight_bytes
+        from turnout.report.compressions import show_compression, write_compression_page
+        from turnout.saved.models import Loading
+        from turnout.train.distillation import Distillation, usual_learning_rate
 
-    check_new_folder(out, model)
-    exit_on_sigterm()  # or gigabytes of calibration would stay behind, hidden
-
-    from turnout.cli.progress import logged_stage
-    from turnout.compress import pipeline
-    from turnout.compress.candidates import Freedom
-    from turnout.data.calibration import CalibrationText
-    from turnout.loading import open_model
-    from turnout.report.compressions import show_compression, write_compression_page
-    from turnout.saved.models import Loading
-    from turnout.train.distillation import Distillation, usual_learning_rate
-
-    source = open_model(model, Loading(device, dtype, device_map, trust_remote_code))
-    source.check_sparse()
-    source.check_causal()
-    source.check_unquantized()
-    source.check_context(context := context or source.usual_context)
-    cache_tokens = cache_context or min(_CACHE_CONTEXT, source.longest_context or _CACHE_CONTEXT)
-    request: pipeline.Even | pipeline.Search
-    if limits:
-        experts, dense = ([_format(flag)] if flag else _SEARCHED for flag in (bits, dense_bits))
-        freedom = Freedom(experts, dense, active_budget is not None, cache_tokens)
-        request = pipeline.Search(limits, freedom, rounds)
-    else:
-        request = pipeline.Even(keep_experts or 1, keep_width or 1, _format(bits), _format(dense_bits))
-        pipeline.check_even(source.meta_model(), request)
-    samples = CalibrationText.read(
-        texts or [],
-        held_out or [],
-        source.tokenizer,
-        nearest_folder(out),
-        context=context,
-        max_tokens=max_tokens,
-        eval_tokens=eval_tokens,
-    )
-    healing = Distillation(
-        steps=heal,
-        batch_size=max(1, _HEAL_TOKENS // context),
-        context=context,
-        learning_rate=usual_learning_rate(source, learning_rate),
-        divergence="forward",
-        freeze_experts=not heal_experts,
-        seed=seed,
-    )
-    job = pipeline.Job(request, saliency, healing if heal else None, cache_tokens, memory_bytes)
-    outcome = pipeline.compress(source, samples, job, out, logged_stage, write_compression_page)
+        check_field([*(texts or []), *(held_out or [])], text_field)
+        source = open_model(model, Loading(device, dtype, device_map, trust_remote_code))
+        source.check_sparse()
+        source.check_causal()
+        source.check_unquantized()
+        source.check_context(context := context or source.usual_context)
+        cache_tokens = cache_context or min(_CACHE_CONTEXT, source.longest_context or _CACHE_CONTEXT)
+        request: pipeline.Even | pipeline.Search
+        if limits:
+            experts, dense = ([_format(flag)] if flag else _SEARCHED for flag in (bits, dense_bits))
+            freedom = Freedom(experts, dense, active_budget is not None, cache_tokens)
+            request = pipeline.Search(limits, freedom, rounds)
+        else:
+            request = pipeline.Even(keep_experts or 1, keep_width or 1, _format(bits), _format(dense_bits))
+            source.check_output(out, weight_bytes(pipeline.check_even(source.meta_model(), request)))
+        healing = Distillation(
+            steps=heal,
+            batch_size=max(1, _HEAL_TOKENS // context),
+            context=context,
+            learning_rate=usual_learning_rate(source, learning_rate),
+            divergence="forward",
+            freeze_experts=not heal_experts,
+            seed=seed,
+        )
+        job = pipeline.Job(request, saliency, healing if heal else None, cache_tokens, memory_bytes)
+        samples = CalibrationText.read(
+            find_domains(texts or [], text_field),
+            find_domains(held_out, text_field) if held_out else [],
+            source.tokenizer,
+            output.scratch,
+            context=context,
+            max_tokens=max_tokens,
+            eval_tokens=eval_tokens,
+        )
+        outcome = pipeline.compress(source, samples, job, output, logged_stage, write_compression_page)
+        del samples  # its file is mapped, and Windows could not remove the scratch folder
     show_compression(outcome, out, as_json)
 
 

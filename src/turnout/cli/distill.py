@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from turnout.cli import options
-from turnout.cli.signals import Stopped, deferred_signals
+from turnout.cli.signals import Stopped, deferred_signals, writing_to
 
 _USUAL_CONTEXT = 128
 
@@ -53,6 +53,7 @@ def distill(
     ] = False,
     eval_tokens: options.EvalTokens = 4096,
     seed: options.Seed = 0,
+    text_field: options.TextField = None,
     device: options.Device = "auto",
     dtype: options.SavedDtype = "auto",
     device_map: options.DeviceMap = None,
@@ -60,41 +61,42 @@ def distill(
     as_json: options.Json = False,
 ) -> None:
     """Distil one or several teachers into a student, by default on text that the student samples."""
-    from turnout._files import check_new_folder
-
     if weights and by_domain:
         raise ValueError("--weight combines the teachers and --by-domain keeps them apart: pass one of them")
     if weights and (len(weights) != len(teachers) or not all(0 < weight < math.inf for weight in weights)):
         raise ValueError(f"--weight needs a finite number above 0 for each of the {len(teachers)} teachers")
     if off_policy and prompt_tokens:
         raise ValueError("with --off-policy all tokens come from the text: leave --prompt-tokens out")
-    check_new_folder(out, model, *teachers)
 
-    from turnout.cli.progress import logged_stage
-    from turnout.loading import open_model
-    from turnout.report.printing import plain_console, printable, table
-    from turnout.saved.models import Loading
-    from turnout.train.distill import teach
-    from turnout.train.distillation import Distillation, usual_learning_rate
+    with writing_to(out, model, *teachers) as output:
+        from turnout.cli.progress import logged_stage
+        from turnout.data.text import check_field, find_domains
+        from turnout.loading import open_model
+        from turnout.report.printing import plain_console, printable, table
+        from turnout.saved.models import Loading
+        from turnout.train.distill import teach
+        from turnout.train.distillation import Distillation, usual_learning_rate
 
-    loading = Loading(device, dtype, device_map, trust_remote_code)
-    student, *others = (open_model(name, loading) for name in (model, *teachers))
-    context = context or min(_USUAL_CONTEXT, *(saved.usual_context for saved in (student, *others)))
-    settings = Distillation(
-        steps=steps,
-        batch_size=batch_size,
-        context=context,
-        learning_rate=usual_learning_rate(student, learning_rate),
-        prompt_tokens=None if off_policy else prompt_tokens or context // 2,
-        divergence=divergence,
-        freeze_experts=freeze_experts,
-        coefficient=coefficient,
-        seed=seed,
-    )
-    shares = None if by_domain else weights or [1] * len(others)
-    taught = teach(
-        student, others, shares, texts or [], settings, out, logged_stage, deferred_signals, eval_tokens
-    )
+        check_field(texts or [], text_field)
+        domains = find_domains(texts or [], text_field)
+        loading = Loading(device, dtype, device_map, trust_remote_code)
+        student, *others = (open_model(name, loading) for name in (model, *teachers))
+        context = context or min(_USUAL_CONTEXT, *(saved.usual_context for saved in (student, *others)))
+        settings = Distillation(
+            steps=steps,
+            batch_size=batch_size,
+            context=context,
+            learning_rate=usual_learning_rate(student, learning_rate),
+            prompt_tokens=None if off_policy else prompt_tokens or context // 2,
+            divergence=divergence,
+            freeze_experts=freeze_experts,
+            coefficient=coefficient,
+            seed=seed,
+        )
+        shares = None if by_domain else weights or [1] * len(others)
+        taught = teach(
+            student, others, shares, domains, settings, output, logged_stage, deferred_signals, eval_tokens
+        )
     if (done := len(taught.divergences)) < steps:
         raise Stopped(f"stopped after step {done}, and saved that student in {out}", taught.signals[0])
     tenth = max(1, steps // 10)

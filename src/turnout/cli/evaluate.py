@@ -17,6 +17,7 @@ def evaluate(
     texts: Annotated[list[Path], Argument(metavar="TEXT", help=options.TEXT_HELP)],
     max_tokens: Annotated[int | None, Option(min=1, help="Use about this many, spread over TEXT.")] = None,
     context: options.Context = None,
+    text_field: options.TextField = None,
     device: options.Device = "auto",
     dtype: options.SavedDtype = "auto",
     device_map: options.DeviceMap = None,
@@ -28,17 +29,18 @@ def evaluate(
     from turnout.cli.progress import progress_bar
     from turnout.data import perplexity
     from turnout.data.corpus import Corpus
-    from turnout.data.text import find_domains
+    from turnout.data.text import check_field, find_domains
     from turnout.loading import open_model
     from turnout.report.printing import plain_console
     from turnout.report.terminal import load_table, loss_table
     from turnout.saved.models import Loading
 
+    check_field(texts, text_field)
     saved = open_model(model, Loading(device, dtype, device_map, trust_remote_code, offload))
     saved.check_causal()
     saved.check_context(context := context or saved.usual_context)
     tokenizer, step = saved.tokenizer, saved.run.get("step")
-    domains = Corpus.build(find_domains(texts), tokenizer).domains
+    domains = Corpus.build(find_domains(texts, text_field), tokenizer).domains
     available = sum(len(tokens) - 1 for tokens in domains.values())
     with progress_bar() as progress:
         task = progress.add_task("tokens,", total=min(available, max_tokens or available))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-TEXT_HELP = "Text files, JSON Lines files or folders. Each is a domain."
+TEXT_HELP = "Files of text, JSON Lines, JSON or parquet, also compressed, or folders. Each is a domain."
 DEVICE_HELP = "auto, cpu, or an accelerator such as cuda:0."
 DEFAULT_TOKENS = 16_384
 FINDINGS_STATUS = 3  # 1 is a failure to run, and 2 a wrong command line
@@ -25,6 +25,10 @@ DistillationRate = Annotated[
 ]
 Texts = Annotated[
     list[Path] | None, Argument(metavar="TEXT", help=f"{TEXT_HELP} By default, Python's own docs and source.")
+]
+TextField = Annotated[
+    str | None,
+    Option(metavar="NAME", help='The field of a row that holds its text. By default "text", or a chat.'),
 ]
 Device = Annotated[str, Option(help=DEVICE_HELP)]
 SavedDtype = Annotated[

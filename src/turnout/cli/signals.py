@@ -5,9 +5,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import typer
+
+from turnout._output import Output, reserved
 
 
 class Stopped(typer.TyperException):
@@ -37,10 +40,13 @@ def handlers_restored() -> Iterator[None]:
         _restore(previous)
 
 
-def exit_on_sigterm() -> None:
-    """Make SIGTERM raise an exception, as Ctrl-C does, so that the command cleans up."""
+@contextmanager
+def writing_to(out: Path, *sources: str) -> Iterator[Output]:
+    """Reserve a new model's folder. SIGTERM raises meanwhile, as Ctrl-C does, so the command cleans up."""
     if signal.SIGTERM in _handlers():
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with reserved(out, *sources) as output:
+        yield output
 
 
 @contextmanager

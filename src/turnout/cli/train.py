@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from turnout.cli.options import DEVICE_HELP, Json, Texts, TrustRemoteCode, given
+from turnout.cli.options import DEVICE_HELP, Json, TextField, Texts, TrustRemoteCode, given
 from turnout.cli.signals import Stopped, deferred_signals
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 def train(
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the checkpoint, metrics and report.")],
     texts: Texts = None,
+    text_field: TextField = None,
     preset: Annotated[
         str | None,
         Option(metavar="NAME", help="dense, switch, mixtral, deepseek-v3, kimi-k3, motif-3 or hybrid."),
@@ -35,7 +36,9 @@ def train(
         Option(metavar="MODEL", help="Start from this model (upcycled or pruned, say) and its tokenizer."),
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in DIR, bit for bit.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in DIR.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the run in DIR, at the new one's first checkpoint.")
+    ] = False,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to DIR/tensorboard.")] = False,
     trust_remote_code: TrustRemoteCode = False,
     as_json: Json = False,
@@ -90,7 +93,7 @@ def train(
     if init_from and resume:
         raise ValueError("--resume continues the run's own model: leave --init-from out")
 
-    from turnout._files import check_outside
+    from turnout._output import check_outside
     from turnout.loading import open_model
     from turnout.record.record import Record
     from turnout.report.page import write_report
@@ -127,12 +130,13 @@ def train(
     folder, texts = RunFolder(out), texts or []
     spread = Spread(expert_parallel, Record.load(placement) if placement else None)
     check_outside(out, *filter(None, [init_from]))
-    origin = open_model(init_from, Loading("cpu", trust_remote_code=trust_remote_code)) if init_from else None
+    loading = Loading("cpu", trust_remote_code=trust_remote_code)
+    origin = open_model(init_from, loading) if init_from else None
     begin = resumed_run if resume else partial(new_run, overwrite=overwrite, origin=origin)
-    with begin(folder, texts, overrides, spread, trust_remote_code=trust_remote_code) as run:
-        description, first_step = run.description(), run.state.step + 1
+    with begin(folder, texts, text_field, overrides, spread, trust_remote_code=trust_remote_code) as run:
+        description = run.description()
         logs = tensorboard and run.is_first
-        logging = logging_to(folder.tensorboard, first_step=first_step) if logs else nullcontext()
+        logging = logging_to(folder.tensorboard, lambda: not run.replaced) if logs else nullcontext()
         with logging as log, deferred_signals() as received:
             rows = run.train(should_stop=lambda: bool(received))
             if run.is_first:

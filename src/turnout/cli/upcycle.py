@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from turnout.cli import options
+from turnout.cli.signals import writing_to
 
 
 def upcycle(
@@ -30,37 +31,25 @@ def upcycle(
     as_json: options.Json = False,
 ) -> None:
     """Turn a dense model into an MoE that starts with the same outputs."""
-    from turnout._files import check_new_folder
-
-    check_new_folder(out, model)
-
-    from turnout.compress import upcycle as upcycling
-    from turnout.loading import open_model
-    from turnout.model.sizes import active_parameters, parameters
-    from turnout.report.printing import printable
-    from turnout.saved.models import Loading
-
     # In 16 bits two copies' logits can tie, and a token then takes one slice twice.
     if split > 1 and dtype not in ("auto", "float32"):
         message = f"with --split, in {dtype} a few tokens will not get the dense model's output"
         warnings.warn(message, stacklevel=1)
     dtype = "float32" if split > 1 and dtype == "auto" else dtype
     experts = experts or 8 * split
-    settings = upcycling.Upcycling(experts, top_k or min(2 * split, experts), split, seed)
-    if settings.top_k == 1:
+    if (top_k := top_k or min(2 * split, experts)) == 1:
         message = "with --top-k 1 the gate is always 1, so the task will not train the router"
         warnings.warn(message, stacklevel=1)
-    dense = open_model(model, Loading(device, dtype, device_map, trust_remote_code))
-    sparse, error = upcycling.upcycle(dense, settings, out)
-    result = {
-        "out": str(out),
-        "model_type": getattr(sparse.config, "model_type", None),
-        "num_experts": settings.num_experts,
-        "top_k": settings.top_k,
-        "total_parameters": parameters(sparse),
-        "active_parameters": active_parameters(sparse),
-        "relative_error": error,
-    }
+    with writing_to(out, model) as output:
+        from turnout.compress import upcycle as upcycling
+        from turnout.loading import open_model
+        from turnout.report.printing import printable
+        from turnout.saved.models import Loading
+
+        settings = upcycling.Upcycling(experts, top_k, split, seed)
+        dense = open_model(model, Loading(device, dtype, device_map, trust_remote_code))
+        upcycled = upcycling.upcycle(dense, settings, output)
+    result = {"out": str(out), "num_experts": experts, "top_k": top_k} | upcycled._asdict()
     if as_json:
         print(json.dumps(result))
         return
@@ -68,5 +57,5 @@ def upcycle(
     print(f"Saved {what} in {printable(str(out))}")
     print("It takes {top_k} of {num_experts} experts".format(**result), end=": ")
     print("{total_parameters:,} parameters, {active_parameters:,} active".format(**result))
-    print(f"It gives the dense model's logits to {error:.1e} of their norm")
+    print(f"It gives the dense model's logits to {upcycled.relative_error:.1e} of their norm")
     print("Its experts are copies until they are trained: pass it to `turnout train --init-from`")

@@ -1,32 +1,32 @@
 """A compression from start to end: plan, check, apply, save, reload, compare."""
 
-import shutil
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from turnout._files import exclusively, new_folder, work_folder_of
+from turnout._files import as_utf8
 from turnout._folder import Folder
+from turnout._output import Output
 from turnout._progress import Stage
 from turnout.compress.candidates import Freedom
 from turnout.compress.metrics import figures, qualities
 from turnout.compress.outcome import LayerOutcome, Outcome
-from turnout.compress.recipes import Choice, Recipe, even_recipe, sites_for
+from turnout.compress.recipes import Choice, Recipe, dense_formats, even_recipe, sites_for
 from turnout.compress.saliency import Saliency, SaliencyRule
 from turnout.compress.search import Budget, Space
 from turnout.compress.step_cache import StepCache
 from turnout.data.calibration import CalibrationText
 from turnout.formats.layouts import WeightFormat
+from turnout.formats.quantized import unfilled
 from turnout.model.running import device_of, language_model, use_kernels
-from turnout.model.tensors import on_meta
+from turnout.model.sizes import weight_bytes
+from turnout.model.tensors import on_meta, put
 from turnout.saved.devices import memory_of
-from turnout.saved.folders import save_checked
+from turnout.saved.folders import reload_checked, save_model
 from turnout.saved.models import SavedModel
 from turnout.surgery.changes import Changes
 from turnout.surgery.experts import expert_layers
@@ -67,7 +67,7 @@ class Compression:
 
     def __post_init__(self) -> None:
         self.model = self.parent
-        self._kept = {layer.name: torch.arange(layer.num_experts) for layer in expert_layers(self.parent)}
+        self.kept = {layer.name: torch.arange(layer.num_experts) for layer in expert_layers(self.parent)}
         self._saliencies: dict[str, Saliency] = {}
 
     def evenly(self, request: Even) -> None:
@@ -112,7 +112,7 @@ class Compression:
         for layer in expert_layers(self.model):
             if shape := recipe.get(layer.name, Choice()).shape:
                 kept = saliencies[layer.name].best_experts(self.steps.rule, shape.num_experts, layer.groups)
-                self._kept[layer.name] = self._kept[layer.name][kept]
+                self.kept[layer.name] = self.kept[layer.name][kept]
 
     def layers(self) -> Iterator[LayerOutcome]:
         for layer in expert_layers(self.model):
@@ -120,7 +120,7 @@ class Compression:
             scores, counts = saliency.scores(self.steps.rule).tolist(), saliency.counts
             yield LayerOutcome(
                 name=layer.name,
-                kept=self._kept[layer.name].tolist(),
+                kept=self.kept[layer.name].tolist(),
                 d_hidden=layer.d_hidden,
                 top_k=layer.top_k,
                 format=getattr(layer.bank.w_in, "format", None),
@@ -150,90 +150,83 @@ def loaded_parent(source: SavedModel) -> nn.Module:
     return parent.requires_grad_(False)
 
 
-def check_even(model: nn.Module, request: Even, healing: Distillation | None = None) -> None:
-    """Refuse a request that is impossible or changes nothing. The model may be on the meta device."""
+def check_even(model: nn.Module, request: Even, healing: Distillation | None = None) -> nn.Module:
+    """Refuse a request that is impossible or changes nothing, or return its result on the meta device."""
     recipe = even_recipe(model, **vars(request))
     if not any(choice != Choice() for choice in recipe.values()):
         raise ValueError("that would change nothing: every layer keeps all its experts and all their width")
     if healing and not _can_heal(model, recipe, healing):
         raise ValueError("--heal would change nothing: it repairs pruning, and quantised frozen experts")
-    for layer in expert_layers(on_meta(model)):
+    for layer in expert_layers(result := on_meta(model)):
         if shape := recipe[layer.name].shape:
-            shape.applied_to(layer)
+            layer = shape.applied_to(layer)
+        if format := request.format:
+            layer = layer.with_matrices(unfilled(layer.bank.w_in, format), unfilled(layer.bank.w_out, format))
+        layer.install(result)
+    for weight, format in dense_formats(result, recipe):
+        put(result, weight.names, unfilled(weight.tensor, format))
+    return result
 
 
 def planned(
     parent: nn.Module, request: Even | Search, healing: Distillation | None
-) -> Callable[[Compression], None]:
-    """Check the request before any work begins, and return the function that carries it out."""
+) -> tuple[Callable[[Compression], None], int]:
+    """Check the request before any work. Return the function that carries it out, and the result's bytes."""
     if isinstance(request, Even):
-        check_even(parent, request, healing)
-        return lambda compression: compression.evenly(request)
+        size = weight_bytes(check_even(parent, request, healing))
+        return lambda compression: compression.evenly(request), size
     space = Space.of(parent, request.freedom)
-    space.check(request.budget(space))
-    return lambda compression: compression.search(request, space)
+    space.check(budget := request.budget(space))
+    size = min(budget.get("bytes", space.smallest("bytes")), space.size.bytes)
+    return lambda compression: compression.search(request, space), size
 
 
 def compress(
     source: SavedModel,
     samples: CalibrationText,
     job: Job,
-    out: Path,
+    output: Output,
     stage: Stage,
     report: Callable[[Outcome, Path], None],
 ) -> Outcome:
-    """Compress `source` into `out`, which appears only on success. `report` may add files to it."""
-    parent, is_search = loaded_parent(source), isinstance(job.request, Search)
-    carry_out = planned(parent, job.request, job.healing)
+    """Compress `source` into the output's draft. `report` may add files to it."""
+    is_search, draft = isinstance(job.request, Search), output.draft
+    parent = loaded_parent(source)
+    carry_out, size = planned(parent, job.request, job.healing)
     if job.healing:
         check_memory(parent, device_of(parent), job.healing)
-    with _work_folder(out, survives=is_search or bool(job.healing)) as folder:
-        done = Compression(parent, StepCache(folder, samples, job.rule, stage), job.healing)
-        carry_out(done)
-        with new_folder(out) as draft:
-            # In transformers' format, the longer header could take a search's result past its budget.
-            probe = samples.held_out[0]
-            child = save_checked(draft, source, done.model, probe, for_transformers=not is_search)
-            models = [parent, child, *filter(None, [done.unhealed])]
-            with stage("Measuring", sum(batch.numel() for batch in samples.held_out)) as advance:
-                before, after, *unhealed = qualities(models, samples.held_out, advance)
-                text = torch.cat([batch.flatten() for batch in samples.held_out])
-                memory = job.memory or memory_of(device_of(parent))
-                before, after = figures(models[:2], [before, after], text, job.cache_tokens, memory)
-            changes = Changes.between(parent, child)
-            dense = [stored.format for name, stored in changes.quantized.items() if ".experts." not in name]
-            outcome = Outcome(
-                parent=source.name,
-                loads_in_transformers=not Folder(draft).weights.exists(),
-                saliency=job.rule,
-                calibration_tokens=sum(batch.numel() for batch in samples.calibration),
-                held_out_tokens=len(text),
-                cache_context=job.cache_tokens,
-                memory=memory,
-                before=before,
-                after=after,
-                unhealed=next(iter(unhealed), None),
-                layers=list(done.layers()),
-                states=changes.states,
-                dense=Counter(dense),
-                frontier=done.frontier,
-            )
-            outcome.save(draft)
-            report(outcome, draft)
+    cache = StepCache(output.scratch, samples, job.rule, stage)
+    source.check_output(output.path, size + cache.bytes_to_come(parent))
+    output.is_resumable = is_search or bool(job.healing)
+    carry_out(done := Compression(parent, cache, job.healing))
+    # In transformers' format, the longer header could take a search's result past its budget.
+    save_model(draft, source, done.model, kept=done.kept, for_transformers=not is_search)
+    output.keep_on_failure()
+    child = reload_checked(draft, source.loading, done.model, samples.held_out[0])
+    models = [parent, child, *filter(None, [done.unhealed])]
+    with stage("Measuring", sum(batch.numel() for batch in samples.held_out)) as advance:
+        before, after, *unhealed = qualities(models, samples.held_out, advance)
+        text = torch.cat([batch.flatten() for batch in samples.held_out])
+        memory = job.memory or memory_of(device_of(parent))
+        before, after = figures(models[:2], [before, after], text, job.cache_tokens, memory)
+    changes = Changes.between(parent, child)
+    dense = [stored.format for name, stored in changes.quantized.items() if ".experts." not in name]
+    outcome = Outcome(
+        parent=as_utf8(source.name),
+        loads_in_transformers=not Folder(draft).weights.exists(),
+        saliency=job.rule,
+        calibration_tokens=sum(batch.numel() for batch in samples.calibration),
+        held_out_tokens=len(text),
+        cache_context=job.cache_tokens,
+        memory=memory,
+        before=before,
+        after=after,
+        unhealed=next(iter(unhealed), None),
+        layers=list(done.layers()),
+        states=changes.states,
+        dense=Counter(dense),
+        frontier=done.frontier,
+    )
+    outcome.save(draft)
+    report(outcome, draft)
     return outcome
-
-
-@contextmanager
-def _work_folder(out: Path, *, survives: bool) -> Iterator[Path]:
-    """Lock a folder for intermediate results. If it `survives`, it stays after a failure, for resuming."""
-    with exclusively(folder := work_folder_of(out), f"another compression is writing to {out}"):
-        try:
-            yield folder
-        except BaseException:
-            if survives:
-                message = f"the work so far is in {folder}: the same command resumes, or you can delete it"
-                warnings.warn(message, stacklevel=1)
-            else:
-                shutil.rmtree(folder)
-            raise
-        shutil.rmtree(folder)

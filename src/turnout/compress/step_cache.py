@@ -53,6 +53,13 @@ class StepCache:
     stage: Stage = silently
     _calibrations: list[tuple[nn.Module, Sites, Calibration]] = field(default_factory=list)
 
+    def bytes_to_come(self, model: nn.Module) -> int:
+        """A lower bound on the disk space still needed: the inputs of every layer's experts."""
+        tokens = sum(batch.numel() for batch in self.samples.calibration)
+        matrices = (layer.bank.w_in for layer in expert_layers(model))
+        needed = tokens * sum(w_in.shape[2] * w_in.dtype.itemsize for w_in in matrices)
+        return max(0, needed - sum(file.stat().st_size for file in self.folder.glob("*/*.safetensors")))
+
     def calibration(self, model: nn.Module, sites: Sites) -> Calibration:
         for known, saved, calibration in self._calibrations:
             if known is model and all(set(need) <= set(has) for need, has in zip(sites, saved, strict=True)):

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from turnout._files import new_folder
+from turnout._output import Output
 from turnout._sizes import check_multiples
 from turnout.model.block import DenseFFN
 from turnout.model.running import device_of, language_model, logit_error, use_kernels
-from turnout.model.sizes import weight_bytes
+from turnout.model.sizes import active_parameters, parameters, weight_bytes
 from turnout.model.tensors import put, saved_tensors
 from turnout.observe.layers import has_moe_layers
 from turnout.saved.devices import check_fits
@@ -55,14 +54,22 @@ class Upcycling:
         return slices_in.repeat(copies, 1, 1), slices_out.repeat(copies, 1, 1)
 
 
-def upcycle(source: SavedModel, settings: Upcycling, out: Path) -> tuple[nn.Module, float]:
-    """Write the MoE to `out`. Return it reloaded, with its logits' relative error from the dense model's."""
+class Upcycled(NamedTuple):
+    model_type: str | None
+    total_parameters: int
+    active_parameters: int
+    relative_error: float  # of its logits from the dense model's, once reloaded
+
+
+def upcycle(source: SavedModel, settings: Upcycling, output: Output) -> Upcycled:
+    """Write the MoE, and check that it gives the dense model's logits."""
     source.check_causal()
     if has_moe_layers(source.structure):
         raise ValueError(f"{source.name} has MoE layers already: only a dense model can be upcycled")
     target = source.upcycled(settings.num_experts, settings.top_k, settings.split)
     sparse = target.build(source.loading.chosen_dtype)
     check_fits(weight_bytes(sparse), source.loading.chosen_device, "the upcycled model")
+    source.check_output(output.path, weight_bytes(sparse))
     dense = source.load_for_changing().requires_grad_(False)
     fresh = dict(_new_tensors(dense, sparse, settings))
     state = {name: tensor for name, tensor in dense.state_dict().items() if not _was_replaced(name)} | fresh
@@ -73,14 +80,13 @@ def upcycle(source: SavedModel, settings: Upcycling, out: Path) -> tuple[nn.Modu
     sparse = use_kernels(sparse.to(device_of(dense)).eval())
     shape = (2, min(32, target.usual_context))
     probe = torch.randint(target.tokenizer.vocabulary, shape, generator=torch.Generator().manual_seed(0))
-    with new_folder(out) as draft:
-        reloaded = save_checked(draft, target, sparse, probe)
-        error = logit_error(reloaded, dense, probe)
-        if not error <= _LARGEST_ERROR[language_model(dense).embedding.weight.itemsize]:
-            raise ValueError(
-                f"the MoE's logits differ from the dense model's by {error:.1%}, so nothing was written"
-            )
-    return reloaded, error
+    error = logit_error(save_checked(output.draft, target, sparse, probe), dense, probe)
+    if not error <= _LARGEST_ERROR[language_model(dense).embedding.weight.itemsize]:
+        raise ValueError(
+            f"the MoE's logits differ from the dense model's by {error:.1%}, so nothing was written"
+        )
+    model_type = getattr(target.config, "model_type", None)
+    return Upcycled(model_type, parameters(sparse), active_parameters(sparse), error)
 
 
 def _ffn_name(layer: str) -> str:

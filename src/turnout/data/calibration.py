@@ -9,7 +9,7 @@ from torch import Tensor
 
 from turnout._sizes import shares
 from turnout.data.corpus import Corpus, Tokens
-from turnout.data.text import find_domains
+from turnout.data.text import Domain
 from turnout.data.tokenizers import Tokenizer
 from turnout.data.windows import consecutive_windows, padded_batch
 
@@ -29,8 +29,8 @@ class CalibrationText:
     @classmethod
     def read(
         cls,
-        texts: Sequence[Path],
-        held_out: Sequence[Path],
+        domains: Sequence[Domain],
+        held_out: Sequence[Domain],
         tokenizer: Tokenizer,
         scratch: Path,
         *,
@@ -39,10 +39,10 @@ class CalibrationText:
         eval_tokens: int,
     ) -> "CalibrationText":
         """Tokenise an equal share of each domain's start. Without `held_out`, hold out its last tenth."""
-        corpus = Corpus.build(find_domains(texts), tokenizer, scratch)
+        corpus = Corpus.build(domains, tokenizer, scratch)
         if held_out:
             training = list(corpus.domains.values())
-            others = Corpus.build(find_domains(held_out), tokenizer, scratch).domains
+            others = Corpus.build(held_out, tokenizer, scratch).domains
         else:
             training, others = corpus.split()
         # The first token of each is the end of a document, or the last of the training text.

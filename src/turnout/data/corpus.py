@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnout.data.text import Domain
-from turnout.data.tokenizers import Tokenizer
+from turnout.data.tokenizers import Tokenizer, encoded
 
 Tokens = NDArray[np.integer]
 
@@ -54,7 +54,7 @@ class Corpus:
 
 def _encoded(domain: Domain, tokenizer: Tokenizer) -> Iterator[Tokens]:
     for document in domain.documents():
-        pieces = (tokens for tokens in map(tokenizer.encode, document) if len(tokens))
+        pieces = (tokens for tokens in encoded(document, tokenizer) if len(tokens))
         for number, tokens in enumerate(pieces):
             if number == 0:
                 yield np.array([tokenizer.end_of_document])

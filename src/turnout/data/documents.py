@@ -12,7 +12,7 @@ from torch import Tensor
 from turnout._sizes import shares
 from turnout.data.corpus import Tokens
 from turnout.data.text import Domain
-from turnout.data.tokenizers import Tokenizer
+from turnout.data.tokenizers import Tokenizer, encoded
 from turnout.data.windows import consecutive_windows, padded_batch
 
 _BATCH_TOKENS = 2048
@@ -78,8 +78,8 @@ def _windows(domain: Domain, tokenizer: Tokenizer, context: int) -> Iterator[Tok
     opening = tokenizer.opening
     for document in domain.documents():
         waiting: Tokens = np.empty(0, int)
-        for piece in document:
-            waiting = np.concatenate([waiting, tokenizer.encode(piece)])
+        for piece in encoded(document, tokenizer):
+            waiting = np.concatenate([waiting, piece])
             whole, waiting = np.split(waiting, [len(waiting) - len(waiting) % (context - len(opening))])
             yield from consecutive_windows(whole, context, opening)
         yield from consecutive_windows(waiting, context, opening)

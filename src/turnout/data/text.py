@@ -1,23 +1,24 @@
-"""Users' text as named domains of documents, read a piece at a time."""
+"""Users' files and folders as named domains of documents, read a piece at a time."""
 
 import os
 import sysconfig
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
-from pydantic import BaseModel
-
+from turnout._files import as_utf8
 from turnout._folder import Folder
-from turnout._validation import reading
+from turnout.data.examples import Chat, example_in
+from turnout.data.files import PIECE_LENGTH, ROW_SUFFIXES, pieces, rows, suffix_of
 
-_PIECE_LENGTH = 1 << 20  # characters
-_LONGEST_JSON_LINE = 1 << 28
 _BUILTIN_CODE_CHARACTERS = 400_000  # about as long as the prose
 
-Document = Iterable[str]  # its consecutive pieces
+Document = Iterable[str] | Chat  # a text comes as its consecutive pieces
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,15 @@ class Domain:
     documents: Callable[[], Iterator[Document]]
 
 
-def find_domains(paths: Sequence[Path]) -> list[Domain]:
-    """Make one domain of each file or folder. With no paths, return the built-in domains."""
+def find_domains(
+    paths: Sequence[Path], field: str | None = None, *, json_as_text: bool = False
+) -> list[Domain]:
+    """Make one domain of each file or folder. With no paths, return the built-in domains.
+
+    Args:
+        field: where a row has its text or chat. Files without this field are read by the usual ones.
+        json_as_text: read a .json file as plain text, as the runs of checkpoint format 1 did.
+    """
     if not paths:
         return [Domain("python-docs", _python_prose), Domain("python-code", _python_source)]
     resolved = Counter(path.resolve() for path in paths)
@@ -36,8 +44,35 @@ def find_domains(paths: Sequence[Path]) -> list[Domain]:
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-    named = zip(_names(paths), paths, strict=True)
-    return [Domain(name, partial(_documents, list(_files(path, set())))) for name, path in named]
+        if _is_output(path) or path in Folder(path.parent).written():
+            raise ValueError(f"{path} is Turnout's own output, and not text to read: leave it out")
+    return [
+        Domain(name, partial(_documents, path, list(_files(path, set())), field, json_as_text))
+        for name, path in zip(_names(paths), paths, strict=True)
+    ]
+
+
+def check_field(paths: Sequence[Path], field: str | None) -> None:
+    """Raise unless some file has `field` in its first row, since a misspelt one would go unnoticed."""
+    if field is None:
+        return
+    found: dict[str, None] = {}
+    for file in chain.from_iterable(_files(path, set()) for path in paths):
+        if not file.exists():
+            raise FileNotFoundError(f"{file} does not exist")
+        if suffix_of(file) in (".csv", ".tsv"):
+            raise ValueError(f"--text-field reads JSON and parquet: save {file} in one of those")
+        if suffix_of(file) in ROW_SUFFIXES and not file.is_file():
+            return  # a pipe can be read only once
+        with suppress(ValueError):  # reading the file will name the fault
+            for _, row in islice(rows(file), 1) if suffix_of(file) in ROW_SUFFIXES else ():
+                found |= dict.fromkeys(row if isinstance(row, dict) else ())
+        if field in found:
+            return
+    known = (
+        f"The fields are {', '.join(map(repr, found)):.200}" if found else "It is for JSON and parquet rows"
+    )
+    raise ValueError(f"no TEXT has the --text-field {field!r}. {known}")
 
 
 def absolute(path: Path) -> Path:
@@ -52,8 +87,7 @@ def _names(paths: Sequence[Path]) -> list[str]:
     if len(set(names)) < len(names):
         common = os.path.commonpath([path.parent for path in paths])
         names = [path.relative_to(common).as_posix() for path in paths]
-    # File names need not be valid Unicode, but what is saved and shown must be.
-    return [name.encode(errors="replace").decode() for name in names]
+    return list(map(as_utf8, names))
 
 
 def _files(path: Path, visited: set[Path]) -> Iterator[Path]:
@@ -66,44 +100,64 @@ def _files(path: Path, visited: set[Path]) -> Iterator[Path]:
     visited.add(path.resolve())
     left_out = {path / "__pycache__", *Folder(path).written()}
     for child in sorted(path.iterdir()):
-        if child.name.startswith(".") or child in left_out or Folder(child).holds_model():
+        if (
+            child.name.startswith(".")
+            or child in left_out
+            or Folder(child).holds_model()
+            or _is_output(child)
+        ):
             continue
         # A pipe would block. A broken link is kept, so that reading it says what is missing.
         if child.is_file() or child.is_dir() or not child.exists():
             yield from _files(child, visited)
 
 
-def _documents(files: Sequence[Path]) -> Iterator[Document]:
+def _is_output(path: Path) -> bool:
+    """Whether this command's standard output or error goes to the file, as in `turnout eval . > log`."""
+    with suppress(OSError):
+        return path.is_file() and any(os.path.samestat(path.stat(), os.fstat(stream)) for stream in (1, 2))
+    return False
+
+
+def _documents(
+    root: Path, files: Sequence[Path], field: str | None, json_as_text: bool
+) -> Iterator[Document]:
+    has_warned = json_as_text
     for file in files:
-        if file.suffix.lower() in (".jsonl", ".ndjson"):
-            yield from _json_documents(file)
+        suffix = suffix_of(file)
+        if suffix == ".json" and (json_as_text or _is_other_json(file, field, is_named=file == root)):
+            if not has_warned:
+                others = "" if file == root else f", and any like it in {root},"
+                advice = "If its rows have their text in a field, name that with --text-field"
+                warnings.warn(f"{file}{others} is read as raw JSON, with its keys. {advice}", stacklevel=1)
+            has_warned = True
+            yield pieces(file)
+        elif suffix in ROW_SUFFIXES:
+            yield from _examples(file, field)
         else:
-            yield _pieces(file)
+            yield pieces(file)
 
 
-def _pieces(path: Path) -> Iterator[str]:
-    with reading(path), path.open(encoding="utf-8-sig") as file:
-        # Pieces end with a line where they can, so that a tokenizer seldom sees half a word.
-        while piece := file.read(_PIECE_LENGTH) + file.readline(_PIECE_LENGTH):
-            if "\0" in piece:
-                raise ValueError(f"{path} is not UTF-8 text: it holds NUL bytes")
-            yield piece
+def _is_other_json(path: Path, field: str | None, *, is_named: bool) -> bool:
+    """Whether a .json file is no data set, like a package.json. A named file of rows always is one."""
+    if not path.is_file():
+        return False
+    try:
+        next(_examples(path, field), None)
+    except ValueError:
+        return not is_named or len(list(islice(rows(path), 2))) < 2
+    return False
 
 
-class _JsonLine(BaseModel):
-    text: str
-
-
-def _json_documents(path: Path) -> Iterator[Document]:
-    with reading(path), path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(iter(partial(file.readline, _LONGEST_JSON_LINE), ""), start=1):
-            if len(line) == _LONGEST_JSON_LINE:
-                raise ValueError(f"{path}, line {number} is past the limit of {len(line):,} characters")
-            if line.isspace():
-                continue
-            with reading(f'{path}, line {number} is not like {{"text": "..."}}'):
-                text = _JsonLine.model_validate_json(line).text
-            yield (text[start : start + _PIECE_LENGTH] for start in range(0, len(text), _PIECE_LENGTH))
+def _examples(path: Path, field: str | None) -> Iterator[Document]:
+    for number, (where, row) in enumerate(rows(path)):
+        if number == 0 and not (isinstance(row, dict) and field in row):
+            field = None
+        example = example_in(row, f"{path}, {where}", field)
+        if isinstance(example, Chat):
+            yield example
+        else:
+            yield [example[start : start + PIECE_LENGTH] for start in range(0, len(example), PIECE_LENGTH)]
 
 
 def _python_prose() -> Iterator[Document]:

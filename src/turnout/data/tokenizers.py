@@ -1,6 +1,8 @@
 """Tokenizers behind one interface: raw bytes, or a Hugging Face tokenizer."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -8,8 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnout._validation import Settings
+from turnout.data.examples import Chat
+from turnout.data.text import Document
 
 END_OF_DOCUMENT = "<|end_of_document|>"
+# Many chat templates write today's date, and then a run could not resume tomorrow. This macro fixes it.
+# transformers passes no function into a template, so the macro formats the date itself.
+_DATE_PARTS = {"%-d": "1"} | {f"%{code}": date(2025, 1, 1).strftime(f"%{code}") for code in "aAbBdHImMpSyY"}
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('{code}', '{value}')" for code, value in _DATE_PARTS.items())
+    + " }}{% endmacro %}"
+)
 
 
 class SavedTokenizer(Settings):
@@ -95,6 +107,20 @@ class PretrainedTokenizer:
             )
         return np.array(tokens, np.uint32)
 
+    def encode_chat(self, chat: Chat) -> NDArray[np.integer]:
+        try:
+            template = self.original.get_chat_template(tools=chat.tools)
+            template = _FIXED_DATE + template if "strftime_now" in template else template
+            text = self.original.apply_chat_template(
+                chat.messages, tools=chat.tools, chat_template=template, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ValueError(
+                f"{chat.place}: the chat template of {self._name} refuses it: {error}"
+            ) from error
+        tokens, opening = self.encode(text), list(self.opening)
+        return tokens[len(opening) :] if tokens[: len(opening)].tolist() == opening else tokens
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self.original.decode(list(tokens), clean_up_tokenization_spaces=False)
 
@@ -102,6 +128,19 @@ class PretrainedTokenizer:
         """Map tokens to ids, without added tokens, of which a chat model often has more than its base."""
         added = self.original.get_added_vocab()
         return {piece: number for piece, number in self.original.get_vocab().items() if piece not in added}
+
+
+def encoded(document: Document, tokenizer: Tokenizer) -> Iterator[NDArray[np.integer]]:
+    """Tokenise a document piece by piece, without the `opening`. A chat goes through the chat template."""
+    if not isinstance(document, Chat):
+        yield from map(tokenizer.encode, document)
+    elif not document.messages:
+        return
+    elif isinstance(tokenizer, PretrainedTokenizer) and tokenizer.original.chat_template:
+        yield tokenizer.encode_chat(document)
+    else:
+        warnings.warn('the model has no chat template, so each turn is read as "role: content"', stacklevel=1)
+        yield tokenizer.encode(document.as_plain_text())
 
 
 def restore_tokenizer(saved: SavedTokenizer | None) -> Tokenizer:

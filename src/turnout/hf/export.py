@@ -1,4 +1,4 @@
-"""Exports a model for stock transformers. The folder appears only after a reload gives the same logits."""
+"""Exports a model for stock transformers. A reload must give the same logits and tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from turnout._files import new_folder
 from turnout.hf.quiet import quietly
 
 _LARGEST_ERROR = 1e-3  # rounding in float32 gives about 1e-6
@@ -67,21 +66,20 @@ def save_translation(
     """Save model and tokenizer, reload, and return relative logit error against `original`, in float32."""
     ends = {"bos_token_id": tokenizer.eos_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = AutoConfig.for_model(translation.model_type, **translation.settings, **ends)
-    with new_folder(folder) as draft:
-        with quietly(f"cannot write {folder}"):
-            with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-            model.load_state_dict(translation.weights, assign=True)
-            model.save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
-        with quietly("transformers cannot run the exported model"):
-            error = _difference(AutoModelForCausalLM.from_pretrained(draft, dtype=torch.float32), original)
-            reloaded = AutoTokenizer.from_pretrained(draft)
-            same_tokens = reloaded.encode(_PROBE_TEXT) == tokenizer.encode(_PROBE_TEXT)
-        if not error <= _LARGEST_ERROR:
-            raise ValueError(f"the exported logits differ from the run's by {error:.1%}: nothing was written")
-        if not same_tokens:
-            raise ValueError("the exported tokenizer gives other tokens once reloaded: nothing was written")
+    with quietly(f"cannot write {folder}"):
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model.load_state_dict(translation.weights, assign=True)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    with quietly("transformers cannot run the exported model"):
+        error = _difference(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), original)
+        reloaded = AutoTokenizer.from_pretrained(folder)
+        same_tokens = reloaded.encode(_PROBE_TEXT) == tokenizer.encode(_PROBE_TEXT)
+    if not error <= _LARGEST_ERROR:
+        raise ValueError(f"the exported logits differ from the run's by {error:.1%}: nothing was written")
+    if not same_tokens:
+        raise ValueError("the exported tokenizer gives other tokens once reloaded: nothing was written")
     return error
 
 

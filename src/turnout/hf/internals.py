@@ -1,6 +1,6 @@
 """The private names of transformers and accelerate that Turnout uses. See tests/test_internals.py."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -8,6 +8,9 @@ from unittest.mock import patch
 
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.generation import utils as generation
 from transformers.integrations.moe import _default_apply_gate
 
 
@@ -24,12 +27,20 @@ def replaced(holder: object, name: str, value: object) -> Iterator[None]:
         attributes.update(before)
 
 
+def _never(*_: Any, **__: Any) -> bool:
+    """Return False. Unlike a lambda, it lets a watched model be pickled."""
+    return False
+
+
 def report_stopping(model: Any, wrap: Callable[..., Any], stack: ExitStack) -> None:
     """Make `generate` build its stopping criteria with wrap(original_builder, ...) until `stack` unwinds."""
     make_criteria = partial(wrap, model._get_stopping_criteria)
     stack.enter_context(replaced(model, "_get_stopping_criteria", make_criteria))
     # On a GPU it would replay a CUDA graph, and each step would overwrite what the last published.
-    stack.enter_context(replaced(model, "_valid_auto_compile_criteria", lambda *_, **__: False))
+    stack.enter_context(replaced(model, "_valid_auto_compile_criteria", _never))
+    # On MPS it would learn one step late that all rows have ended, and run that step on padding.
+    if deferring := getattr(generation, "DeferredStopCheck", None):  # older releases have none
+        stack.enter_context(patch.object(deferring, "is_supported", lambda *_, **__: False))
 
 
 def implementation_name(backend: str) -> str:
@@ -42,9 +53,15 @@ def use_turnout_experts(experts: Any, backend: str = "auto") -> None:
         experts.config._experts_implementation = implementation_name(backend)  # each may have its own config
 
 
-def uses_turnout_experts(experts: nn.Module) -> bool:
+def backend_named_by(experts: nn.Module) -> str | None:
+    """The back end that an experts module asks for, or None if it runs on transformers' own code."""
     name = getattr(getattr(experts, "config", None), "_experts_implementation", None)
-    return str(name).partition("_")[0] == "turnout"
+    library, _, backend = str(name).partition("_")
+    return (backend or "auto") if library == "turnout" else None
+
+
+def uses_turnout_experts(experts: nn.Module) -> bool:
+    return backend_named_by(experts) is not None
 
 
 def is_expert_parallel(experts: nn.Module) -> bool:
@@ -98,3 +115,38 @@ def unmoved_arguments(model: Any) -> list[str]:
 def offload_index(module: Any) -> dict[str, dict[str, str]]:
     """The file and key of each tensor that accelerate has left on disk, from a module that has some."""
     return module._hf_hook.weights_map.dataset.index
+
+
+class CheckpointLayout:
+    """How transformers matches the tensors that a checkpoint names with those of a model.
+
+    Attributes:
+        loaded: the checkpoint's names that the model loads.
+        renamed: the checkpoint's name for each of the model's tensors that is loaded whole.
+    """
+
+    def __init__(self, model: Any, names: Sequence[str]) -> None:
+        self._model, state = model, model.state_dict()
+        self.loaded = {name: None for name, target, _ in self._matched(names, state) if target in state}
+        # Again, since a conversion that only the other tensors need must not count as used.
+        matches = list(self._matched(self.loaded, state))
+        self.renamed = {target: name for name, target, is_converted in matches if not is_converted}
+        self._used = (
+            [conversion for conversion in self._conversions if conversion.was_used()] if names else None
+        )
+
+    def _matched(self, names: Iterable[str], state: dict[str, Tensor]) -> Iterator[tuple[str, str, bool]]:
+        self._conversions = get_model_conversion_mapping(self._model)
+        renamings = [step for step in self._conversions if isinstance(step, loading.WeightRenaming)]
+        converters = [step for step in self._conversions if isinstance(step, loading.WeightConverter)]
+        prefix = self._model.base_model_prefix
+        for name in sorted(names, key=loading.dot_natural_key):
+            target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
+            if target not in state and name in state:
+                target, pattern = name, None
+            yield name, target, pattern is not None
+
+    def split(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Undo the fusing and renaming of some of the model's tensors."""
+        with replaced(self._model, "_weight_conversions", self._used):
+            return loading.revert_weight_conversion(self._model, tensors)

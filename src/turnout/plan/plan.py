@@ -6,8 +6,9 @@ from typing import Self
 
 from pydantic import BaseModel, computed_field
 
-from turnout._files import nearest_folder, write_text
+from turnout._files import write_text
 from turnout._folder import Folder
+from turnout._output import writable_folder
 from turnout._validation import FormatNumber, is_own_json, read_json
 from turnout._version import __version__
 from turnout.plan.decoding import Decoding, Intensity
@@ -90,7 +91,7 @@ class Plan(BaseModel, frozen=True):
 
 def check_free_for_plan(folder: Folder) -> None:
     """Raise if saving a plan in `folder` would overwrite anything but an earlier plan."""
-    nearest_folder(folder.path)
+    writable_folder(folder.path)
     found = [file for file in (folder.plan, folder.report) if file.exists()]
     if found and not is_own_json(Plan, folder.plan):
         problem = f"{folder.path} is not a plan, but holds {found[0].name}"

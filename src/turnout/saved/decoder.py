@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from turnout.model.config import DecoderConfig
 from turnout.model.decoder import Decoder
-from turnout.saved.models import Exported, SavedModel, slice_width
+from turnout.saved.models import Exported, Kept, SavedModel, Saver, slice_width
 from turnout.surgery.changes import ExpertShape
 
 
@@ -54,10 +54,10 @@ class SavedDecoder(SavedModel):
     def route(self, model: nn.Module, tokens: Tensor, mask: Tensor) -> None:
         model(tokens, mask, with_mtp=True)
 
-    def save_config(self, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
+    def save_all_but_weights(self, folder: Path, model: nn.Module, kept: Kept) -> dict[str, Any]:
         return {"decoder": self.config, "tokenizer": self.tokenizer.saved}
 
-    def export(self, out: Path) -> Exported:
+    def export(self, folder: Path, save: Saver) -> Exported:
         from turnout.hf import export
         from turnout.saved.translation import translate
 
@@ -65,7 +65,7 @@ class SavedDecoder(SavedModel):
         translation, dtype = translate(model), model.embedding.weight.dtype
         tokenizer = export.new_tokenizer(saved.definition if saved else None, self.tokenizer.end_of_document)
         model.drop_nothing()
-        error = export.save_translation(out, translation, tokenizer, model.float(), dtype)
+        error = export.save_translation(folder, translation, tokenizer, model.float(), dtype)
         left_out = [name for name in ("mtp_modules", "capacity_factor") if getattr(model.config, name)]
         return Exported(translation.model_type, error, left_out)
 

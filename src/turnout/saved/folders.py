@@ -4,6 +4,7 @@ Where a transformers config can describe the model, it is a transformers folder.
 have a name that transformers does not look for, so that it cannot load them as something else.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -13,14 +14,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from turnout._files import open_tensors
 from turnout._folder import Folder
+from turnout._output import Output
 from turnout._validation import FormatNumber, Settings, read_json
 from turnout._version import __version__
 from turnout.data.tokenizers import SavedTokenizer, restore_tokenizer
 from turnout.model.config import DecoderConfig
 from turnout.model.running import language_model, logit_error, use_kernels
+from turnout.model.sizes import weight_bytes
 from turnout.saved.decoder import SavedDecoder
-from turnout.saved.models import Exported, Loading, SavedModel
+from turnout.saved.models import Exported, Kept, Loading, SavedModel, check_utf8
 from turnout.saved.weights import read_weights, write_weights
 from turnout.surgery.changes import Changes, expert_shapes
 
@@ -47,15 +51,34 @@ def open_folder(name: str, loading: Loading) -> SavedModel:
         return SavedDecoder(
             name=name, loading=loading, config=config, tokenizer=tokenizer, dtype=dtype, **weights
         )
-    saved = open_transformers(name, loading)
+    saved = open_transformers(name, loading, _tensor_names(Folder(Path(name)).weights))
     description = _description(saved.base)
     return saved.changed(**_weights(saved.base, description)) if description else saved
 
 
-def open_transformers(name: str, loading: Loading) -> Any:
+def open_transformers(name: str, loading: Loading, tensor_names: Collection[str] = ()) -> Any:
     """Open a transformers model. The import is lazy, as that library is optional and slow to import."""
-    import_module("turnout.hf")  # without the library, this names the extra to install
-    return import_module("turnout.saved.transformers").SavedTransformersModel.open(name, loading)
+    try:
+        import_module("turnout.hf")  # without the library, this names the extra to install
+    except ModuleNotFoundError as error:
+        if not Path(name).is_dir():
+            advice = "If it is a Hugging Face name, install Turnout with its 'hf' extra"
+            raise FileNotFoundError(f"there is no folder {name}. {advice}") from error
+        if not any(Path(name).glob("*config.json")):
+            raise FileNotFoundError(
+                f"{name} is not a model: it holds no config.json and no checkpoint"
+            ) from error
+        raise
+    return import_module("turnout.saved.transformers").SavedTransformersModel.open(
+        name, loading, tensor_names
+    )
+
+
+def _tensor_names(path: Path) -> list[str]:
+    if not path.is_file():
+        return []
+    with open_tensors(path) as file:
+        return file.offset_keys()
 
 
 def _description(name: str) -> Description | None:
@@ -85,43 +108,57 @@ def simplest(source: SavedModel, model: nn.Module) -> tuple[SavedModel, Changes]
     return source, Changes.between(source.structure, model)
 
 
-def export(saved: SavedModel, out: Path) -> Exported:
+def export(saved: SavedModel, output: Output) -> Exported:
     """Write a folder that stock transformers loads, or raise an error that says why it cannot."""
-    if simplest(saved, saved.meta_model())[1]:
+    if simplest(saved, meta_model := saved.meta_model())[1]:
         reason = "it is quantised" if saved.changes.quantized else "no config describes its layer sizes"
         raise ValueError(f"transformers cannot load {saved.name}, because {reason}: use turnout.load")
-    return saved.export(out)
+    check_utf8(output.path)
+    saved.check_output(output.path, weight_bytes(meta_model))
+    return saved.export(output.draft, partial(save_checked, output.draft))
 
 
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
-def save_checked(
-    folder: Path, source: SavedModel, model: nn.Module, probe: Tensor, *, for_transformers: bool = True
-) -> nn.Module:
-    """Save a model into an empty folder, reload it, check that the logits match, and return the reloaded one.
+def save_model(
+    folder: Path,
+    source: SavedModel,
+    model: nn.Module,
+    *,
+    kept: Kept | None = None,
+    for_transformers: bool = True,
+) -> None:
+    """Save a changed `model` into an empty folder, with all that `source`'s folder holds beside it.
 
     Without `for_transformers` the weights always go into Turnout's own file.
     """
-    _save(folder, source, model, for_transformers)
+    (source, changes), dtype = simplest(source, model), language_model(model).embedding.weight.dtype
+    if for_transformers and not changes and source.save_stock(folder, model, kept or {}):
+        return
+    fields = {"dtype": str(dtype).removeprefix("torch."), "changes": changes}
+    config_fields = source.save_all_but_weights(folder, model, kept or {})
+    write_weights(Folder(folder).weights, model)
+    description = Description.model_validate({**fields, **config_fields})
+    Folder(folder).description.write_text(description.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+
+def reload_checked(folder: Path, loading: Loading, model: nn.Module, probe: Tensor) -> nn.Module:
+    """Load what `save_model` wrote, and check that it gives `model`'s logits on the same kernels."""
     is_turnout_file = Folder(folder).weights.exists()
-    device_map = None if is_turnout_file else source.loading.device_map
-    saved = open_folder(str(folder), replace(source.loading, dtype="auto", device_map=device_map))
+    dtype, device_map = language_model(model).embedding.weight.dtype, loading.device_map
+    loading = replace(loading, dtype=dtype, device_map=None if is_turnout_file else device_map)
+    saved = open_folder(str(folder), loading)
     reloaded = saved.load() if is_turnout_file else saved.load_stock(probe)
     for version in (model, reloaded):
         language_model(use_kernels(version)).drop_nothing()
     if not (error := logit_error(reloaded, model, probe[:, :_PROBE_TOKENS])) <= _LARGEST_ERROR:
-        raise ValueError(f"the model's logits differ by {error:.1%} once reloaded, so nothing was written")
+        raise ValueError(f"the model's logits differ by {error:.1%} once reloaded: do not use it")
     return reloaded
 
 
-def _save(folder: Path, source: SavedModel, model: nn.Module, for_transformers: bool) -> None:
-    (source, changes), dtype = simplest(source, model), language_model(model).embedding.weight.dtype
-    if for_transformers and not changes and source.save_stock(folder, model):
-        return
-    fields = {"dtype": str(dtype).removeprefix("torch."), "changes": changes}
-    config_fields = source.save_config(folder, dtype)
-    write_weights(Folder(folder).weights, model)
-    description = Description.model_validate({**fields, **config_fields})
-    Folder(folder).description.write_text(description.model_dump_json(indent=1) + "\n", encoding="utf-8")
+def save_checked(folder: Path, source: SavedModel, model: nn.Module, probe: Tensor) -> nn.Module:
+    """Save a model, and return it reloaded and checked."""
+    save_model(folder, source, model)
+    return reload_checked(folder, source.loading, model, probe)

@@ -1,7 +1,7 @@
 """`SavedModel`: one interface to a Turnout or transformers model on disk. Opening one reads no weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,8 @@ import torch
 from jaxtyping import Bool, Int64
 from torch import Tensor, nn
 
+from turnout._files import is_utf8
+from turnout._output import check_space
 from turnout.data.tokenizers import Tokenizer
 from turnout.formats.layouts import Activations
 from turnout.model.running import use_kernels
@@ -23,6 +25,9 @@ from turnout.surgery.quantize import set_activations, unsavable_by_transformers
 
 # Fills a model on the meta device with the weights of one of Turnout's own files.
 Reader = Callable[[nn.Module, torch.device, Offload | None], None]
+# Saves a changed model, and returns it reloaded and checked on the given tokens.
+Saver = Callable[["SavedModel", nn.Module, Tensor], nn.Module]
+Kept = Mapping[str, Tensor]  # by MoE layer, the parent's index of each expert that pruning has left
 
 
 @dataclass(frozen=True)
@@ -117,18 +122,18 @@ class SavedModel(ABC):
         """Run a forward pass through every MoE layer. Return the model's own load-balancing loss, if any."""
 
     @abstractmethod
-    def save_config(self, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
-        """Save the config and tokenizer: write them as files, or return them as fields for turnout.json."""
+    def save_all_but_weights(self, folder: Path, model: nn.Module, kept: Kept) -> dict[str, Any]:
+        """Save the config, tokenizer and the like as files, or return them as fields for turnout.json."""
 
     @abstractmethod
-    def export(self, out: Path) -> Exported:
-        """Write a folder that stock transformers loads. The config must describe the whole model."""
+    def export(self, folder: Path, save: Saver) -> Exported:
+        """Fill an empty folder for stock transformers. The config must describe the whole model."""
 
     @abstractmethod
     def run_settings(self) -> dict[str, dict[str, Any]]:
         """Return the config sections with which `train --init-from` starts."""
 
-    def save_stock(self, folder: Path, model: nn.Module) -> bool:
+    def save_stock(self, folder: Path, model: nn.Module, kept: Kept) -> bool:
         """Save a model that matches the config in transformers' format. Return False for a `Decoder`."""
         return False
 
@@ -191,6 +196,10 @@ class SavedModel(ABC):
         """Load the model with any adapter merged in, and all its weights in memory."""
         return self.load()
 
+    def check_output(self, out: Path, weight_bytes: int) -> None:
+        """Raise if a model made from this one, with weights of that size, could not be saved there."""
+        check_space(out, weight_bytes)
+
     def check_context(self, context: int) -> None:
         if (longest := self.longest_context) and context > longest:
             raise ValueError(f"--context is {context:,}, but {self.name} takes at most {longest:,}")
@@ -208,6 +217,11 @@ class SavedModel(ABC):
 
     def check_causal(self) -> None:  # noqa: B027
         """Raise unless it is a causal language model."""
+
+
+def check_utf8(path: str | Path) -> None:
+    if not is_utf8(path):
+        raise ValueError(f"the path {path} is not UTF-8, which transformers needs: rename that folder")
 
 
 def slice_width(width: int, split: int) -> int:

@@ -1,39 +1,48 @@
 """`SavedModel` for a transformers model, or a PEFT adapter of one."""
 
 import inspect
+import io
+import json
+import re
+import shutil
 import tempfile
-import warnings
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from accelerate import big_modeling
 from accelerate.hooks import remove_hook_from_module
+from filelock import FileLock
 from huggingface_hub import cached_assets_path
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import AutoModel, GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils.hub import has_file
 
-from turnout._files import new_folder
+from turnout._folder import Folder
+from turnout._output import check_outside
 from turnout.data.tokenizers import PretrainedTokenizer
-from turnout.hf import adapters, configs, internals, opening
+from turnout.hf import adapters, configs, internals, mtp, opening
+from turnout.hf.checkpoint import ParentWeights
+from turnout.hf.folder import ModelFolder
 from turnout.hf.layers import check_not_quantized, reports_balancing_loss
 from turnout.hf.quiet import quietly
-from turnout.model.running import device_of, language_model, logit_error, logits_of, use_kernels
-from turnout.model.tensors import put, saved_tensors
+from turnout.model.running import device_of, language_model, logits_of, use_kernels
+from turnout.model.tensors import put
 from turnout.observe.layers import find_layers, has_moe_layers
-from turnout.saved.folders import save_checked
-from turnout.saved.models import Exported, Loading, SavedModel, slice_width
+from turnout.saved.devices import make_changeable
+from turnout.saved.models import Exported, Kept, Loading, SavedModel, Saver, check_utf8, slice_width
 from turnout.saved.offloading import MappedFile, run_experts_on_cpu, stacked_names
 from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import expert_layers
 
 _USUAL_CONTEXT, _TRAINING_CONTEXT, _PROBE_TOKENS = 512, 256, 32
+_LARGEST_MERGE_ERROR = 1e-3
 # The usual defaults train a small model from scratch, and would wipe out what a pretrained one has learnt.
 _TRAINING = {"steps": 200, "batch_size": 4, "learning_rate": 1e-4, "beta1": 0.9, "weight_decay": 0.0}
 _VALIDATION = {"eval_tokens": 1 << 12, "final_eval_tokens": 1 << 14}
@@ -45,16 +54,21 @@ class SavedTransformersModel(SavedModel):
 
     tokenizer: PretrainedTokenizer
     base: str
+    base_config: Any  # `config` may have been resized, or changed by the adapter
     adapter: str | None  # the folder or name of a PEFT adapter
     loader: Any
 
     distillation_rate = 5e-6
 
     @classmethod
-    def open(cls, name: str, loading: Loading) -> Self:
-        """Read the config and tokenizer of a folder or a Hugging Face name, and refuse what cannot run."""
+    def open(cls, name: str, loading: Loading, tensor_names: Collection[str] = ()) -> Self:
+        """Read the config and tokenizer of a folder or a Hugging Face name, and refuse what cannot run.
+
+        `tensor_names` are those of the weights, if they are in a file of Turnout's.
+        """
+        check_utf8(name)
         adapter, trusted = adapters.adapter_settings(name), loading.trust_remote_code
-        base = str(adapter.get("base_model_name_or_path", name))
+        base = adapters.base_of(adapter) if adapter else name
         try:
             config = opening.open_config(base, trusted)
         except (OSError, ValueError) as error:
@@ -62,23 +76,33 @@ class SavedTransformersModel(SavedModel):
                 raise ValueError(f"{name} adapts {base}, its base_model_name_or_path: {error}") from error
             raise
         check_not_quantized(config)
-        loader = opening.loader_for(config, adapters.adapted_classes(adapter, config) if adapter else [])
-        with quietly(f"cannot build {base}"), torch.device("meta"):
-            structure = loader.from_config(config, trust_remote_code=trusted)
-        structure.tie_weights()
-        has_tokenizer = Path(name, "tokenizer_config.json").exists()
+        dtype = config.dtype or config.get_text_config().dtype or torch.float32
+        shapes = adapters.tensor_shapes(name) if adapter else {}
+        preferred = adapters.adapted_classes(adapter, config) if adapter else []
+        loader, structure = _best_fit(config, preferred, shapes or tensor_names, base, trusted)
+        own_config = deepcopy(structure.config)  # of the text alone, if the class has no vision tower
+        own_config.dtype = dtype
+        adapted = deepcopy(own_config)
+        for key, value in (changes := adapters.adapted_config(structure, shapes) if adapter else {}).items():
+            for part in (adapted, adapted.get_text_config()):
+                vars(part).update({key: value} if hasattr(part, key) else {})
+        with quietly(f"cannot reach {name}"):
+            has_tokenizer = not adapter or has_file(name, "tokenizer_config.json")
         tokenizer = opening.open_tokenizer(name if has_tokenizer else base, trusted)
+        vocabulary = changes.get("vocab_size", structure.get_input_embeddings().num_embeddings)
         saved = cls(
             name=name,
             loading=loading,
-            config=structure.config,
-            tokenizer=PretrainedTokenizer(tokenizer, structure.get_input_embeddings().num_embeddings, name),
-            dtype=structure.config.dtype or torch.float32,
+            config=adapted,
+            tokenizer=PretrainedTokenizer(tokenizer, vocabulary, name),
+            dtype=dtype,
             base=base,
-            adapter=None if name == base else name,
+            base_config=own_config,
+            adapter=name if adapter else None,
             loader=loader,
         )
-        vars(saved)["structure"] = structure
+        if not changes:
+            vars(saved)["structure"] = structure
         return saved
 
     @property
@@ -114,8 +138,9 @@ class SavedTransformersModel(SavedModel):
         return model
 
     def trainable_meta_model(self, device: torch.device) -> nn.Module:
-        model = super().trainable_meta_model(device)
-        return use_kernels(model) if self.changes or device.type == "cpu" else model
+        return use_kernels(
+            super().trainable_meta_model(device)
+        )  # transformers' grouped GEMMs ignore autocast
 
     def resized(self, shape: ExpertShape) -> Self:
         return replace(self, config=configs.resized(self.config, **shape.model_dump()))
@@ -163,38 +188,36 @@ class SavedTransformersModel(SavedModel):
         return sum(reported) / len(reported) if reported else None
 
     def load(self) -> nn.Module:
-        model = self._load_with_adapter()
+        model = self._load_with_adapter(needs_all=False)
         if self.adapter and not (self.changes.quantized or self.loading.offload):
-            from peft.tuners.lora import ParamWrapper
-
-            # PEFT would add the adapter to every expert in every pass, which takes seconds for each token.
-            for wrapper in model.modules():
-                if isinstance(wrapper, ParamWrapper) and not wrapper.get_param().is_meta:
-                    wrapper.merge()
+            adapters.merge_into_experts(model)
         return model
 
     def load_for_changing(self) -> nn.Module:
-        model = self._load_with_adapter()
-        if any(parameter.is_meta for parameter in model.parameters()):
-            raise ValueError(f"--device-map left part of {self.name} on disk, where it cannot be changed")
+        return self._merged(self._load_with_adapter(needs_all=True))
+
+    def _merged(self, model: nn.Module) -> nn.Module:
         if not self.adapter:
             return model
         self.check_unquantized()
-        return model.merge_and_unload().requires_grad_()
+        ties = (getattr(config, "tie_word_embeddings", False) for config in (self.base_config, self.config))
+        model = adapters.merged(model, self.adapter, unties=len(set(ties)) > 1)
+        model.config.tie_word_embeddings = getattr(self.config, "tie_word_embeddings", False)
+        return model
 
-    def _load_with_adapter(self) -> Any:
+    def _load_with_adapter(self, *, needs_all: bool) -> Any:
+        """With `needs_all`, every weight of the model and its adapter must be in memory, to be changed."""
+        base = replace(self, config=self.base_config) if self.adapter else self
         if self.read:
-            model = super().load()
+            model = SavedModel.load(base)
         else:
-            model = self._load_offloaded() if self.loading.offload else self._from_pretrained()
+            model = base._load_offloaded() if self.loading.offload else base._from_pretrained()
+        if needs_all:
+            make_changeable(model, self.name)
         if self.loading.offload or all(parameter.is_cpu for parameter in model.parameters()):
             use_kernels(model)
         if self.adapter:
-            from peft import PeftModel
-
-            with quietly(f"cannot load the adapter {self.adapter}"), warnings.catch_warnings():
-                warnings.filterwarnings("error", "Found missing adapter keys")  # they would change nothing
-                model = PeftModel.from_pretrained(model, self.adapter)
+            model = adapters.with_adapter(model, self.adapter, self.tokenizer.vocabulary, needs_all=needs_all)
         return model.eval()
 
     def _from_pretrained(self, **placing: Any) -> Any:
@@ -205,6 +228,7 @@ class SavedTransformersModel(SavedModel):
                 self.base,
                 dtype=self.loading.chosen_dtype or "auto",
                 trust_remote_code=self.loading.trust_remote_code,
+                use_kernels=False,  # on a GPU it would swap in layers from the Hub, made for inference
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are listed, and can be named below
                 **(placing or {"device_map": device_map}),
@@ -224,8 +248,7 @@ class SavedTransformersModel(SavedModel):
         self.check_sparse()
         banks = [f"{layer.name}.experts" for layer in expert_layers(self.structure)]
         devices = dict(_device_map(self.structure, "", banks, self.loading.chosen_device))
-        # The system's temporary folder may be memory. A deleted file lasts while it is mapped.
-        with tempfile.TemporaryDirectory(dir=cached_assets_path("turnout")) as scratch:
+        with _scratch_for_mapping() as scratch:
             with internals.replaced(big_modeling.logger, "disabled", True):  # it warns of meta tensors
                 model = self._from_pretrained(device_map=devices, offload_folder=scratch)
             index = internals.offload_index(model.get_submodule(banks[0]))
@@ -241,27 +264,50 @@ class SavedTransformersModel(SavedModel):
         run_experts_on_cpu(model, {name: files[paths[name]] for name in on_disk})
         return model
 
-    def save_config(self, folder: Path, dtype: torch.dtype) -> dict[str, Any]:
-        config, structure = deepcopy(self.config), self.structure
-        config.dtype, config.architectures = dtype, [type(structure).__name__]
-        with quietly("cannot write the config and the tokenizer"):
-            if structure.is_remote_code():  # type: ignore[operator]
-                folder.mkdir(exist_ok=True)
-                custom_object_save(structure, folder, config=config)
-            for part in (config, self.tokenizer.original, self._generation_config()):
-                if part is not None:
-                    part.save_pretrained(folder)
+    def check_output(self, out: Path, weight_bytes: int) -> None:
+        check_utf8(out)
+        check_outside(out, self.base)
+        side_files, _ = ModelFolder(self.base).side_files()
+        for file in side_files:
+            with file.open("rb") as readable:  # a file that cannot be copied must fail now
+                weight_bytes += readable.seek(0, io.SEEK_END)
+        super().check_output(out, weight_bytes)
+
+    def save_all_but_weights(self, folder: Path, model: nn.Module, kept: Kept) -> dict[str, Any]:
+        with quietly(f"cannot write {folder}"):
+            self._save_side_files(folder, model)
+            self._parent_weights(kept).set_aside(folder, model)
         return {}
 
-    def save_stock(self, folder: Path, model: nn.Module) -> bool:
-        dtype = language_model(model).embedding.weight.dtype
-        stock, state = self.build(dtype), model.state_dict()
-        for names, _ in saved_tensors(stock):
-            put(stock, names, state[names[0]])
-        with quietly("cannot write the weights"):
-            stock.save_pretrained(folder)
-        self.save_config(folder, dtype)
+    def save_stock(self, folder: Path, model: nn.Module, kept: Kept) -> bool:
+        with quietly(f"cannot write {folder}"):
+            self._save_side_files(folder, model)
+            self._parent_weights(kept).write(folder, model)
         return True
+
+    def _parent_weights(self, kept: Kept) -> ParentWeights:
+        before, after = configs.sizes_of(self.base_config), configs.sizes_of(self.config)
+        groups = expert_layers(self.structure)[0].groups if before != after else 1
+        resize = partial(mtp.pruned, before=before, after=after, groups=groups)
+        is_upcycled = self.config.model_type != self.base_config.model_type
+        parent = replace(self, config=self.base_config).structure if is_upcycled else self.structure
+        dtype = self.loading.chosen_dtype
+        return ParentWeights(ModelFolder(self.base), parent, self.structure, kept, resize, dtype)
+
+    def _save_side_files(self, folder: Path, model: nn.Module) -> None:
+        """Copy the parent's files, and edit its config.json no more than the changes need."""
+        parent, config, structure = ModelFolder(self.base), deepcopy(self.config), self.structure
+        folder.mkdir(exist_ok=True)
+        parent.copy_side_files(folder)
+        if self.tokenizer.original.name_or_path != self.base:  # an adapter's own
+            self.tokenizer.original.save_pretrained(folder)
+        if structure.is_remote_code():  # type: ignore[operator]
+            custom_object_save(structure, folder, config=config)  # it may live in another repository
+        if config.model_type != self.base_config.model_type:
+            config.architectures = [type(structure).__name__]
+        dtype = str(language_model(model).embedding.weight.dtype).removeprefix("torch.")
+        settings = configs.updated_settings(parent.settings(), self.base_config, config, dtype)
+        Folder(folder).config.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
     @torch.no_grad()
     def load_stock(self, probe: Tensor) -> nn.Module:
@@ -270,18 +316,61 @@ class SavedTransformersModel(SavedModel):
             logits_of(model, probe[:1, :4].to(device_of(model)))
         return model
 
-    def export(self, out: Path) -> Exported:
-        model, probe = self.load_for_changing(), torch.arange(min(_PROBE_TOKENS, self.usual_context))[None]
-        with new_folder(out) as draft:
-            save_checked(draft, self, model, probe)
-            stock = self.open(str(draft), replace(self.loading, dtype="auto")).load_stock(probe)
-            error = logit_error(stock, model, probe)
+    @torch.no_grad()
+    def export(self, folder: Path, save: Saver) -> Exported:
+        model, is_float32 = (
+            self._load_with_adapter(needs_all=True),
+            (self.loading.chosen_dtype or self.dtype).itemsize == 4,
+        )
+        probe = torch.arange(min(_PROBE_TOKENS, self.usual_context))[None] % self.tokenizer.vocabulary
+        expected = logits_of(model, probe)[0].float()
+        actual = logits_of(save(self, self._merged(model), probe), probe)[0].float()
+        error = float((actual - expected).norm() / expected.norm())
+        # In 16 bits, merging rounds the weights, which can change a token's experts.
+        if is_float32 and not error <= _LARGEST_MERGE_ERROR:
+            raise ValueError(f"merging {self.name} changes its logits by {error:.1%}, so nothing was written")
         return Exported(self.config.model_type, error, [])
 
     def _generation_config(self) -> Any:
         with quietly(f"cannot read the generation config of {self.base}"), suppress(OSError):
             return GenerationConfig.from_pretrained(self.base)
         return None
+
+
+def _best_fit(
+    config: Any, preferred: list[str], tensor_names: Collection[str], name: str, trusted: bool
+) -> tuple[Any, Any]:
+    """Pick the Auto class whose model has the layers of these tensors. Return it, and the meta model.
+
+    A multimodal family has a class for text alone, whose layers have other names.
+    """
+    layers = {match[0] for key in tensor_names if (match := re.match(r".*?\.\d+(?=\.)", key))}
+    classes = (preferred, [], config.architectures or [], [internals.class_built_by(AutoModel, config)])
+    best: tuple[int, Any, Any] = (-1, None, None)
+    for loader in dict.fromkeys(opening.loader_for(config, names) for names in classes):
+        with quietly(f"cannot build {name}"), torch.device("meta"):
+            model = loader.from_config(deepcopy(config), trust_remote_code=trusted)
+        model.tie_weights()
+        if (found := len(layers.intersection(dict(model.named_modules())))) > best[0]:
+            best = (found, loader, model)
+        if found == len(layers):
+            break
+    return best[1:]
+
+
+@contextmanager
+def _scratch_for_mapping() -> Iterator[str]:
+    """Yield a temporary folder on disk, whose files may stay mapped after the block.
+
+    Windows cannot delete such files, so a later call does. Elsewhere they last until they are unmapped.
+    """
+    home = cached_assets_path("turnout")  # the system's temporary folder may be in RAM
+    with FileLock(home / ".lock"):
+        try:
+            yield tempfile.mkdtemp(prefix="experts-", dir=home)
+        finally:
+            for folder in home.glob("experts-*"):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _device_map(

@@ -98,6 +98,10 @@ def _deepseek_settings(config: DecoderConfig) -> dict[str, Any]:
         "routed_scaling_factor": float(router.scale),
         "norm_topk_prob": bool(router.renormalize),
         "num_nextn_predict_layers": 0,
+        # transformers assumes these, but llama.cpp and vLLM read them, and would route by softmax.
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "moe_layer_freq": 1,
     }
 
 

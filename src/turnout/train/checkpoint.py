@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, model_validator
 from torch import nn
 
 from turnout._files import shard_folders
 from turnout._folder import Folder
-from turnout._validation import FormatNumber, Settings, reading
+from turnout._validation import Settings, formats_up_to, reading
 from turnout._version import __version__
 from turnout.data.tokenizers import SavedTokenizer, restore_tokenizer
 from turnout.model.config import DecoderConfig
@@ -31,15 +31,24 @@ from turnout.train.folder import STATE_KEY
 class RunState(Settings):
     """Everything in a checkpoint except the tensors."""
 
-    format: FormatNumber = 1
+    format: Annotated[int, formats_up_to(2)] = 2
     version: str = __version__
     config: RunConfig
     text_uris: list[str]
+    text_field: str | None = None
+    json_as_text: bool = False
     text_fingerprint: str
     tokenizer: SavedTokenizer | None
     changes: Changes = Changes()
     step: NonNegativeInt = 0
     seconds: float = 0.0
+
+    @model_validator(mode="after")
+    def _migrate(self) -> Self:
+        """Format 1 read a .json file as plain text, and such a run must go on as it began."""
+        if self.format == 1:
+            vars(self).update(format=2, json_as_text=True)  # the model is frozen
+        return self
 
 
 def save_checkpoint(path: Path, state: RunState, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -75,7 +84,8 @@ class Checkpoint:
             return SavedDecoder(config=config.model, tokenizer=restore_tokenizer(state.tokenizer), **fields)
         if not (folder := Folder(self.path.parent).transformers).is_dir():
             raise FileNotFoundError(f"{self.path} needs the folder {folder.name} beside it, for its config")
-        return open_transformers(str(folder), loading).changed(**fields)
+        names = [key.removeprefix("model.") for key in Stored(self.path).shapes if key.startswith("model.")]
+        return open_transformers(str(folder), loading, names).changed(**fields)
 
     def _read(self, meta_model: nn.Module, device: torch.device, offload: Offload | None) -> None:
         if not offload:

@@ -4,20 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from turnout._files import nearest_folder, new_folder
+from turnout._output import Output
 from turnout._progress import Advance, Stage
 from turnout.data.corpus import Corpus, Tokens
 from turnout.data.perplexity import evaluate
-from turnout.data.text import find_domains
+from turnout.data.text import Domain
 from turnout.data.tokenizers import Tokenizer
 from turnout.data.windows import TrainingWindows
 from turnout.model.running import language_model
-from turnout.saved.folders import save_checked
+from turnout.model.sizes import weight_bytes
+from turnout.saved.folders import reload_checked, save_model
 from turnout.saved.models import SavedModel
 from turnout.train.distillation import Distillation, Lesson, Teacher, check_memory, distill
 
@@ -35,15 +35,15 @@ def teach(
     student: SavedModel,
     teachers: Sequence[SavedModel],
     weights: Sequence[float] | None,
-    texts: Sequence[Path],
+    domains: Sequence[Domain],
     settings: Distillation,
-    out: Path,
+    output: Output,
     stage: Stage,
     deferred_signals: Callable[[], AbstractContextManager[list[int]]],
     eval_tokens: int,
 ) -> DistillationResult:
     """Distil and save the student, even if interrupted. With no `weights`, teacher i teaches text i."""
-    domains, models = find_domains(texts), [student, *teachers]
+    models = [student, *teachers]
     if weights is None and len(domains) != len(teachers):
         raise ValueError(f"--by-domain needs one TEXT for each teacher: {len(domains)} for {len(teachers)}")
     if (settings.prompt_tokens or 0) >= settings.context:
@@ -57,8 +57,9 @@ def teach(
     # Some may have added tokens to the shared ones. Every model knows the smallest vocabulary.
     tokenizer = min(models, key=lambda saved: saved.tokenizer.vocabulary).tokenizer
     settings = replace(settings, vocabulary=tokenizer.vocabulary)
-    check_memory(student.meta_model(), student.loading.chosen_device, settings)
-    parts, held_out = Corpus.build(domains, tokenizer, nearest_folder(out)).split()
+    check_memory(meta_model := student.meta_model(), student.loading.chosen_device, settings)
+    student.check_output(output.path, weight_bytes(meta_model))
+    parts, held_out = Corpus.build(domains, tokenizer, output.scratch).split()
     groups = [[part] for part in parts] if weights is None else [parts]
     windows = [TrainingWindows(group, settings.context, settings.seed, tokenizer.opening) for group in groups]
 
@@ -77,8 +78,11 @@ def teach(
                 advance(1)
                 if signals:
                     break
-        with new_folder(out) as draft, stage("Saving and measuring", 1) as advance:
-            after = losses(save_checked(draft, student, trained, windows[0].batch(0, 1)[:, :-1]), advance)
+        with stage("Saving and measuring", 1) as advance:
+            save_model(output.draft, student, trained)
+            output.keep_on_failure()
+            probe = windows[0].batch(0, 1)[:, :-1]
+            after = losses(reload_checked(output.draft, student.loading, trained, probe), advance)
     by_domain = {
         name: {"before": before[name], "after": after[name], "teachers": [loss[name] for loss in of_teachers]}
         for name in before

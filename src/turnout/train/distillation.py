@@ -1,7 +1,7 @@
 """The distillation loop: train a student on the next-token distributions of one or more teachers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -132,7 +132,7 @@ def _backward(
         logits, *_ = logits_of(student, tokens, with_mtp=bool(balancer))
     weights = [teacher.weight for teacher in teachers]
     loss = share * divergence_from(logits[counted], targets, weights, settings.divergence)
-    (loss + (share * balancer.loss(seen) if balancer and seen else 0)).backward()
+    (loss + (share * balancer.loss(seen).to(loss.device) if balancer and seen else 0)).backward()
     return float(loss.detach())
 
 
@@ -142,11 +142,13 @@ def usual_learning_rate(student: SavedModel, given: float | None) -> float:
     return given or student.distillation_rate
 
 
-def check_memory(student: nn.Module, device: torch.device, settings: Distillation) -> None:
+def check_memory(
+    student: nn.Module, devices: torch.device | Collection[torch.device], settings: Distillation
+) -> None:
     """Raise if the float32 weights, gradients and two AdamW moments alone cannot fit."""
     frozen = _frozen(student, settings.freeze_experts)
     count = sum(parameter.numel() for parameter in student.parameters() if parameter not in frozen)
-    check_fits(16 * count, device, f"training {count:,} parameters")
+    check_fits(16 * count, devices, f"training {count:,} parameters")
 
 
 def _frozen(student: nn.Module, with_experts: bool) -> set[Tensor]:

@@ -3,11 +3,16 @@
 import json
 import os
 import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from turnout._files import open_tensors, shard_folders
+from turnout._files import errors_name, open_tensors, shard_folders
 from turnout._folder import Folder
 from turnout.record.record import Record
+from turnout.train.config import RunConfig
 from turnout.train.metrics import StepMetrics, read_metrics
 
 STATE_KEY = "turnout"  # in the checkpoint's metadata
@@ -37,25 +42,60 @@ class RunFolder(Folder):
         try:
             with open_tensors(self.checkpoint) as file:
                 state = (file.metadata() or {}).get(STATE_KEY)
-            return state and json.loads(state).get("config", {})
-        except ValueError:
-            return {} if self.metrics.exists() else None
+            return state and dict(json.loads(state)["config"])
+        except (ValueError, KeyError, TypeError):
+            return {} if self._has_run_settings() else None
 
-    def clear(self) -> None:
-        """Delete the earlier run's files. Call `check_free` first."""
-        for events in self.tensorboard.glob("events.out.tfevents.*") if self.checkpoint.exists() else ():
-            events.unlink()
-        if self.transformers.exists():
-            shutil.rmtree(self.transformers)
-        for shards in shard_folders(self.checkpoint):
-            shutil.rmtree(shards)
-        for file in reversed(self.run_files):  # the checkpoint goes last, as it marks the others as a run's
+    def _has_run_settings(self) -> bool:
+        """Whether config.json is a run's. Other programs use the same file names."""
+        try:
+            settings = json.loads(self.config.read_bytes())
+        except (OSError, ValueError):
+            return False
+        return isinstance(settings, dict) and settings.keys() == RunConfig.model_fields.keys()
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Start a first run. If it saves no checkpoint, remove what would make the next run refuse it."""
+        try:
+            yield
+        finally:
+            if not self.checkpoint.exists():
+                shutil.rmtree(self.transformers, ignore_errors=True)
+
+    @property
+    def successor(self) -> "RunFolder":
+        """The hidden folder of a run that will replace this one."""
+        return RunFolder(self.path / ".next.partial")
+
+    @contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Make the `successor`. If the block ends before `take_successor`, the earlier run is as it was."""
+        successor = self.successor
+        shutil.rmtree(successor.path, ignore_errors=True)  # that of a killed run
+        successor.path.mkdir()
+        try:
+            with errors_name(self.path, successor.path):
+                yield
+        finally:
+            if successor.checkpoint.exists():
+                warnings.warn(f"the new run could not be moved, and is in {successor.path}", stacklevel=1)
+            else:
+                shutil.rmtree(successor.path, ignore_errors=True)
+
+    def take_successor(self) -> None:
+        """Replace this run's files with the successor's. There is a whole checkpoint at every moment."""
+        successor, earlier_shards = self.successor, shard_folders(self.checkpoint)
+        for shards in shard_folders(successor.checkpoint):
+            shards.rename(self.path / shards.name)
+        successor.checkpoint.replace(self.checkpoint)
+        for file in (*self.tensorboard.glob("events.out.tfevents.*"), self.record, self.report):
             file.unlink(missing_ok=True)
-
-    def clear_if_unsaved(self) -> None:
-        """Delete the transformers config if no checkpoint was saved, or a new run would refuse the folder."""
-        if not self.checkpoint.exists():
-            shutil.rmtree(self.transformers, ignore_errors=True)
+        for folder in filter(Path.exists, (self.transformers, *earlier_shards)):
+            shutil.rmtree(folder)
+        for entry in list(successor.path.iterdir()):
+            entry.replace(self.path / entry.name)
+        successor.path.rmdir()
 
     def append_metrics(self, row: StepMetrics, *, durable: bool) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:

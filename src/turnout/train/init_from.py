@@ -1,5 +1,7 @@
 """`train --init-from`: starting a training run from a saved model's settings and weights."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 
@@ -41,7 +43,8 @@ def model_to_train(config: RunConfig, origin: SavedModel | None, trust_remote_co
 
 def fill(meta_model: nn.Module, origin: SavedModel, device: torch.device) -> None:
     """Copy `origin`'s weights into a meta-device model. A new router selection bias starts at zero."""
-    state = origin.load_for_changing().state_dict()
+    loading = replace(origin.loading, dtype=torch.float32)  # 16 bits would round a float32 bias
+    state = origin.changed(loading=loading).load_for_changing().state_dict()
     for names, placeholder in saved_tensors(meta_model):
         is_new = names[0].endswith(".selection_bias") and names[0] not in state
         value = torch.zeros(placeholder.shape) if is_new else state[names[0]]

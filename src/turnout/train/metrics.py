@@ -16,7 +16,8 @@ class StepMetrics(BaseModel):
     step: int
     loss: float  # next-token cross-entropy, without auxiliary losses
     mtp_loss: float | None = None
-    val_loss: float | None = None
+    val_loss: float | None = None  # always on the same `eval_tokens`
+    final_val_loss: float | None = None  # at the last step, on `final_eval_tokens`
     seconds: float
     tokens_per_second: float
     grad_norm: float

@@ -10,10 +10,10 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 import torch
 
-from turnout._files import nearest_folder, write_text
+from turnout._files import write_text
+from turnout._output import check_space, writable_folder
 from turnout.data.corpus import Corpus
-from turnout.data.text import absolute, find_domains
-from turnout.data.tokenizers import Tokenizer
+from turnout.data.text import absolute, check_field, find_domains
 from turnout.model.sizes import active_parameters, parameters
 from turnout.model.tensors import materialized
 from turnout.parallel import initialize
@@ -27,12 +27,24 @@ from turnout.train.job import Job, Spread, joined
 from turnout.train.metrics import StepMetrics
 from turnout.train.trainer import Trainer
 
+_CHECKPOINT_BYTES = 12  # for a parameter: itself and AdamW's two moments, in float32
+
 
 class Run:
-    """A training run on one rank. Every rank writes the checkpoint, and only rank 0 the other files."""
+    """A training run on one rank. Every rank writes the checkpoint, and only rank 0 the other files.
 
-    def __init__(self, folder: RunFolder, state: RunState, trainer: Trainer, job: Job) -> None:
-        self.folder, self.state, self.trainer, self.job = folder, state, trainer, job
+    If it is to replace the run in `replaced`, `folder` is a hidden one until its first checkpoint.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        state: RunState,
+        trainer: Trainer,
+        job: Job,
+        replaced: RunFolder | None = None,
+    ) -> None:
+        self.folder, self.state, self.trainer, self.job, self.replaced = folder, state, trainer, job, replaced
         self.is_first = job.ranks.is_first
         self.saved_step = state.step
 
@@ -64,10 +76,13 @@ class Run:
                 if saving and row.val_loss is None:
                     self.trainer.validate(max_tokens=1)  # weights that give NaN must not replace good ones
             except FloatingPointError as error:
-                raise FloatingPointError(
-                    f"{error} at step {step}, so the run has stopped. {self.folder.checkpoint} holds step "
-                    f"{self.saved_step}: a lower --learning-rate may help when you resume from it"
-                ) from error
+                left = (
+                    f"The earlier run in {self.replaced.path} is kept: a lower --learning-rate may help"
+                    if self.replaced
+                    else f"{self.folder.checkpoint} holds step {self.saved_step}: a lower --learning-rate "
+                    "may help when you resume from it"
+                )
+                raise FloatingPointError(f"{error} at step {step}, so the run has stopped. {left}") from error
             self.state = self.state.model_copy(update={"step": step, "seconds": row.seconds})
             if self.is_first:
                 self.folder.append_metrics(row, durable=saving)
@@ -80,24 +95,32 @@ class Run:
     def save(self) -> None:
         save_checkpoint(self.folder.checkpoint, self.state, self.trainer.model, self.trainer.optimizer)
         self.saved_step = self.state.step
+        if self.replaced:
+            with self.job.ranks.together():
+                if self.is_first:
+                    self.replaced.take_successor()
+            self.folder, self.replaced = self.replaced, None
 
     def _take_step(self, step: int, clock_at_zero: float) -> StepMetrics:
         training = self.state.config.training
         start = time.perf_counter()
         result = self.trainer.step(step)
         duration = time.perf_counter() - start
-        val_loss = None
+        val_loss = final_val_loss = None
         if step == training.steps or step % training.eval_every == 0:
-            tokens = training.final_eval_tokens if step == training.steps else training.eval_tokens
-            validation = self.trainer.validate(tokens)
+            validation = self.trainer.validate(training.eval_tokens)
+            val_loss = validation.loss.mean
+            if step == training.steps:
+                validation = self.trainer.validate(training.final_eval_tokens)
+                final_val_loss = validation.loss.mean
             if self.is_first:
                 validation.record.model_copy(update={"step": step}).save(self.folder.record)
-            val_loss = validation.loss.mean
         return StepMetrics(
             step=step,
             loss=result.loss,
             mtp_loss=result.mtp_loss,
             val_loss=val_loss,
+            final_val_loss=final_val_loss,
             seconds=round(time.perf_counter() - clock_at_zero, 3),
             tokens_per_second=round(self.trainer.tokens_per_step / duration, 1),
             grad_norm=result.grad_norm,
@@ -115,6 +138,7 @@ class Run:
 def new_run(
     folder: RunFolder,
     texts: Sequence[Path],
+    text_field: str | None,
     overrides: Overrides,
     spread: Spread,
     *,
@@ -122,14 +146,18 @@ def new_run(
     origin: SavedModel | None = None,
     trust_remote_code: bool = False,
 ) -> Iterator[Run]:
-    """Start a run. Nothing is written or removed until the settings and the text have proved usable."""
+    """Start a run. Nothing is written until the settings and the text have proved usable."""
     config = new_config(settings_from(origin, overrides) if origin else overrides)
     with joined(config, spread) as job, ExitStack() as stack:
         with job.ranks.together():
             folder.check_free(overwrite=overwrite)
             source = model_to_train(config, origin, trust_remote_code)
             _check_memory(config, source, job)
-            corpus = _read_corpus(texts, source.tokenizer, folder)
+            source.check_output(folder.path, _disk_bytes(config, source))
+            check_field(texts, text_field)
+            corpus = Corpus.build(
+                find_domains(texts, text_field), source.tokenizer, writable_folder(folder.path)
+            )
         if len(set(job.ranks.gather(corpus.fingerprint))) > 1:
             raise ValueError("the ranks read different texts: every machine needs the same files")
         model = source.trainable_meta_model(job.device)
@@ -144,19 +172,24 @@ def new_run(
         state = RunState(
             config=config,
             text_uris=_uris(texts),
+            text_field=text_field,
             text_fingerprint=corpus.fingerprint,
             tokenizer=source.tokenizer.saved,
             changes=source.changes,
         )
-        run = Run(folder, state, stack.enter_context(closing(Trainer(model, config, corpus))), job)
+        trainer = stack.enter_context(closing(Trainer(model, config, corpus)))
         with job.ranks.together():
-            if run.is_first:
+            if job.ranks.is_first:
                 stack.enter_context(folder.locked())
                 folder.check_free(overwrite=overwrite)  # another run may have come in the meantime
-                folder.clear()
-                stack.callback(folder.clear_if_unsaved)
-                source.save_config(folder.transformers, torch.float32)
-        run.save()
+        replaced = folder if job.ranks.any(folder.checkpoint.exists()) else None
+        run = Run(folder.successor if replaced else folder, state, trainer, job, replaced)
+        with job.ranks.together():
+            if run.is_first:
+                stack.enter_context(folder.replacing() if replaced else folder.starting())
+                source.save_all_but_weights(run.folder.transformers, model, {})
+        if not replaced:
+            run.save()
         yield run
 
 
@@ -164,6 +197,7 @@ def new_run(
 def resumed_run(
     folder: RunFolder,
     texts: Sequence[Path],
+    text_field: str | None,
     overrides: Overrides,
     spread: Spread,
     *,
@@ -184,15 +218,19 @@ def resumed_run(
                 raise ValueError(f"the run has taken {state.step} steps already: --steps must be higher")
             loading = Loading("cpu", trust_remote_code=trust_remote_code)
             source = checkpoint.saved_model(str(folder.path), loading)
+            if steps > state.step:
+                check_space(folder.path, _CHECKPOINT_BYTES * source.parameters_per_rank(1))
             texts = texts or _saved_texts(state)
-            corpus = _read_corpus(texts, source.tokenizer, folder)
+            text_field = text_field or state.text_field
+            domains = find_domains(texts, text_field, json_as_text=state.json_as_text)
+            corpus = Corpus.build(domains, source.tokenizer, writable_folder(folder.path))
             if corpus.fingerprint != state.text_fingerprint:
                 raise ValueError("cannot resume: the text differs from the one that this run began with")
         model = materialized(job.spread_experts(source.trainable_meta_model(job.device), config), job.device)
         job.place_experts(model)
         trainer = stack.enter_context(closing(Trainer(model, config, corpus)))
         checkpoint.restore(model, trainer.optimizer)
-        changes = {"config": config, "text_uris": _uris(texts)}
+        changes = {"config": config, "text_uris": _uris(texts), "text_field": text_field}
         run = Run(folder, state.model_copy(update=changes), trainer, job)
         if job.ranks.any(run.state != state):
             run.save()  # or a crash before the next save would undo the changes
@@ -203,15 +241,25 @@ def _uris(texts: Sequence[Path]) -> list[str]:
     return [absolute(path).as_uri() for path in texts]
 
 
+def _path_of(uri: str) -> Path:
+    """Invert `Path.as_uri`, also for a Windows drive or share, and for a name that is not UTF-8."""
+    _, host, path, *_ = urlsplit(uri)
+    name = os.fsdecode(unquote_to_bytes(path))
+    has_drive = bool(Path(name[1:]).drive)
+    return Path(name[1:] if has_drive else f"//{host}{name}" if host else name)
+
+
 def _saved_texts(state: RunState) -> list[Path]:
-    texts = [Path(os.fsdecode(unquote_to_bytes(urlsplit(uri).path))) for uri in state.text_uris]
+    texts = [_path_of(uri) for uri in state.text_uris]
     if missing := next((path for path in texts if not path.exists()), None):
         raise FileNotFoundError(f"the run's text {missing} does not exist: if it has moved, name it again")
     return texts
 
 
-def _read_corpus(texts: Sequence[Path], tokenizer: Tokenizer, folder: RunFolder) -> Corpus:
-    return Corpus.build(find_domains(texts), tokenizer, nearest_folder(folder.path))
+def _disk_bytes(config: RunConfig, source: SavedModel) -> int:
+    """Count the bytes of the last checkpoint, and of the one that stays until it is complete."""
+    training, count = config.training, source.parameters_per_rank(1)
+    return count * (_CHECKPOINT_BYTES + (_CHECKPOINT_BYTES if training.steps > training.save_every else 4))
 
 
 def _check_memory(config: RunConfig, source: SavedModel, job: Job) -> None:

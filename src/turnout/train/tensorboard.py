@@ -1,7 +1,7 @@
 """A run's metrics for TensorBoard."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,32 @@ def writer_class() -> Any:
 
 
 @contextmanager
-def logging_to(folder: Path, *, first_step: int) -> Iterator[Callable[[StepMetrics], None]]:
-    """Yield a function that logs a step. What a killed run logged from `first_step` on is hidden."""
-    with writer_class()(str(folder), purge_step=first_step, flush_secs=5) as writer:
+def logging_to(folder: Path, is_ready: Callable[[], bool]) -> Iterator[Callable[[StepMetrics], None]]:
+    """Yield a function that logs a step. What a killed run logged from the first of them on is hidden.
+
+    Steps wait in memory until `is_ready()`, as the folder may still belong to an earlier run.
+    """
+    waiting: list[StepMetrics] = []
+    with ExitStack() as stack:
+        writer = None
 
         def log(row: StepMetrics) -> None:
-            for key, value in row.model_dump(exclude={"step", "seconds"}, exclude_none=True).items():
-                if isinstance(value, list):
-                    for layer, layer_value in enumerate(value):
-                        writer.add_scalar(f"{key}/{layer}", layer_value, row.step)
-                else:
-                    writer.add_scalar(key, value, row.step)
+            nonlocal writer
+            waiting.append(row)
+            if is_ready():
+                options = {"purge_step": waiting[0].step, "flush_secs": 5}
+                writer = writer or stack.enter_context(writer_class()(str(folder), **options))
+                for ready in waiting:
+                    _write(writer, ready)
+                waiting.clear()
 
         yield log
+
+
+def _write(writer: Any, row: StepMetrics) -> None:
+    for key, value in row.model_dump(exclude={"step", "seconds"}, exclude_none=True).items():
+        if isinstance(value, list):
+            for layer, layer_value in enumerate(value):
+                writer.add_scalar(f"{key}/{layer}", layer_value, row.step)
+        else:
+            writer.add_scalar(key, value, row.step)

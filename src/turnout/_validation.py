@@ -22,13 +22,19 @@ class NewerFormatError(ValueError):
     """The file was written by a later version of Turnout."""
 
 
-def _readable(number: int) -> int:
-    if number != 1:
-        raise NewerFormatError(f"this version of Turnout reads format 1, not {number}; upgrade Turnout")
-    return number
+def formats_up_to(latest: int) -> AfterValidator:
+    """Make the validator of a file's format number. Each kind of file has its own numbers."""
+
+    def readable(number: int) -> int:
+        if not 1 <= number <= latest:
+            known = "format 1" if latest == 1 else f"formats 1 to {latest}"
+            raise NewerFormatError(f"this version of Turnout reads {known}, not {number}; upgrade Turnout")
+        return number
+
+    return AfterValidator(readable)
 
 
-FormatNumber = Annotated[int, AfterValidator(_readable)]
+FormatNumber = Annotated[int, formats_up_to(1)]
 
 
 @contextmanager

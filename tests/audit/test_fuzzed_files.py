@@ -52,6 +52,11 @@ LOGS = {
     "log.npy": saved_by(np.save, arr=PROBS),
     "log.npz": saved_by(np.savez_compressed, probs=PROBS),
     "log.safetensors": save({"probs": PROBS}),
+    "ids.jsonl": (
+        json.dumps({"routed_experts": PROBS.argsort()[..., 1:].swapaxes(0, 1).tolist()}) + "\n"
+    ).encode()
+    * 2,
+    "long.csv": b"layer,expert,count\n0,0,3\n0,1,4\n0,2,5\n1,0,2\n1,2,2\n",
 }
 
 
@@ -124,10 +129,14 @@ def test_a_log_that_opens_gives_a_true_record(tmp_path, name, data):
             assert name in str(error) or "--top-k" in str(error)  # noqa: PT017
             return
     for layer in record.layers:
+        if layer.mean_probs is None:
+            assert sum(layer.counts) <= 2 * layer.tokens
+            continue
         assert sum(layer.counts) == 2 * layer.tokens
         assert sum(layer.mean_probs) == pytest.approx(min(layer.tokens, 1), abs=0.021)
 
 
+@pytest.mark.filterwarnings("ignore:3 experts are assumed")
 @pytest.mark.parametrize("name", LOGS)
 def test_the_undamaged_logs_open(tmp_path, name):
     (tmp_path / name).write_bytes(LOGS[name])

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from safetensors.torch import save_file
 from tests.routers import textbook_score
 from tests.runs import error_of, json_of, output_of, turnout
 from turnout import Record
+from turnout.audit.logs.score import score_log
 
 LOGITS = torch.randn(2, 24, 4, generator=torch.Generator().manual_seed(0)).bfloat16().double()
 CLEAN = "A,B\n0.51,0.49\n0.51,0.49\n0.51,0.49\n0.01,0.99\n"
@@ -62,6 +64,16 @@ def each_line(form, header):
         "A,B\n51%,49%\n51%,49%\n51 %,49 %\n1%,99%\n",
         "A,B\n51,49\n51,49\n51,49\n1,99\n",
         each_line("TRUE,{1}", "Mask,A,B\n") + "FALSE,,\n0,nan,#N/A\n",
+        *(each_line("1,{1}", "mask,A,B\n" + pad * 60) for pad in ("0,,\n", "no,NA,NA\n", "0,x,y\n", "0\n")),
+        each_line('"\t{1}', "token,A,B\n").replace(",", "\t"),
+        each_line('{1}\t"', "A,B,token\n").replace(",", "\t"),
+        'token,A,B\n",0.51,0.49\na,0.51,0.49\n"a,0.51,0.49\na",0.01,0.99\n',
+        each_line('"\n",{1}', "token,A,B\n"),
+        each_line('{1},"a\n\nb"', "A,B,token\n"),
+        each_line("Total,{1}", "token,A,B\n"),
+        "layer,A,B\n" + "0,0.51,0.49\n" * 3 + "0.0,0.01,0.99\n",
+        CLEAN.replace("0.01", "\ufeffA,B\n0.01"),
+        each_line("{},{}\n,0,1", ",0,1\n"),
     ],
 )
 def test_a_table_as_people_save_it(text, log, capsys):
@@ -87,6 +99,14 @@ def test_a_table_as_people_save_it(text, log, capsys):
         (each_line("1,{1}", "is_pad,p0,p1\n"), "unclear what column 'is_pad' means"),
         (each_line("{},{}", "position,A,B\n") + "Mean,0.385,0.615\n", "line 6 is a summary"),
         ("".join(f"{n},{63 - n}\n" for n in range(30)), "indices of the chosen experts"),
+        (each_line("a,{1}", "token,A,B\n") + "Mean,0.385,0.615\n", "line 6 is a summary"),
+        ("A,B\nNA,NA\n" + BODY, "line 2, column 'A' holds 'NA'"),
+        ("null,null\n" + BODY, "line 1, column 1 holds 'null'"),
+        (each_line("a,{1}", "token,A,B\nb,,\n"), "line 2, column 'A' is empty"),
+        (each_line("0,{1}", "layer,A,B\n") + "NA,0.5,0.5\n", "line 6 names no layer"),
+        (CLEAN + "# 0.5,0.5\n", "line 6, column 'A' holds '# 0.5'"),
+        ('token,A,B\n"\n0.5,0.5,0\n",0.5,0.5\n', "line 2 opens a quote that takes in other rows"),
+        (each_line("{1}", "layer_0,layer_1\n"), "add a layer column"),
         (CLEAN + "0.5\n", "line 6, column 'B' is empty"),
         (CLEAN + "0,5,0,5\n", "line 6 has 4 cells"),
         (CLEAN + "nan,0.5\n", "line 6 holds NaN"),
@@ -140,6 +160,11 @@ def test_every_format_gives_the_textbook_result(tmp_path, log, capsys):
     log({key: {n: row[key] for n, row in enumerate(flat)} for key in flat[0]}, "g.json")
     log({"layers": [{"moe_layer": n, "logits": LOGITS[n, mask].tolist()} for n in range(2)]}, "h.json")
     log([{"id": 0, "router_logits": part.tolist()} for part in LOGITS[:, mask].split(5, 1)], "i.json")
+    log({"columns": list(flat[0]), "data": [list(row.values()) for row in flat]}, "j.json")
+    log(dict(enumerate(flat)), "k.json")
+    log("\n".join(map(json.dumps, rows)).encode(), "l.JSON")
+    log([row if row["mask"] else {"mask": 0, "logits": None} for row in rows], "m.json")
+    log(json.dumps({"logits": padded.tolist(), "mask": mask.tolist()}).replace("NaN", "null"), "n.JSON")
     np.savez(tmp_path / "c.npz", router_logits=LOGITS[:, mask].numpy(), hidden_states=np.ones((2, 16, 7)))
     log("\n".join(",".join(map(str, cells)) for cells in [flat[0], *(row.values() for row in flat)]))
     for file in sorted(tmp_path.iterdir()):
@@ -147,6 +172,45 @@ def test_every_format_gives_the_textbook_result(tmp_path, log, capsys):
         for layer, logits in zip(layers, LOGITS[:, mask], strict=True):
             assert layer["counts"] == logits.topk(2).indices.flatten().bincount().tolist(), file.name
             assert layer["score"] == pytest.approx(textbook_score(logits, 2).item()), file.name
+
+
+@pytest.mark.parametrize("header", ["0,1,2,3", "1,2,3,4", "3,7,12,20"])
+def test_a_header_of_numbers_is_not_a_token(header, log, capsys):
+    body = "".join(",".join(map(str, row)) + "\n" for row in LOGITS[0].tolist())
+    (layer,) = json_of(capsys, "score", log(f"{header}\n{body}" * 2), "--top-k", 1)["layers"]
+    assert layer["counts"] == (2 * LOGITS[0].argmax(1).bincount()).tolist()
+
+
+def test_batches_do_not_change_the_record(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    sequences = np.minimum(random.geometric(0.15, 400), 30)  # from 60 tokens to 1, interleaved
+    logits, groups = random.normal(size=(400, 4)), np.where(sequences % 3, "a", "b")
+    np.savez(tmp_path / "scores.npz", logits=logits, sequence=sequences, group=groups)
+    chosen = np.argsort(-logits)[:, :2]
+    np.savez(tmp_path / "ids.npz", topk_ids=chosen, sequence=sequences, group=groups)
+    pairs = [(a, b) for a in range(400) for b in range(a) if sequences[a] == sequences[b]]
+    matches = sum(len({*chosen[a]} & {*chosen[b]}) for a, b in pairs)
+    parts = [torch.tensor(logits[sequences == one]) for one in set(sequences)]
+    monkeypatch.setattr("turnout.audit.logs.layers._BATCH_NUMBERS", 64)
+    for name in ("ids.npz", "scores.npz"):
+        record = score_log(tmp_path / name, 2, num_experts=4).record
+        (layer,) = record.layers
+        assert (layer.detail.pairs, layer.detail.matches) == (len(pairs), matches)
+        assert record.domains["b"].layers[0].counts == np.bincount(chosen[groups == "b"].ravel()).tolist()
+    assert layer.score == pytest.approx(textbook_score(torch.tensor(logits), 2).item())
+    within = sum(len(part) * textbook_score(part, 2).item() for part in parts)
+    assert layer.detail.sequence_score_sum == pytest.approx(within)
+
+
+def test_an_array_is_never_whole_in_float64(tmp_path):
+    np.save(path := tmp_path / "a.npy", torch.randn(80_000, 64).half().numpy())
+    tracemalloc.start()
+    try:
+        assert score_log(path, 1).record.layers[0].tokens == 80_000
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size
 
 
 def test_what_the_numbers_are_can_be_said(tmp_path, capsys):
@@ -198,7 +262,12 @@ def test_broken_arrays_name_their_cause(tmp_path, log, capsys):
     causes = {
         tmp_path / "objects.npy": "objects",
         tmp_path / "mask.npz": "the mask has the shape [2]",
-        log([{"topk_ids": [3, 1], "topk_weights": [0.6, 0.4]}], "top.json"): "only each token's top k",
+        log([{"topk_weights": [0.6, 0.4]}], "top.json"): "only each token's top k",
+        log('{"p": [1, 0]}\n\n{"p": [1, 0]}\n{"p": [1,', "cut.jsonl"): "line 4 is not valid JSON",
+        log('{"p": [0.5, 0.5]}\n\n{"p": [0.5]}\n', "short.jsonl"): "has the shape [1] in line 3",
+        log('{"p": [0.5, 0.5]}\n\n{"p": [0.5, null]}\n', "null.jsonl"): "line 3 holds NaN or null",
+        log([{"layer": n, "p": [0.5, 0.5]} for n in (0, None)], "layer.json"): "entry 2 names no layer",
+        log([[0, 1, 2], [0.1, -1, 2], [0.3, 1, 2]], "header.json"): "token 0 numbers the experts",
         log([{"logits": [[1, 0], [0, 1]]}], "axes.json"): "--axes tokens,layers",
         log({"probs": [[1, 0], [0, 1]], "padding_mask": [0, 1]}, "pad.json"): "unclear what 'padding_mask'",
         tmp_path / "absent.npy": "No such file",

@@ -16,7 +16,8 @@ def tally_of(routing):
 @settings(max_examples=40)
 @given(routing=routings())
 def test_the_sums_agree_with_float64(routing_code, routing):
-    torch.testing.assert_close(tally_of(routing), exact_tally(routing), rtol=1e-6, atol=1e-9)
+    torch.testing.assert_close(tally_of(routing)[:-1], exact_tally(routing), rtol=1e-6, atol=1e-9)
+    assert tally_of(routing)[-1] == sum(max(experts) >= 0 for experts in routing.experts.tolist())
 
 
 def test_the_compiled_sums_do_not_depend_on_the_threads(set_threads):

@@ -49,7 +49,7 @@ def test_a_reader_can_recompute_the_file(tmp_path):
     assert Record.load(tmp_path / "record.json") == record
 
     saved = json.loads((tmp_path / "record.json").read_text())
-    assert (saved["format"], saved["version"], saved["scope"]) == (1, __version__, "global")
+    assert (saved["format"], saved["version"], saved["scope"]) == (2, __version__, "global")
     for layer in saved["layers"]:
         shares = torch.tensor(layer["counts"]) / (layer["tokens"] * layer["top_k"])
         overlap = shares @ torch.tensor(layer["mean_probs"])
@@ -91,10 +91,11 @@ def test_a_file_with_only_the_documented_keys_opens(tmp_path):
     ("contents", "message"),
     [
         ("", "Invalid JSON"),
-        ({"format": 2, "layers": []}, "reads format 1, not 2"),
+        ({"format": 3, "layers": []}, "reads formats 1 to 2, not 3"),
         ({"format": 1}, "layers: Field required"),
         ({"layers": [LAYER | {"counts": [4]}]}, "counts has 1 entries for 2 experts"),
         ({"layers": [LAYER | {"counts": [4, 1]}]}, "4 tokens cannot make 5 choices"),
+        ({"layers": [LAYER | {"unrouted_tokens": 5}]}, "5 of 4 tokens"),
         ({"layers": [LAYER | {"kept": [3, 1]}]}, "kept more choices"),
         ({"layers": [LAYER | {"mean_probs": [-1, 2]}]}, "negative"),
         ({"layers": [LAYER | {"mean_probs": [7, 9]}]}, "above 1"),

@@ -1,4 +1,7 @@
-"""Write a small file of every format into a new folder, with what each must give when it is opened."""
+"""Write a small file of every format into a new folder, with what each must give when it is opened.
+
+With `--records` after the folder, write only the records.
+"""
 
 import os
 import shutil
@@ -6,14 +9,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
 import turnout
 from tests.cli.test_torchrun import finished
 from tests.hf.families import saved_model
+from tests.record.choosy import choosy
 from tests.runs import PROSE
 from tests.runs import turnout as command
+from turnout.audit.logs.score import score_log
 from turnout.model.running import logits_of
 
 MODELS = ("run", "sharded_run", "compressed", "compressed_transformers")
@@ -70,9 +76,24 @@ def write():
     save_file({name: logits(turnout.load(name)) for name in MODELS}, "expected.safetensors")
 
 
+def write_records():
+    torch.manual_seed(0)
+    with turnout.watch(layer := choosy(0.3)) as seen:
+        layer(torch.randn(2, 50, 8))
+    seen.record(detail=True).save("unrouted.json")
+    ids = torch.rand(2, 2, 50, 4).topk(2).indices
+    counts = torch.nn.functional.one_hot(ids).sum((2, 3))
+    for name, arrays in {"expert_ids": {"topk_ids": ids}, "counts": {"logical_count": counts}}.items():
+        np.savez("log.npz", **arrays)
+        score_log(Path("log.npz"), 2, num_experts=4).record.save(f"{name}.json")
+    Path("log.npz").unlink()
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        write()
+        write_records()
+        if "--records" not in sys.argv:
+            write()
         shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("*.html", ".lock", "wide", "*.toml"))

@@ -67,6 +67,24 @@ def test_routes_replay_to_their_record():
     ]
 
 
+def test_a_record_of_format_1_does_not_know_its_unrouted_tokens():
+    old = turnout.Record.load("record.json")
+    with turnout.watch(model := turnout.load("run")) as seen:
+        logits(model)
+    (old + seen.record()).save("pooled.json")
+    pooled = saved_json("pooled.json")
+    assert (old.format, pooled["format"]) == (1, 2)
+    assert [(one["unrouted_tokens"], one["experts_per_token"]) for one in pooled["layers"]] == [(None, 2)] * 2
+
+
+@pytest.mark.parametrize("name", ["unrouted.json", "counts.json", "expert_ids.json"])
+def test_a_record_of_format_2_opens_whole(name):
+    path = SAVED.with_name("format_2") / name
+    record = turnout.Record.load(path)
+    assert_holds(json.loads(record.model_dump_json()), saved_json(path))
+    assert ("unrouted" in {one.kind for one in record.judge().findings}) == (name == "unrouted.json")
+
+
 @pytest.mark.parametrize("name", ["plan/plan.json", "compressed/compression.json"])
 def test_results_are_reported_again(name, capsys):
     assert_holds(json_of(capsys, "report", Path(name).parent), saved_json(name))
@@ -79,7 +97,7 @@ def test_an_audit_keeps_its_sample(capsys):
 
 def from_the_future(text):
     """It may have other keys too."""
-    return json.dumps({"novelty": 1} | json.loads(text) | {"format": 2})
+    return json.dumps({"novelty": 1} | json.loads(text) | {"format": 9})
 
 
 def report(folder):
@@ -114,7 +132,9 @@ def test_a_later_format_asks_for_an_upgrade(name, key, open_it):
         save_file(tensors, path, metadata | {key: from_the_future(metadata[key])})
     else:
         path.write_text(from_the_future(path.read_text(encoding="utf-8")), encoding="utf-8")
-    with pytest.raises(ValueError, match=f"{path.name}: .*reads format 1, not 2; upgrade Turnout"):
+    with pytest.raises(
+        ValueError, match=f"{path.name}: .*reads (format 1|formats 1 to .), not 9; upgrade Turnout"
+    ):
         open_it(path.parent if open_it in (turnout.load, report) else path)
 
 

@@ -14,26 +14,31 @@ def score(
         Path,
         Argument(
             metavar="FILE",
-            help="CSV, JSON, NumPy or safetensors, with a row for each token and a column for each expert. "
+            help="CSV, JSON, NumPy or safetensors, with each token's scores of all experts, each token's "
+            "chosen experts, or each expert's count of tokens. "
             "Columns named layer, group, sequence and mask are understood.",
         ),
     ],
     top_k: Annotated[int, Option(min=1, metavar="K", help="The experts that each token takes.")],
     values: Annotated[
-        Literal["probabilities", "logits", "scores", "sigmoid-logits"] | None,
+        Literal["probabilities", "logits", "scores", "sigmoid-logits", "counts", "expert-ids"] | None,
         Option(help="What the numbers are. Scores get normalised. By default inferred from names or values."),
     ] = None,
     axes: Annotated[
         str | None,
-        Option(metavar="NAMES", help="An array's leading axes. By default layers,sequences,tokens."),
+        Option(metavar="NAMES", help="An array's leading axes, such as tokens,layers or steps,layers."),
+    ] = None,
+    experts: Annotated[
+        int | None,
+        Option(min=2, metavar="E", help="The experts in a layer, for a log that names only the chosen ones."),
     ] = None,
     out: options.Out = None,
     fail_on: options.FailOn = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check the load balance in a log of router probabilities or logits, from any framework."""
+    """Check the load balance in a log of router scores, chosen experts or counts, from any framework."""
     check_out(out)
 
     from turnout.audit.logs.score import score_log
 
-    conclude(score_log(file, top_k, values=values, axes=axes), out, fail_on, as_json)
+    conclude(score_log(file, top_k, values=values, axes=axes, num_experts=experts), out, fail_on, as_json)

@@ -1,7 +1,7 @@
 """A layer's routing statistics as one vector on the device, which can be added up and all-reduced.
 
-It holds the token count and the z-loss sum, then each of `PER_EXPERT` for every expert.
-It has no autograd graph. float64 holds counts exactly up to 2⁵³.
+It holds the token count and the z-loss sum, then each of `PER_EXPERT` for every expert, and last the number
+of tokens that got an expert. It has no autograd graph. float64 holds counts exactly up to 2⁵³.
 """
 
 from collections.abc import Sequence
@@ -31,12 +31,18 @@ class Described(Protocol):
 def tally(routings: Sequence[Routing], num_experts: int, device: torch.device) -> Float[Tensor, " sums"]:
     """Sum the routings' statistics. An idle layer gives zeros on `device`, so it still joins collectives."""
     if not routings:
-        return torch.zeros(2 + len(PER_EXPERT) * num_experts, dtype=sum_dtype(device), device=device)
-    first, *others = (
-        native.tally(routing) if native.applies_to(routing.logits, routing.probs) else _torch_tally(routing)
-        for routing in routings
-    )
+        return torch.zeros(3 + len(PER_EXPERT) * num_experts, dtype=sum_dtype(device), device=device)
+    first, *others = map(_tally, routings)
     return sum(others, first)
+
+
+def _tally(routing: Routing) -> Tensor:
+    is_native = native.applies_to(routing.logits, routing.probs)
+    sums = native.tally(routing) if is_native else _torch_tally(routing)
+    # A dropped choice has a gate of 0 too, but is not the router's doing, and is reported as a drop.
+    is_wanted = routing.gates.bool() if routing.dropped is None else routing.gates.bool() | routing.dropped
+    routed = (is_wanted & (routing.experts != NO_EXPERT)).any(-1).sum(dtype=sums.dtype)
+    return torch.cat([sums, routed[None]])
 
 
 @torch.no_grad()
@@ -56,7 +62,7 @@ def tokens_of(sums: Tensor) -> Tensor:
 
 
 def part_of(sums: Tensor, name: str) -> Tensor:
-    return sums[2:].view(len(PER_EXPERT), -1)[PER_EXPERT.index(name)]
+    return sums[2:-1].view(len(PER_EXPERT), -1)[PER_EXPERT.index(name)]
 
 
 def layer_record(
@@ -66,7 +72,7 @@ def layer_record(
     local_score_sum: float | None = None,
     detail: Detail | None = None,
 ) -> LayerRecord:
-    tokens, z_sum, *per_expert = sums
+    tokens, z_sum, *per_expert, routed = sums
     size = layer.num_experts
     parts: dict[str, Any] = {name: per_expert[i * size : (i + 1) * size] for i, name in enumerate(PER_EXPERT)}
     return LayerRecord(
@@ -75,6 +81,7 @@ def layer_record(
         num_experts=size,
         top_k=layer.top_k,
         tokens=int(tokens),
+        unrouted_tokens=int(tokens - routed),
         **parts,
         z_sum=z_sum,
         local_score_sum=local_score_sum,
@@ -104,11 +111,11 @@ def _ties(logits: Tensor, ranking: Tensor | None, experts: Tensor) -> dict[str, 
     spreads = logits.clamp(min=logits.amax(-1, keepdim=True) - _DEEPEST_LOGIT).std(-1)
     # Biased scores are stretched to the logits' spread, so that one gap suits both.
     scores = logits if ranking is None else ranking * (spreads / ranking.std(-1).clamp(min=1e-30))[:, None]
-    chosen = experts.where(experts != NO_EXPERT, experts.amax(-1, keepdim=True))
+    chosen = experts.where(experts != NO_EXPERT, experts.amax(-1, keepdim=True).clamp(min=0))
     last_in = scores.gather(-1, chosen).amin(-1, keepdim=True)
     # An expert that scored higher and was not chosen lay outside the allowed groups.
     is_close = (scores <= last_in) & (scores >= last_in - TIE_GAP / num_experts)
-    is_tied = is_close.scatter_(-1, chosen, False).any(-1)
+    is_tied = is_close.scatter_(-1, chosen, False).any(-1) & (experts != NO_EXPERT).any(-1)
     return {"near_ties": int(is_tied.sum()), "spread_sum": float(spreads.cpu().double().sum())}
 
 

@@ -90,7 +90,7 @@ def _applied_score(record: Record) -> float:
 
 def _score_change(a: LayerRecord, b: LayerRecord) -> Change:
     shares = np.array([np.array(layer.counts, float) / max(sum(layer.counts), 1) for layer in (a, b)])
-    probs = np.array([a.mean_probs, b.mean_probs])
+    probs = np.array([layer.mean_probs or [math.nan] * layer.num_experts for layer in (a, b)])
     return Change(
         a=a.score,
         b=b.score,
@@ -126,7 +126,9 @@ def _differences(a: Record, b: Record, compared_layers: int) -> Iterator[str]:
     if bool(a.coefficient) != bool(b.coefficient):
         yield f"{'B' if a.coefficient else 'A'} has no coefficient, so its loss counts as 0"
     for side, record in (("A", a), ("B", b)):
-        if not all(abs(sum(layer.mean_probs) - 1) < 0.01 for layer in record.layers if layer.tokens):
+        if not record.has_probs:
+            yield f"{side} has no probabilities, so its loss is unknown and only the loads can be compared"
+        elif not all(abs(sum(layer.mean_probs or ()) - 1) < 0.01 for layer in record.layers if layer.tokens):
             yield f"the probabilities in {side} are NaN or do not sum to 1, so its loss means nothing"
     drops = [any(layer.dropped for layer in record.layers) for record in (a, b)]
     if drops[0] != drops[1]:

@@ -9,6 +9,7 @@ Level = Literal["info", "warning", "critical"]
 # Within a level, findings are listed in this order.
 Kind = Literal[
     "diverged",
+    "unrouted",
     "collapse",
     "misleading_score",
     "pooled_layers",

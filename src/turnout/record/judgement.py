@@ -9,7 +9,7 @@ from typing import Any
 from turnout.record import noise
 from turnout.record.finding import Finding, Level, listed, worst_first
 from turnout.record.layer import LayerRecord, short_names
-from turnout.record.layer_findings import JudgedLayer, layer_findings
+from turnout.record.layer_findings import JudgedLayer, layer_findings, unrouted
 
 _NOTICEABLE_CROWDING, _SERIOUS_CROWDING = 1.1, 1.5
 
@@ -39,12 +39,14 @@ def judge(records: list[LayerRecord], domains: dict[str, list[LayerRecord]]) -> 
         if any(layer.counts)
     }
     findings = list(_pooled_layers(list(layers.values())))
+    for record in records:
+        findings += unrouted(record, labels[record.name], len(records))
     for index, layer in layers.items():
         findings += layer_findings(layer)
         findings += _pooled_tokens(layer, {name: parts[index] for name, parts in domains.items()})
 
     notes = []
-    if idle := [labels[layer.name] for layer in records if not any(layer.counts)]:
+    if idle := [labels[layer.name] for layer in records if not layer.tokens]:
         notes.append(f"No token reached {listed('layer', idle)}, so there is nothing to judge there.")
     if noisy := [layer for layer in layers.values() if layer.random_load > layer.serious_load]:
         where = "" if len(noisy) == len(layers) else f" {listed('layer', [layer.label for layer in noisy])}"
@@ -84,6 +86,11 @@ def _level(crowding: float) -> Level:
     return "warning" if crowding >= _SERIOUS_CROWDING else "info"
 
 
+def _score(words: str, layer: LayerRecord) -> str:
+    """Write a clause such as "S is 1.002 and ", or nothing if S is unknown."""
+    return "" if layer.prob_sums is None else f"{words} {layer.score:.3f} and "
+
+
 def _pooled_layers(layers: Sequence[JudgedLayer]) -> Iterator[Finding]:
     if len(layers) < 2 or len({(layer.record.num_experts, layer.record.top_k) for layer in layers}) > 1:
         return
@@ -96,9 +103,10 @@ def _pooled_layers(layers: Sequence[JudgedLayer]) -> Iterator[Finding]:
     if pool.is_more_crowded(pairs, matches, bar):
         worst = max(layers, key=lambda layer: layer.record.max_load)
         message = (
-            "Pooling the layers hides their imbalance. Pooled, as in transformers, the load-balancing loss "
-            f"S is {pool.record.score:.3f} and the busiest expert gets {pool.record.max_load:.2f}× the mean. "
-            f"Layer {worst.label} alone has S = {worst.record.score:.3f} and {worst.record.max_load:.2f}×."
+            "Pooling the layers hides their imbalance. Pooled, as in transformers, "
+            f"{_score('the load-balancing loss S is', pool.record)}the busiest expert gets "
+            f"{pool.record.max_load:.2f}× the mean. "
+            f"Layer {worst.label} alone has {_score('S =', worst.record)}{worst.record.max_load:.2f}×."
         )
         yield Finding(level="warning", kind="pooled_layers", message=message)
 
@@ -115,17 +123,18 @@ def _pooled_tokens(layer: JudgedLayer, domains: Mapping[str, LayerRecord]) -> It
         part = domains[name]
         expert = part.counts.index(max(part.counts))
         message = (
-            f"In layer {layer.label}, pooling the domains hides their imbalance. Pooled, S is "
-            f"{record.score:.3f} and the busiest expert gets {record.max_load:.2f}× the mean load. "
-            f"{name!r} alone has S = {part.score:.3f} and {part.max_load:.2f}×."
+            f"In layer {layer.label}, pooling the domains hides their imbalance. Pooled, "
+            f"{_score('S is', record)}the busiest expert gets {record.max_load:.2f}× the mean load. "
+            f"{name!r} alone has {_score('S =', part)}{part.max_load:.2f}×."
         )
         yield layer.finding(_level(hidden[name]), "pooled_domains", hidden[name], message, [expert])
     elif detail and (crowding := _hidden_crowding(layer, detail.pairs, detail.matches, bar)):
         pooled = max(layer.crowding(*layer.pairs_and_matches), 1)
+        total = detail.sequence_score_sum
+        within = "" if total is None else f"S is {total / record.tokens:.3f} and "
         message = (
-            f"In layer {layer.label}, pooling the sequences hides their imbalance. Pooled, S is "
-            f"{record.score:.3f} and in effect {record.num_experts / pooled:.3g} experts are used. Within a "
-            f"sequence, S is {detail.sequence_score_sum / record.tokens:.3f} and "
-            f"{record.num_experts / crowding:.3g} are."
+            f"In layer {layer.label}, pooling the sequences hides their imbalance. Pooled, "
+            f"{_score('S is', record)}in effect {record.num_experts / pooled:.3g} experts are used. Within a "
+            f"sequence, {within}{record.num_experts / crowding:.3g} are."
         )
         yield layer.finding(_level(crowding), "pooled_sequences", crowding, message)

@@ -1,11 +1,20 @@
 """`LayerRecord`: one MoE layer's routing statistics as sums, and the figures that follow from them."""
 
+import math
 from collections.abc import Sequence
 from itertools import takewhile
 from operator import add
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, computed_field, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    computed_field,
+    field_serializer,
+    model_validator,
+)
 
 # Derived figures are saved for readers of the file, and computed again on loading.
 RECORD_CONFIG = ConfigDict(frozen=True, extra="ignore", ser_json_inf_nan="strings")
@@ -19,6 +28,8 @@ _Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 class Detail(BaseModel):
     """Extra routing statistics that only findings need. The last three are 0 where the sequences are unknown.
 
+    Those that need the router's scores are None in a record of chosen experts alone.
+
     Attributes:
         near_ties: the tokens whose last choice was near-tied with the next best expert.
         spread_sum: the standard deviation of a token's logits, summed over the tokens.
@@ -29,14 +40,14 @@ class Detail(BaseModel):
 
     model_config = RECORD_CONFIG
 
-    near_ties: _Count = 0
-    spread_sum: float = 0.0
+    near_ties: _Count | None = 0
+    spread_sum: float | None = 0.0
     pairs: _Count = 0
     matches: _Count = 0
-    sequence_score_sum: float = 0.0
+    sequence_score_sum: float | None = 0.0
 
     def __add__(self, other: Self) -> Self:
-        return self.model_copy(update={field: value + getattr(other, field) for field, value in self})
+        return self.model_copy(update={field: _sum(value, getattr(other, field)) for field, value in self})
 
 
 class LayerRecord(BaseModel):
@@ -46,7 +57,10 @@ class LayerRecord(BaseModel):
         rule: the name of the routing rule.
         counts: how often each expert was chosen, before any capacity limit.
         kept: how many of those choices ran.
-        prob_sums: each expert's probability, summed over the tokens.
+        unrouted_tokens: the tokens that got no expert: they chose none, or gave each a gate of 0. Those
+            whose choices were dropped are not among them. None where that is unknown.
+        prob_sums: each expert's probability, summed over the tokens. None for a log of counts or of chosen
+            experts. The losses are then NaN, and null in JSON.
         first_counts, unbiased_counts: how often each expert had the largest logit, and one of the `top_k`
             largest. Other libraries' losses count these. None where they are unknown.
         z_sum: logsumexp(logits)², summed over the tokens.
@@ -65,19 +79,27 @@ class LayerRecord(BaseModel):
     tokens: _Count
     counts: list[_Count]
     kept: list[_Count]
-    prob_sums: list[float]
+    unrouted_tokens: _Count | None = None
+    prob_sums: list[float] | None
     first_counts: list[_Count] | None = None
     unbiased_counts: list[_Count] | None = None
-    z_sum: float = 0.0
+    z_sum: float | None = 0.0
     local_score_sum: float | None = None
     detail: Detail | None = None
     expert_ranks: list[_Count] | None = None
 
     @computed_field
     @property
-    def mean_probs(self) -> list[float]:
+    def experts_per_token(self) -> float | None:
+        """The mean number of experts that a token chose. Bare counts do not show it."""
+        are_bare_counts = self.prob_sums is None and self.unrouted_tokens is None
+        return None if are_bare_counts else self._mean(sum(self.counts))
+
+    @computed_field
+    @property
+    def mean_probs(self) -> list[float] | None:
         """P: each expert's mean probability."""
-        return [self._mean(total) for total in self.prob_sums]
+        return self.prob_sums and [self._mean(total) for total in self.prob_sums]
 
     @computed_field
     @property
@@ -97,7 +119,7 @@ class LayerRecord(BaseModel):
     @computed_field
     @property
     def z_loss(self) -> float:
-        return self._mean(self.z_sum)
+        return math.nan if self.z_sum is None else self._mean(self.z_sum)
 
     @computed_field
     @property
@@ -117,11 +139,21 @@ class LayerRecord(BaseModel):
         counts = self.rank_counts
         return None if counts is None else max(counts) * len(counts) / max(sum(counts), 1)
 
+    @field_serializer("score", "z_loss")
+    def _null_if_unknown(self, loss: float) -> float | None:
+        return None if self.prob_sums is None else loss  # in a file, NaN means that the router diverged
+
     @property
     def loads(self) -> list[float]:
         """Each expert's count over the mean count."""
         scale = self.num_experts / max(sum(self.counts), 1)
         return [count * scale for count in self.counts]
+
+    @property
+    def leaves_slots_empty(self) -> bool:
+        """Whether the tokens are known to have chosen fewer than `top_k` experts each."""
+        is_short = self.experts_per_token is not None and sum(self.counts) < self.tokens * self.top_k
+        return is_short and self.rule != "expert_choice"  # whose `top_k` is a rounded mean
 
     @property
     def unused(self) -> int:
@@ -135,7 +167,9 @@ class LayerRecord(BaseModel):
 
     def score_with(self, counts: Sequence[int]) -> float:
         """Compute the load-balancing loss S with f taken from these counts."""
-        overlap = sum(count * prob for count, prob in zip(counts, self.mean_probs, strict=True))
+        if (probs := self.mean_probs) is None:
+            return math.nan
+        overlap = sum(count * prob for count, prob in zip(counts, probs, strict=True))
         return self.num_experts * overlap / max(sum(counts), 1)
 
     def _mean(self, total: float) -> float:
@@ -145,14 +179,9 @@ class LayerRecord(BaseModel):
         for field in ("name", "rule", "num_experts", "top_k"):
             if (left := getattr(self, field)) != (right := getattr(other, field)):
                 raise ValueError(f"cannot pool layers whose {field} differs: {left!r} and {right!r}")
-        local = (self.local_score_sum, other.local_score_sum)
-        sums = {
-            "tokens": self.tokens + other.tokens,
-            "z_sum": self.z_sum + other.z_sum,
-            "local_score_sum": None if None in local else add(*local),
-            "detail": self.detail + other.detail if self.detail and other.detail else None,
-            "expert_ranks": self.expert_ranks if self.expert_ranks == other.expert_ranks else None,
-        }
+        totals = ("tokens", "unrouted_tokens", "z_sum", "local_score_sum", "detail")
+        sums = {field: _sum(getattr(self, field), getattr(other, field)) for field in totals}
+        sums["expert_ranks"] = self.expert_ranks if self.expert_ranks == other.expert_ranks else None
         for field in PER_EXPERT:
             left, right = getattr(self, field), getattr(other, field)
             sums[field] = left and right and list(map(add, left, right))
@@ -186,10 +215,17 @@ class LayerRecord(BaseModel):
             raise ValueError("an expert kept more choices than it was given")
         if max(self.counts) > self.tokens:
             raise ValueError(f"{self.tokens} tokens cannot choose one expert {max(self.counts)} times")
+        if (self.unrouted_tokens or 0) > self.tokens:
+            raise ValueError(f"{self.unrouted_tokens} of {self.tokens} tokens cannot be unrouted")
         # NaN passes: a record must be able to describe a model that has diverged.
-        if any(total < 0 or total > self.tokens * _ROUNDED_ONE for total in self.prob_sums):
+        if any(total < 0 or total > self.tokens * _ROUNDED_ONE for total in self.prob_sums or ()):
             raise ValueError("a mean probability is negative or above 1")
         return self
+
+
+def _sum(left: Any, right: Any) -> Any:
+    """Add two sums. The total is unknown (None) if either is."""
+    return None if left is None or right is None else left + right
 
 
 def short_names(names: Sequence[str]) -> dict[str, str]:

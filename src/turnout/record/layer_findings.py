@@ -11,6 +11,7 @@ from turnout.record.layer import TIE_GAP, LayerRecord
 
 _SERIOUS_LOAD, _STARVED_LOAD = 1.5, 0.25
 _NEAR_ONE = 1.1
+_SERIOUS_UNROUTED, _CRITICAL_UNROUTED = 0.01, 0.5
 _COLLAPSED_CROWDING = 3.8  # under 4, so that noise does not decide for exactly a quarter of the experts
 # Rounding to bfloat16 alone ties a quarter of the tokens at 16 of 896. No working router ties nearly all.
 _FEWEST_NOTABLE_TIES, _MOST_ORDINARY_TIES = 1 / 3, 0.99
@@ -83,6 +84,32 @@ def layer_findings(layer: JudgedLayer) -> Iterator[Finding]:
     yield from _diverged(layer)
     yield from _dropped(layer)
     yield from _near_ties(layer)
+
+
+def unrouted(record: LayerRecord, label: str, layers: int) -> Iterator[Finding]:
+    """Report tokens that the router gave no expert. It takes a bare record, as no expert may have any."""
+    choices, is_exact = sum(record.counts), record.unrouted_tokens is not None
+    count = record.tokens - choices if record.unrouted_tokens is None else record.unrouted_tokens
+    if count <= 0:
+        return
+    share, mean = count / record.tokens, choices / record.tokens
+    level: Level = "warning" if share >= _SERIOUS_UNROUTED else "info"
+    is_even = record.num_experts > 1 and len(set(record.counts)) == 1 and mean > record.top_k / 2
+    if record.rule == "expert_choice" or is_even:
+        # Expert choice leaves tokens out by design: some if the experts choose independently, and most if
+        # they all take the same ones. The bar is halfway.
+        passed_over = 1 - mean / record.num_experts
+        bar = (passed_over**record.num_experts + passed_over) / 2
+        if count <= noise.most_by_chance(record.tokens, bar, layers):
+            return
+    elif share >= _CRITICAL_UNROUTED:
+        level = "critical"
+    message = (
+        f"In layer {label}, {'' if is_exact else 'at least '}{count:,} of {record.tokens:,} tokens "
+        f"({percent(share)}) got no expert, or only gates of 0. A token chose {mean:.3g} experts on "
+        f"average, where top_k is {record.top_k}."
+    )
+    yield Finding(level=level, kind="unrouted", message=message, layer=record.name, size=share)
 
 
 def _busiest_first(layer: LayerRecord) -> list[int]:
@@ -166,7 +193,7 @@ def _misleading_score(layer: JudgedLayer) -> Iterator[Finding]:
 
 
 def _diverged(layer: JudgedLayer) -> Iterator[Finding]:
-    if not math.isfinite(layer.record.score):
+    if layer.record.prob_sums is not None and not math.isfinite(layer.record.score):
         message = f"In layer {layer.label}, the router's probabilities are NaN, so its choices mean nothing."
         yield layer.finding("critical", "diverged", 0, message)
 
@@ -190,7 +217,7 @@ def _dropped(layer: JudgedLayer) -> Iterator[Finding]:
 
 def _near_ties(layer: JudgedLayer) -> Iterator[Finding]:
     record, detail = layer.record, layer.record.detail
-    if detail is None or not detail.near_ties:
+    if detail is None or not detail.near_ties or detail.spread_sum is None:
         return
     spread, share = detail.spread_sum / record.tokens, detail.near_ties / record.tokens
     # Among E random logits, the gap between neighbours is about exponential, with a mean of spread / E or

@@ -8,11 +8,11 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, computed_field, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, computed_field, field_serializer, model_validator
 
 from turnout._files import write_text
 from turnout._folder import Folder
-from turnout._validation import FormatNumber, read_json
+from turnout._validation import formats_up_to, read_json
 from turnout._version import __version__
 from turnout.record.conventions import CONVENTIONS, ConventionName, convention_named
 from turnout.record.layer import RECORD_CONFIG, LayerRecord
@@ -29,6 +29,8 @@ class Record(BaseModel):
     """Each MoE layer's routing statistics over some tokens. `a + b` gives the record of both sets of tokens.
 
     Attributes:
+        format: 2, or 1 if it was loaded from such a file. Format 1 lacks `unrouted_tokens`, which loads as
+            unknown, and always has probabilities.
         version: the version of Turnout that made it.
         step: the training step after which it was measured, if that is known.
         stage: the mode that the model ran in, if that is known.
@@ -40,7 +42,7 @@ class Record(BaseModel):
 
     model_config = RECORD_CONFIG
 
-    format: FormatNumber = 1
+    format: Annotated[int, formats_up_to(2)] = 2
     version: str = __version__
     step: NonNegativeInt | None = None
     stage: Stage | None = None
@@ -81,6 +83,15 @@ class Record(BaseModel):
         weights = CONVENTIONS[self.convention].weights([layer.name for layer in layers])
         return self.z_coefficient * sum(map(mul, weights, (layer.z_loss for layer in layers)))
 
+    @field_serializer("score", "weighted_loss", "z_loss", "weighted_z_loss")
+    def _null_if_unknown(self, loss: float) -> float | None:
+        return loss if self.has_probs else None
+
+    @property
+    def has_probs(self) -> bool:
+        """Whether the router's probabilities are known. Without them, no loss is."""
+        return all(layer.prob_sums is not None for layer in self.layers)
+
     @property
     def dropped_share(self) -> float:
         """The share of token-expert assignments that were dropped, over all layers."""
@@ -96,7 +107,7 @@ class Record(BaseModel):
     def loss_in(self, convention: ConventionName) -> float:
         """Compute the load-balancing loss of all these tokens as that library does, with no coefficient.
 
-        NaN if the record lacks the counts that it needs, or its layers cannot be pooled.
+        NaN if the record lacks the counts or probabilities that it needs, or its layers cannot be pooled.
         """
         rules, layers = convention_named(convention), self._busy_layers
         counts = [getattr(layer, rules.counted(layer.top_k)) for layer in layers]

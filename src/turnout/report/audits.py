@@ -31,7 +31,10 @@ def description(audit: Audit) -> str:
     tokens = max(layer.tokens for layer in layers)
     read_as = f", read as {source.values}" if source.values else f" in {source.dtype}"
     subject = "The layer takes" if len(layers) == 1 else f"{len(layers)} layers take"
+    subject += " up to" * any(layer.leaves_slots_empty for layer in layers)
     text = f"{tokens:,} {'token' if tokens == 1 else 'tokens'}{read_as}. {subject} {shapes} experts."
+    if source.values == "counts":
+        text += " The number of tokens is the sum of a layer's counts over k."
     if (tied := source.exact_ties / max(sum(layer.tokens for layer in layers), 1)) >= _NOTABLE_TIES:
         text += (
             f" In {percent(tied)} of the rows the last choice is an exact tie, which goes to the lower "
@@ -46,6 +49,8 @@ def description(audit: Audit) -> str:
 def scores_sentence(audit: Audit) -> str:
     """Write the sentences that compare the model's own load-balancing loss with the per-layer loss S."""
     record, loss = audit.record, audit.source.own_loss
+    if not record.has_probs:
+        return "The load-balancing loss is unknown, as it takes the router's probabilities of all experts."
     layers = [layer for layer in record.layers if layer.tokens]
     if len(layers) > 1:
         worst = max(layers, key=lambda layer: layer.score)

@@ -116,10 +116,9 @@ def counts_beside_probs(layer: LayerRecord) -> go.Figure:
 
     count_hover = "expert %{x}: %{customdata:,} choices, %{y:.2%}<extra></extra>"
     prob_hover = "expert %{x}: mean probability %{y:.2%}<extra></extra>"
-    bars = [
-        series(shares, "share of choices, f", BLUE, customdata=layer.counts, hovertemplate=count_hover),
-        series(layer.mean_probs, "mean probability, P", ORANGE, hovertemplate=prob_hover),
-    ]
+    bars = [series(shares, "share of choices, f", BLUE, customdata=layer.counts, hovertemplate=count_hover)]
+    if layer.mean_probs:
+        bars.append(series(layer.mean_probs, "mean probability, P", ORANGE, hovertemplate=prob_hover))
     figure = new_figure(bars, "expert", None, height=230, yaxis_tickformat=".3~%")
     figure.update_xaxes(dtick=1 if layer.num_experts <= _MOST_LABELLED_EXPERTS else None, showgrid=False)
     return figure.add_hline(y=1 / layer.num_experts, line=DOTTED)

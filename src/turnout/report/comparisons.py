@@ -25,14 +25,14 @@ def show_comparison(result: Comparison, a: str, b: str) -> None:
         score = layer.score
         layers.add_row(
             printable(labels[layer.name]),
-            *(f"{value:.3f}" for value in (score.a, score.b)),
-            *(f"{value:+z.3f}" for value in (score.moved_tokens, score.confidence)),
+            *(_figure(value, ".3f") for value in (score.a, score.b)),
+            *(_figure(value, "+z.3f") for value in (score.moved_tokens, score.confidence)),
             "{:.2f} → {:.2f}".format(*layer.max_load),
             *([] if layer.changed_routes is None else [f"{layer.changed_routes:.1%}"]),
         )
     console.print(layers)
     console.print(f"\n{_sentence('The mean S', result.score)}")
-    if result.weighted_loss.a or result.weighted_loss.b:
+    if result.weighted_loss.a > 0 or result.weighted_loss.b > 0:
         console.print(_sentence("The loss, as the coefficient times S,", result.weighted_loss))
     if not any(_is_visible(cause, layer.score) for layer in result.layers for cause in _CAUSES):
         console.print("No change in routing shows in any layer's S.")
@@ -45,6 +45,10 @@ def show_comparison(result: Comparison, a: str, b: str) -> None:
         console.print(printable(f"Warning: {warning}."))
 
 
+def _figure(value: float, form: str) -> str:
+    return "unknown" if math.isnan(value) else format(value, form)
+
+
 def _is_visible(cause: str, change: Change) -> bool:
     """Whether this cause's part of the change exceeds float64's rounding error."""
     return not abs(getattr(change, cause)) <= 1e-12 * max(change.a, change.b)
@@ -52,7 +56,7 @@ def _is_visible(cause: str, change: Change) -> bool:
 
 def _sentence(what: str, change: Change) -> str:
     if math.isnan(change.change):
-        return f"{what} went from {change.a:#.5g} to {change.b:#.5g}."
+        return f"{what} went from {_figure(change.a, '#.5g')} to {_figure(change.b, '#.5g')}."
     causes = [cause for cause in _CAUSES if _is_visible(cause, change)]
     parts = [f"{getattr(change, cause):+.4g} from {_CAUSES[cause]}" for cause in causes]
     if not parts:

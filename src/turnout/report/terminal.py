@@ -27,14 +27,15 @@ def load_table(record: Record) -> Table:
     """Tabulate each layer's expert load: its token counts over their mean."""
     labels = short_names([layer.name for layer in record.layers])
     as_numbers = all(layer.num_experts <= _MOST_NUMBERS for layer in record.layers)
-    rows = table("layer", "S", "max/mean", "unused", Column("each expert's load, 1 = even", overflow="fold"))
+    has_probs, each_load = record.has_probs, Column("each expert's load, 1 = even", overflow="fold")
+    rows = table("layer", *["S"] * has_probs, "max/mean", "unused", each_load)
     for layer in record.layers:
         if not layer.tokens:
-            rows.add_row(printable(labels[layer.name]), "", "", "", "no tokens")
+            rows.add_row(printable(labels[layer.name]), *[""] * has_probs, "", "", "no tokens")
             continue
         loads = _numbers(layer.loads) if as_numbers else _bars(layer.loads)
-        figures = (f"{layer.score:.3f}", f"{layer.max_load:.2f}", f"{layer.unused}/{layer.num_experts}")
-        rows.add_row(printable(labels[layer.name]), *figures, loads)
+        figures = (f"{layer.max_load:.2f}", f"{layer.unused}/{layer.num_experts}")
+        rows.add_row(printable(labels[layer.name]), *[f"{layer.score:.3f}"] * has_probs, *figures, loads)
     return rows
 
 
@@ -51,18 +52,18 @@ def rank_table(record: Record) -> Table:
 
 
 def expert_table(layer: LayerRecord) -> Table:
-    rows = table("expert", "count", "load", "mean probability")
-    figures = zip(layer.counts, layer.loads, layer.mean_probs, strict=True)
-    for expert, (count, load, prob) in enumerate(figures):
-        rows.add_row(str(expert), f"{count:,}", f"{load:.2f}", f"{prob:.4f}")
+    probs = layer.mean_probs
+    rows = table("expert", "count", "load", *["mean probability"] * bool(probs))
+    for expert, (count, load) in enumerate(zip(layer.counts, layer.loads, strict=True)):
+        rows.add_row(str(expert), f"{count:,}", f"{load:.2f}", *([f"{probs[expert]:.4f}"] if probs else []))
     return rows
 
 
 def domain_table(record: Record) -> Table:
-    rows = table("domain", "tokens", "mean S", "highest max/mean")
+    rows = table("domain", "tokens", *["mean S"] * record.has_probs, "highest max/mean")
     for name, domain in record.domains.items():
         tokens, load = (max(getattr(layer, key) for layer in domain.layers) for key in ("tokens", "max_load"))
-        rows.add_row(printable(name), f"{tokens:,}", f"{domain.score:.3f}", f"{load:.2f}")
+        rows.add_row(printable(name), f"{tokens:,}", *[f"{domain.score:.3f}"] * record.has_probs, f"{load:.2f}")
     return rows
 
 
@@ -111,7 +112,7 @@ class ConventionRow(NamedTuple):
 
 def convention_rows(record: Record) -> list[ConventionRow]:
     layers = [layer for layer in record.layers if layer.tokens]
-    if not layers:
+    if not layers or not record.has_probs:
         return []
     biased = any(layer.unbiased_counts not in (None, layer.counts) for layer in layers)
     rows = []

@@ -1,137 +1,133 @@
 """Reading a table of text cells: which columns are experts, and which are labels."""
 
 import re
+import sys
 from array import array
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain, islice
 
 import numpy as np
 
-from turnout.audit.logs.log import Block, Role, leave_out, mask_meaning, role_of
+from turnout.audit.logs.columns import find_columns, number_in, numbers_in
+from turnout.audit.logs.log import (
+    Block,
+    Options,
+    Role,
+    Values,
+    has_steps,
+    mask_meaning,
+    role_of,
+)
+from turnout.audit.logs.values import is_whole, sample_of, stated_values, values_named, whole_values
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
 HEAD_ROWS = 50  # they decide the table's layout
-_NUMBER_FORMS = str.maketrans({",": ".", "\N{MINUS SIGN}": "-"})
+STEPS_OR_LAYERS = "its rows of counts name no layer: say what they are, with --axes layers or --axes steps"
+_GROUPED = re.compile(r"\d+|[1-9]\d{0,2}([.,\s]\d{3})+")
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average)\W*", re.IGNORECASE)
 
 
-def _number(cell: str) -> float | None:
-    text = cell.strip().translate(_NUMBER_FORMS)
-    try:
-        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        return None
-
-
-def numbers_in(cells: Sequence[str]) -> list[str]:
-    return [cell for cell in cells if _number(cell) is not None]
-
-
-def table_block(header: list[str] | None, rows: Iterator[Row], unit: str) -> Block:
-    head = list(islice(rows, HEAD_ROWS))
+def table_block(header: list[str] | None, rows: Iterator[Row], unit: str, options: Options) -> Block:
+    if header:
+        rows = _real_rows(header, rows, options.top_k)
+    if not (head := list(islice(rows, HEAD_ROWS))):
+        raise ValueError("its mask leaves no real token")
     names = header or [""] * len(head[0][1])
     titles = [repr(name) if name else str(column + 1) for column, name in enumerate(names)]
-    roles, experts = _columns(names, titles, [cells for _, cells in head])
+    roles, columns, kind = find_columns(names, titles, [cells for _, cells in head], options)
+    texts = [cell for _, cells in head for column in columns for cell in cells[column : column + 1]]
+    may_count = (options.values or values_named(names)) in (None, "counts")
+    if may_count and all(map(_GROUPED.fullmatch, texts)) and not all(map(str.isdigit, texts)):
+        raise ValueError("its numbers seem to have thousands separators: remove them, or pass --values")
     labels: dict[Role, list[str]] = {role: [] for role in roles}
     numbers, lines = array("d"), array("q")
     for line, cells in chain(head, rows):
         if any(cells[len(names) :]):
             raise ValueError(
-                f"{unit} {line} has {len(cells)} cells, where the table has {len(names)} columns. "
-                "With decimal commas, separate the cells by semicolons"
+                f"{unit} {line} has {len(cells)} cells, where the table has {len(names)} columns. Quote "
+                "cells that hold the delimiter. With decimal commas, separate the cells by semicolons"
             )
         cells += [""] * (len(names) - len(cells))
         for role, column in roles.items():
-            labels[role].append(cells[column])
+            labels[role].append(sys.intern(cells[column]))
         try:
-            values = [float(cells[column]) for column in experts]
+            values = [float(cells[column]) for column in columns]
         except ValueError:
-            is_padding = "mask" in roles and mask_meaning(cells[roles["mask"]]) is False
-            values = [
-                np.nan if is_padding else _cell(cells[column], f"{unit} {line}, column {titles[column]}")
-                for column in experts
-            ]
+            values = [_cell(cells[column], f"{unit} {line}, column {titles[column]}") for column in columns]
         numbers.extend(values)
         lines.append(line)
-    if _SUMMARY.fullmatch(cells[0]) and names[0].lower() not in ("token", "text", "word"):
-        raise ValueError(f"{unit} {line} is a summary ({cells[0]}) and not a token: delete it")
     table = np.frombuffer(numbers).reshape(len(lines), -1)
+    if _ends_in_summary(table, cells[0], names[0]):
+        raise ValueError(f"{unit} {line} is a summary of the others, and not a token: delete it")
     if header is None and table.shape[1] % 2 == 0 and not table[:, ::2].any() and table.max() > 1:
         raise ValueError("every other column is 0: with decimal commas, separate the cells by semicolons")
-    _check_no_labels_among(table, [titles[column] for column in experts])
-    columns = {role: np.array(cells, object) for role, cells in labels.items()}
-    headings = [names[column] for column in experts]
-    return Block("", table, lambda row: f"{unit} {lines[row]}", columns, headings)
+    label_arrays = {role: np.array(cells, object) for role, cells in labels.items()}
+    if "expert" in roles:
+        label_arrays["expert"], table = table[:, 0], table[:, 1:]
+    else:
+        sample = sample_of(table)
+        kind = options.values or kind or stated_values([names[c] for c in columns], sample, options)
+        kind = kind or whole_values(sample, options.top_k)
+        _check_no_labels_among(sample, [titles[column] for column in columns], kind)
+        if kind == "counts" and "layer" not in roles:
+            label_arrays |= _layers_of_counts(table, names, options)
+    return Block("", table, lambda row: f"{unit} {lines[row]}", label_arrays, kind)
+
+
+def _real_rows(header: list[str], rows: Iterator[Row], top_k: int) -> Iterator[Row]:
+    """Skip padding, which may hold anything, and the further headers of logs that were joined."""
+    # Under the header "0,1", the same row is more likely a token's probabilities, or its experts.
+    is_like_data = numbers_in(header) == header and len(header) in (2, top_k)
+    masks = [column for column, name in enumerate(header) if role_of(name) == "mask"]
+    for line, cells in rows:
+        is_header = not is_like_data and cells[1:] == header[1:] and cells[0].removeprefix("# ") == header[0]
+        if not is_header and not any(c < len(cells) and mask_meaning(cells[c]) is False for c in masks):
+            yield line, cells
+
+
+def _ends_in_summary(table: np.ndarray, label: str, heading: str) -> bool:
+    """Whether the last row sums up the others. Where "Total" may be a token, its numbers decide."""
+    is_labelled = bool(_SUMMARY.fullmatch(label))
+    if is_labelled and heading.lower() not in ("token", "text", "word"):
+        return True
+    if len(table) < 4 or not table[-1].any():
+        return False
+    sums = table[:-1].sum(0)
+    if is_labelled:
+        return any(np.allclose(table[-1], one, rtol=0.01) for one in (sums, sums / (len(table) - 1)))
+    return table.shape[1] > 2 and table[:-1].any(1).sum() > 2 and np.allclose(table[-1], sums)
+
+
+def _layers_of_counts(table: np.ndarray, names: list[str], options: Options) -> dict[Role, np.ndarray]:
+    if options.axes == ("layers",):
+        return {"layer": np.arange(len(table))}
+    if options.axes or has_steps(names) or len(table) == 1 or table.max() <= 1:
+        return {}
+    raise ValueError(STEPS_OR_LAYERS)
 
 
 def _cell(cell: str, place: str) -> float:
-    if (number := _number(cell)) is None:
+    if (number := number_in(cell)) is None:
         fault = f"holds {cell[:40]!r}, which is not a number" if cell else "is empty"
         raise ValueError(f"{place} {fault}")
     return number
 
 
-def _columns(names: list[str], titles: list[str], head: list[list[str]]) -> tuple[dict[Role, int], list[int]]:
-    """Find the column of each label (layer, mask and so on), and the experts' columns."""
-    roles: dict[Role, int] = {}
-    numeric, left_out = [], []
-    unlabelled = sum(1 for name in names if name and not role_of(name))
-    for column, name in enumerate(names):
-        cells = [row[column] for row in head if column < len(row) and row[column]]
-        role = role_of(name)
-        has_fractions = any(re.search(r"\d[.,]\d*[1-9]", cell) for cell in cells)
-        if role == "ignored" and numbers_in(cells) == cells and has_fractions:
-            role = None  # an expert may be called "text"
-        if re.fullmatch(r"expert\W?_?(id|idx|index)?", name, re.IGNORECASE) and unlabelled == 2:
-            raise ValueError("it has a row for each token and expert: pivot it, to give each expert a column")
-        if role in roles:
-            raise ValueError(
-                f"columns {titles[roles[role]]} and {titles[column]} both give the {role}: keep one"
-            )
-        if role == "ignored" or (not name and (not cells or any(names))):
-            left_out += [column] * bool(column and cells and not name)  # the first is an index
-        elif role:
-            roles[role] = column
-        elif numbers_in(cells) or not cells:
-            numeric.append(column)
-        else:
-            left_out.append(column)
-    experts = _numbered(names, numeric, left_out) or numeric
-    if len(experts) < 2:
-        raise ValueError("it needs a column of numbers for each of two or more experts")
-    leave_out([f"column {titles[column]}" for column in sorted({*left_out, *numeric} - {*experts})])
-    return roles, experts
-
-
-def _numbered(names: list[str], numeric: list[int], others: list[int]) -> list[int]:
-    """If most names differ only in a number, as p0, p1 and p2 do, return those columns in that order."""
-    stems = {column: re.sub(r"\d+", "#", names[column]) for column in (*numeric, *others)}
-    for stem, count in Counter(stems[column] for column in numeric if "#" in stems[column]).most_common(1):
-        if count < max(2, len(numeric) / 2):
-            break
-        if broken := [column for column in others if stems[column] == stem]:
-            raise ValueError(f"column {names[broken[0]]!r} holds no numbers")
-        numbers = {c: [*map(int, re.findall(r"\d+", names[c]))] for c in numeric if stems[c] == stem}
-        if sum(len(set(values)) > 1 for values in zip(*numbers.values(), strict=True)) > 1:
-            raise ValueError(
-                f"columns such as {names[max(numbers)]!r} number more than the experts: "
-                "give each layer its own rows, and add a layer column"
-            )
-        return sorted(numbers, key=lambda column: numbers[column])
-    return []
-
-
-def _check_no_labels_among(table: np.ndarray, titles: list[str]) -> None:
-    """Refuse a column of token or layer numbers, which would pass for a very popular expert's logits."""
-    rows = table[np.isfinite(table).all(1)][:10_000]
-    is_whole = (rows == rows.round()).all(0)
-    others = rows[:, ~is_whole]
-    if not is_whole.any() or others.shape[1] < 2 or np.allclose(rows.sum(1), 1, atol=0.02):
+def _check_no_labels_among(rows: np.ndarray, titles: list[str], kind: Values | None) -> None:
+    """Refuse a column of token numbers, layer numbers or totals, which would pass for an expert's."""
+    rows = rows[np.isfinite(rows).all(1)]
+    advice = "head it layer, group, mask, token or step, or delete it"
+    if kind == "counts" and len(rows) > 2 and rows.shape[1] > 2 and rows.max() > 1:
+        is_index = (np.diff(rows, axis=0) == 1).all(0)
+        is_total = (2 * rows == rows.sum(1, keepdims=True)).all(0) & (rows.std(0).astype(bool).sum() > 1)
+        if (is_label := is_index | is_total).any():
+            raise ValueError(f"column {titles[is_label.argmax()]} holds row numbers or totals: {advice}")
+    are_whole = is_whole(rows).all(0)
+    others = rows[:, ~are_whole]
+    if not are_whole.any() or others.shape[1] < 2 or np.allclose(rows.sum(1), 1, atol=0.02):
         return
-    if np.allclose(others.sum(1), 1, atol=0.02) or (len(rows) >= 16 and rows[:, is_whole].std(0).any()):
+    if np.allclose(others.sum(1), 1, atol=0.02) or (len(rows) >= 16 and rows[:, are_whole].std(0).any()):
         raise ValueError(
-            f"column {titles[is_whole.argmax()]} holds whole numbers, unlike the experts' columns: "
-            "head it layer, group, mask or token, or delete it"
+            f"column {titles[are_whole.argmax()]} holds whole numbers, unlike the experts' columns: {advice}"
         )

@@ -63,7 +63,9 @@ def domain_table(record: Record) -> Table:
     rows = table("domain", "tokens", *["mean S"] * record.has_probs, "highest max/mean")
     for name, domain in record.domains.items():
         tokens, load = (max(getattr(layer, key) for layer in domain.layers) for key in ("tokens", "max_load"))
-        rows.add_row(printable(name), f"{tokens:,}", *[f"{domain.score:.3f}"] * record.has_probs, f"{load:.2f}")
+        rows.add_row(
+            printable(name), f"{tokens:,}", *[f"{domain.score:.3f}"] * record.has_probs, f"{load:.2f}"
+        )
     return rows
 
 

@@ -63,8 +63,8 @@ def router_gradient(rows, folder, scope="micro_batch", own_loss=False, **setting
     return before - model.get_parameter(ROUTER).detach()
 
 
-def expected_gradient(rows, per_sequence=False):
-    model = tiny_model("mixtral", router_aux_loss_coef=0.0)
+def expected_gradient(rows, per_sequence=False, family="mixtral"):
+    model = tiny_model(family, router_aux_loss_coef=0.0)
     batch = torch.utils.data.default_collate(rows)
     output, real = model(**batch, output_router_logits=True), batch["attention_mask"].bool()
     groups = (
@@ -132,31 +132,24 @@ def collate_as(form, rows):
         "left, padding attends to itself",
         "left, padding attends to all",
         "dict",
-        "BlockMask",
+        pytest.param("BlockMask", marks=pytest.mark.slow),
         "positions",
     ],
 )
 def test_packed_and_padded_batches_train_as_their_sequences_do(tmp_path, form):
-    def step(collator):
-        model = tiny_model("gpt_oss" if form == "dict" else "mixtral", use_cache=False, pad_token_id=0)
-        if form == "BlockMask" and collator is not default_data_collator:
-            AttentionInterface.register("dense", dense_attention)
-            AttentionMaskInterface.register("dense", sdpa_mask)
-            model.set_attn_implementation("dense")
-        weight = next(
-            w for name, w in model.named_parameters() if name.endswith(("router.weight", "gate.weight"))
-        )
-        before, trainer = (
-            weight.detach().clone(),
-            new_trainer(model, UNEVEN, tmp_path, batch=2, accumulation=2),
-        )
-        trainer.data_collator = collator
-        trainer.compute_loss_func = lambda outputs, *_, **__: 0 * outputs.logits.sum()
-        turnout.hf.balance(trainer, coefficient=COEFFICIENT, scope="sequence")
-        trainer.train()
-        return before - weight.detach()
-
-    assert relative_error(step(partial(collate_as, form)), step(default_data_collator)) < 1e-4
+    family = "qwen2_moe" if form == "dict" else "mixtral"
+    model = tiny_model(family, use_cache=False, pad_token_id=0)
+    if form == "BlockMask":
+        AttentionInterface.register("dense", dense_attention)
+        AttentionMaskInterface.register("dense", sdpa_mask)
+        model.set_attn_implementation("dense")
+    before = model.get_parameter(ROUTER).detach().clone()
+    trainer = new_trainer(model, UNEVEN, tmp_path, batch=2, accumulation=2)
+    trainer.data_collator = partial(collate_as, form)
+    turnout.hf.balance(trainer, coefficient=COEFFICIENT, scope="sequence")
+    trainer.train()
+    expected = expected_gradient(UNEVEN, per_sequence=True, family=family)
+    assert relative_error(before - model.get_parameter(ROUTER), expected) < 1e-4
 
 
 def test_a_balanced_model_can_be_copied_in_the_middle_of_a_step(tmp_path):

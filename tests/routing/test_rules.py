@@ -46,6 +46,7 @@ def test_switch_with_jitter_and_capacity_equals_transformers(training):
 
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize("top_k", [1, 2, 5])
+@pytest.mark.filterwarnings("ignore:with top_k=1")
 def test_top_k_equals_megatron_under_either_gate_convention(top_k, renormalize):
     logits = torch.randn(50, 16, requires_grad=True)
     expected, _ = megatron().topk_routing_with_score_function(logits, top_k, use_pre_softmax=not renormalize)
@@ -58,6 +59,7 @@ def test_top_k_equals_megatron_under_either_gate_convention(top_k, renormalize):
 
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize(("groups", "top_groups", "top_k"), [(1, 1, 3), (4, 2, 3), (8, 3, 6), (4, 1, 1)])
+@pytest.mark.filterwarnings("ignore:with top_k=1")
 def test_group_limited_sigmoid_equals_transformers(groups, top_groups, top_k, renormalize):
     sizes = {
         "n_group": groups,

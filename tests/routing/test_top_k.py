@@ -33,6 +33,7 @@ def test_nan_scores_still_name_distinct_experts(routing_code):
     ("top_k", "renormalize", "gates"),
     [(1, None, [0.45]), (2, None, [0.6, 0.4]), (2, False, [0.45, 0.3]), (1, True, [1])],
 )
+@pytest.mark.filterwarnings("ignore:with top_k=1")
 def test_gates(top_k, renormalize, gates):
     router = TopKRouter(1, 4, top_k, renormalize=renormalize)
     with torch.no_grad():

@@ -72,5 +72,6 @@ def tokens_of_copies():
     return tokens(COPIES["pickle"](in_world)), tokens(copy.deepcopy(in_subgroup))
 
 
+@pytest.mark.slow
 def test_process_groups(on_ranks):
     assert on_ranks(2, tokens_of_copies) == [(2, 1)] * 2

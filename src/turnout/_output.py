@@ -23,7 +23,10 @@ _LOCK = ".lock"
 
 @dataclass
 class Output:
-    """A reserved folder `path`. The result is written to `draft`, and intermediate files to `scratch`."""
+    """A reserved `path`. The result is written to `draft`, and intermediate files to `scratch`.
+
+    `path` and `draft` are folders, or GGUF files if the name says so.
+    """
 
     path: Path
     scratch: Path
@@ -32,25 +35,32 @@ class Output:
 
     @property
     def draft(self) -> Path:
-        return self.scratch / "result"
+        return self.scratch / ("result.gguf" if is_gguf(self.path) else "result")
 
     def keep_on_failure(self) -> None:
         """Mark the draft as finished work, which a failure of the remaining steps must not delete."""
         self.is_worth_keeping = True
 
 
+def is_gguf(path: str | Path) -> bool:
+    """Whether a MODEL or an --out names a GGUF file. Some folders have such a name too."""
+    return Path(path).suffix.lower() == ".gguf" and not os.path.isdir(path)  # noqa: PTH112 (it never raises)
+
+
 @contextmanager
 def reserved(path: Path, *sources: str) -> Iterator[Output]:
-    """Reserve an absent or empty folder outside the input models, `sources`, and move the draft there.
+    """Reserve a new file, or an absent or empty folder, outside the input models, `sources`.
 
-    The block must let go of what it loaded from the draft: Windows cannot move a file that is mapped.
+    The draft moves there when the block ends. It must let go of what it loaded from the draft, as Windows
+    cannot move a file that is mapped.
     """
     _check_empty(path)
     check_outside(path, *sources)
     with ExitStack() as stack:
         # An existing folder is filled, not replaced: it may be a mount point, or have a read-only parent.
-        is_filled = os.path.lexists(path)
-        scratch = path / ".work.partial" if is_filled else path.with_name(f".{path.name}.work.partial")
+        target = Path(os.path.realpath(path)) if is_gguf(path) and path.is_symlink() else path
+        is_filled = os.path.lexists(target)
+        scratch = path / ".work.partial" if is_filled else target.with_name(f".{target.name}.work.partial")
         writable_folder(path)
         stack.enter_context(_folders_for(scratch, path))
         with errors_name(path, scratch):
@@ -58,14 +68,15 @@ def reserved(path: Path, *sources: str) -> Iterator[Output]:
         output = Output(path, scratch)
         try:
             _check_empty(path)  # another command may have finished in the meantime
-            shutil.rmtree(output.draft, ignore_errors=True)  # that of a killed command
+            _remove(output.draft)  # that of a killed command
             remove_drafts(path / "new")  # where the first release put it
             with errors_name(path, output.draft, scratch):
-                output.draft.mkdir()
+                if not is_gguf(path):
+                    output.draft.mkdir()
                 yield output
                 output.keep_on_failure()
                 gc.collect()  # models hold reference cycles
-                _publish(output.draft, path)
+                _publish(output.draft, target)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the models too
             gc.collect()
@@ -75,6 +86,8 @@ def reserved(path: Path, *sources: str) -> Iterator[Output]:
 
 
 def _check_empty(path: Path) -> None:
+    if is_gguf(path) and path.exists():
+        raise FileExistsError(f"{path} exists: remove it, or pass another --out")
     if path.exists() and (not path.is_dir() or set(path.iterdir()) - set(path.glob(".*.partial"))):
         raise FileExistsError(f"{path} is not an empty folder: remove it, or pass another --out")
 
@@ -103,8 +116,8 @@ def _folders_for(scratch: Path, path: Path) -> Iterator[None]:
 
 
 def _publish(draft: Path, path: Path) -> None:
-    for file in filter(Path.is_file, draft.rglob("*")):
-        chmod_and_sync(file, draft.stat().st_mode & 0o666)
+    for file in filter(Path.is_file, (draft, *draft.rglob("*"))):
+        chmod_and_sync(file, draft.parent.stat().st_mode & 0o666)
     _check_empty(path)
     if not path.exists():
         draft.rename(path)
@@ -120,12 +133,13 @@ def _salvage(output: Output) -> None:
     draft, scratch = output.draft, output.scratch
     if output.is_worth_keeping:
         home = Path(os.path.abspath(output.path))  # noqa: PTH100 (it names ".", and follows no link)
+        mark = f"kept-{secrets.token_hex(2)}{draft.suffix}"
         try:
-            kept = draft.rename(home.with_name(f"{home.name}.kept-{secrets.token_hex(2)}"))
+            kept = draft.rename(home.with_name(f"{home.name}.{mark}"))
         except OSError:
-            kept = draft.rename(scratch / f"kept-{secrets.token_hex(2)}")
+            kept = draft.rename(scratch / mark)
         warnings.warn(f"the model was saved before the failure, and is kept in {kept}", stacklevel=1)
-    shutil.rmtree(draft, ignore_errors=True)
+    _remove(draft)
     if output.is_resumable:
         message = f"the work so far is in {scratch}: the same command resumes, or you can delete it"
         warnings.warn(message, stacklevel=1)
@@ -137,8 +151,12 @@ def _empty(scratch: Path) -> None:
     """Delete the intermediate files. Anything that resists is no reason to fail a finished command."""
     for entry in scratch.iterdir():
         if entry.name != _LOCK and not entry.name.startswith("kept-"):
-            with suppress(OSError):
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            _remove(entry)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @contextmanager

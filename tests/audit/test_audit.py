@@ -120,6 +120,8 @@ def test_an_adapter_is_applied_or_refused(model, workspace, capsys):
     get_peft_model(AutoModel.from_pretrained("model"), lora).save_pretrained("adapter")
     assert json_of(capsys, "compare", "model", "adapter", "docs.jsonl")["changed_routes"] > 0
     edit_config(workspace / "adapter", "adapter_config.json", auto_mapping=None)
+    assert json_of(capsys, "compare", "model", "adapter", "docs.jsonl")["changed_routes"] > 0
+    edit_config(workspace / "adapter", "adapter_config.json", target_modules=["q_proj"])
     assert "missing adapter keys" in error_of(capsys, "audit", "adapter", "docs.jsonl")
     edit_config(workspace / "adapter", "adapter_config.json", num_virtual_tokens=4, peft_type="PROMPT_TUNING")
     assert "PROMPT_TUNING adapter" in error_of(capsys, "audit", "adapter", "docs.jsonl")

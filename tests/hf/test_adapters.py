@@ -123,6 +123,6 @@ def test_weights_that_are_ignored_or_absent_are_named(capsys):
     assert turnout("generate", "adapter", "a", "--max-tokens", 1) == 0
     assert "warning: PEFT ignores some weights of the adapter adapter" in capsys.readouterr().err
     save_file(dict(list(stored.items())[1:]), "adapter/adapter_model.safetensors")
-    assert "its file lacks weights" in error_of(capsys, "generate", "adapter", "a")
+    assert "missing adapter keys" in error_of(capsys, "generate", "adapter", "a")
     assert "lies in parent" in error_of(capsys, "export", "adapter", "--out", "parent/merged")
     assert not Path("merged").exists()

@@ -1,8 +1,9 @@
 """Write a small file of every format into a new folder, with what each must give when it is opened.
 
-With `--records` after the folder, write only the records.
+With `--format-2` after the folder, write only the kinds that have a second format.
 """
 
+import json
 import os
 import shutil
 import sys
@@ -76,6 +77,16 @@ def write():
     save_file({name: logits(turnout.load(name)) for name in MODELS}, "expected.safetensors")
 
 
+def write_run_on_a_field():
+    Path("rows.json").write_text(json.dumps([{"body": line} for line in PROSE.splitlines()[:9]]))
+    Path("settings.toml").write_text(SETTINGS.replace("depth = 2", "depth = 1").replace('"mamba2", ', ""))
+    flags = ("--text-field", "body", "--config", "settings.toml", "--out", "field_run")
+    assert command("train", "rows.json", *flags) == 0
+    for name in ("settings.toml", "field_run/report.html", "field_run/.lock"):
+        Path(name).unlink(missing_ok=True)
+    save_file({"field_run": logits(turnout.load("field_run"))}, "expected_of_field_run.safetensors")
+
+
 def write_records():
     torch.manual_seed(0)
     with turnout.watch(layer := choosy(0.3)) as seen:
@@ -94,6 +105,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         write_records()
-        if "--records" not in sys.argv:
+        write_run_on_a_field()
+        if "--format-2" not in sys.argv:
             write()
         shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("*.html", ".lock", "wide", "*.toml"))

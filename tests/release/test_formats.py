@@ -55,6 +55,27 @@ def test_a_run_resumes_with_its_optimiser(name, capsys):
     assert {int(value) for key, value in state.items() if key.endswith(".step")} == {5}
 
 
+def test_a_run_of_format_1_goes_on_reading_json_as_plain_text(capsys):
+    Path("prose.txt").rename("prose.json")
+    for steps in (5, 6):  # the second time from the migrated checkpoint
+        assert (
+            json_of(capsys, "train", "prose.json", "--out", "run", "--resume", "--steps", steps)["step"]
+            == steps
+        )
+    assert "is not JSON" in error_of(capsys, "train", "prose.json", "--out", "new")
+
+
+def test_a_run_of_format_2_gives_its_logits_and_resumes_on_its_field(capsys, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAVED.with_name("format_2"), "format_2"))
+    expected = load_file("expected_of_field_run.safetensors")["field_run"]
+    assert relative_error(logits(turnout.load("field_run")), expected) < 1e-4
+    assert (
+        json_of(capsys, "report", "field_run")["final_val_loss"]
+        == metrics(Path("field_run"))[-1]["final_val_loss"]
+    )
+    assert json_of(capsys, "train", "rows.json", "--out", "field_run", "--resume", "--steps", 5)["step"] == 5
+
+
 def test_routes_replay_to_their_record():
     record, model = turnout.Record.load("record.json"), turnout.load("run")
     assert_holds(record.model_dump(mode="json"), saved_json("record.json"))

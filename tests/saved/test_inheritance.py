@@ -18,6 +18,18 @@ pytestmark = pytest.mark.usefixtures("workspace")
 QUICK = ("prose.txt", "--max-tokens", 64, "--eval-tokens", 16, "--context", 16, "--device", "cpu")
 SIDE_FILES = ("LICENSE", "README.md", "preprocessor_config.json", "figures/plot.png", "voices.pt")
 SIZE_KEYS = {"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"}
+# transformers cannot generate with linear attention alone.
+_HYBRIDS = ("bailing_hybrid", "granitemoehybrid", "kimi_linear", "qwen3_5_moe_text", "qwen3_next")
+WITH_ATTENTION = {
+    **{family: {"layer_types": ["linear_attention", "full_attention"]} for family in _HYBRIDS},
+    **{
+        f"qwen4_{kind}_text": {"layer_types": ["linear_attention", "indexed_attention"]}
+        for kind in ("exp", "moe")
+    },
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+}
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
+WITH_ATTENTION["qwen4_exp_text"] |= {f"indexer_{name}": size for name, size in _INDEXER.items()}
 TOKENS = torch.arange(4, 16)[None]
 
 
@@ -109,12 +121,14 @@ def _families():
 
 @pytest.mark.parametrize("family", list(_families()))
 def test_every_family(family, capsys):
-    saved_model("parent", family)
+    model = saved_model("parent", family, **WITH_ATTENTION.get(family, {}))
+    if family == "zaya":  # loading resets the bias of its choice to skip
+        type(model).from_pretrained("parent").save_pretrained("parent")
     as_published()
     assert json_of(capsys, "export", "parent", "--out", "same")["relative_error"] == 0
     torch.testing.assert_close(tensors("same"), tensors("parent"), rtol=0, atol=0)
     assert settings("same") == settings("parent")
-    if family in ("deepseek_v4", "longcat_flash"):  # their experts cannot be pruned
+    if family in ("deepseek_v4", "longcat_flash", "inkling_text", "zaya"):  # their experts cannot be pruned
         return
     assert_pruned_like_the_parent("small", pruned(capsys))
     assert set() < differing(settings("parent"), settings("small")) <= SIZE_KEYS
@@ -247,3 +261,12 @@ def test_other_copies_of_the_weights_are_left_out_by_name(capsys):
     torch.testing.assert_close(tensors("same"), stored, rtol=0, atol=0)
     assert {path.suffix for path in Path("same").iterdir()} == {".json", ".safetensors"}
     assert len(list(Path("same").glob("*.safetensors"))) == 1
+
+
+def test_a_config_under_another_name_and_with_a_byte_order_mark(capsys):
+    saved_model("parent", "deepseek_v3")
+    as_published(model_type="kimi_k2", auto_map={"AutoConfig": "own.DeepseekV3Config"})
+    before = settings("parent")
+    Path("parent/config.json").write_text(json.dumps(before), encoding="utf-8-sig")
+    assert_pruned_like_the_parent("small", pruned(capsys))
+    assert differing(before, settings("small")) == {"n_routed_experts"}

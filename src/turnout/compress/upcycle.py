@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from turnout._output import Output
 from turnout._sizes import check_multiples
 from turnout.model.block import DenseFFN
-from turnout.model.running import device_of, language_model, logit_error, use_kernels
+from turnout.model.running import device_of, logit_error, use_kernels
 from turnout.model.sizes import active_parameters, parameters, weight_bytes
-from turnout.model.tensors import put, saved_tensors
+from turnout.model.tensors import dtype_of, put, saved_tensors
 from turnout.observe.layers import has_moe_layers
 from turnout.saved.devices import check_fits
 from turnout.saved.folders import save_checked
@@ -81,7 +81,7 @@ def upcycle(source: SavedModel, settings: Upcycling, output: Output) -> Upcycled
     shape = (2, min(32, target.usual_context))
     probe = torch.randint(target.tokenizer.vocabulary, shape, generator=torch.Generator().manual_seed(0))
     error = logit_error(save_checked(output.draft, target, sparse, probe), dense, probe)
-    if not error <= _LARGEST_ERROR[language_model(dense).embedding.weight.itemsize]:
+    if not error <= _LARGEST_ERROR[dtype_of(dense).itemsize]:
         raise ValueError(
             f"the MoE's logits differ from the dense model's by {error:.1%}, so nothing was written"
         )

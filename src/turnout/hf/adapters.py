@@ -88,7 +88,7 @@ def with_adapter(model: Any, name: str, vocabulary: int, *, needs_all: bool) -> 
         adapted = PeftModel.from_pretrained(model, name, config=config, torch_device="cpu")
     said = " ".join(str(warning.message) for warning in caught)
     if missing := re.search(r"missing adapter keys: \['(.*?)'", said):
-        raise ValueError(f"cannot load the adapter {name}: its file lacks weights, such as {missing[1]}")
+        raise ValueError(f"cannot load the adapter {name}: it has missing adapter keys, such as {missing[1]}")
     if unused := re.search(r"unexpected adapter keys: \['(.*?)'", said):
         message = f"PEFT ignores some weights of the adapter {name}, such as {unused[1]}"
         if needs_all:

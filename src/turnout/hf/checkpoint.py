@@ -84,7 +84,8 @@ class ParentWeights:
                 layers[name[: number.end()] if number else ""][name] = state[name]
         for layer in layers.values():
             fused = {name: tensor for name, tensor in layer.items() if name not in renamed}
-            yield {name: self._restored(name, "", new) for name, new in self._layout.split(fused).items()}
+            block = next((name for name in fused if self._kept_in(name) is not None), "")
+            yield {name: self._restored(name, block, new) for name, new in self._layout.split(fused).items()}
             plain = ((renamed[name], name, new) for name, new in layer.items() if name in renamed)
             yield {file_name: self._restored(file_name, name, new) for file_name, name, new in plain}
         yield self._unloaded()
@@ -104,17 +105,21 @@ class ParentWeights:
             return new
         if torch.equal(old.to(new.dtype), new):
             return old
-        return new.to(torch.promote_types(old.dtype, new.dtype))
+        cast = new.to(old.dtype)
+        return cast if torch.equal(cast.to(new.dtype), new) else new  # training may need the extra bits
 
     def _original(self, file_name: str, name: str, new: Tensor) -> Tensor | None:
         """Find the parent's version of a tensor, pruned to the same experts."""
         if (old := self._tensors.get(file_name)) is None or old.dim() != new.dim():
             return None
-        kept = next((kept for layer, kept in self._kept.items() if name.startswith(f"{layer}.")), None)
-        for axis in range(old.dim()) if kept is not None and old.dtype != new.dtype else ():
-            if old.shape[axis] > new.shape[axis] == len(kept):
-                return old.index_select(axis, kept.cpu())
+        axes = [axis for axis, size in enumerate(old.shape) if size > new.shape[axis]]
+        if axes and (kept := self._kept_in(name)) is not None and self._is_precise(old):
+            is_expert_axis = new.shape[axes[0]] == len(kept) and old.shape[axes[0]] > kept.max()
+            return old.index_select(axes[0], kept.cpu()) if is_expert_axis else old
         return old
+
+    def _kept_in(self, name: str) -> Tensor | None:
+        return next((kept for layer, kept in self._kept.items() if name.startswith(f"{layer}.")), None)
 
     def _is_precise(self, old: Tensor) -> bool:
         """Whether the parent keeps this tensor in more bits than most, as it does a router's bias."""

@@ -73,8 +73,8 @@ def _family_of_architecture(settings: Settings) -> str | None:
     own = [path.rpartition(".")[2] for auto, path in auto_map.items() if auto.startswith("AutoModel")]
     for name in settings.get("architectures") or []:
         config_class = getattr(getattr(transformers, name, None), "config_class", None)
-        # If its own code builds a class of another name, the entry is left over from a parent model.
-        if config_class and (name in own or not own):
+        # Unless its own code is that class too, the entry may be left over from a parent model.
+        if config_class and (name in own or (not own and settings.get("model_type") == "kimi_k2")):
             return config_class.model_type
     return None
 

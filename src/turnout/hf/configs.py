@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from transformers import CONFIG_MAPPING
 
+from turnout.hf.config_json import LANGUAGE_PARTS
+
 _COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _TOP_KS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
 _WIDTHS = ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size")  # the first that it has
-_TEXT_SECTIONS, _DTYPE_KEYS = ("text_config", "llm_config", "language_config"), ("dtype", "torch_dtype")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 # A shared expert that a family insists on starts with an output of zero.
 _SPARSE_TWINS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("mixtral", {}),
@@ -75,7 +77,7 @@ def updated_settings(settings: dict[str, Any], before: Any, after: Any, dtype: s
     else:
         old, new = (config.get_text_config().to_dict() for config in (before, after))
         changes = {key: value for key, value in new.items() if value != old.get(key) and key != "dtype"}
-        nested = (settings[key] for key in _TEXT_SECTIONS if isinstance(settings.get(key), dict))
+        nested = (settings[key] for key in LANGUAGE_PARTS if isinstance(settings.get(key), dict))
         _update(text := next(nested, settings), changes, after.get_text_config().attribute_map, old)
         if "tie_word_embeddings" in changes and text is not settings:
             settings["tie_word_embeddings"] = changes["tie_word_embeddings"]

@@ -44,7 +44,7 @@ class ModelFolder:
 
     def settings(self) -> dict[str, Any]:
         """Read config.json as it is written, with the keys that transformers would rename or drop."""
-        return json.loads(Folder(self.path).config.read_text(encoding="utf-8-sig"))
+        return json.loads(Folder(self.path).config.read_bytes())
 
     def weight_files(self) -> list[Path]:
         """List the files that transformers loads. A run or a folder in Turnout's format has none."""

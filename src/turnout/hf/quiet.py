@@ -20,6 +20,8 @@ def quietly(failure: str) -> Iterator[None]:
         reason = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
         if isinstance(error, KeyError):  # its text is the key alone
             reason += " is unknown or missing"
+        if "Unexpected UTF-8 BOM" in reason:  # its text names no file, and gives advice for programmers
+            reason = "one of its JSON files starts with a byte-order mark: save them as plain UTF-8"
         raise ValueError(f"{failure}: {textwrap.shorten(reason, width=300)}") from error
     finally:
         logging.set_verbosity(verbosity)

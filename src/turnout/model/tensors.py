@@ -38,6 +38,12 @@ def saved_tensors(model: nn.Module) -> list[tuple[list[str], Tensor]]:
     return [(aliases, tensor) for tensor, aliases in names.items()]
 
 
+def dtype_of(model: nn.Module) -> torch.dtype:
+    """Return the dtype that a model was loaded in. Some 16-bit models keep a few parameters in float32."""
+    dtypes = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+    return min(dtypes, key=lambda dtype: dtype.itemsize)
+
+
 def put(model: nn.Module, names: list[str], value: Tensor) -> None:
     """Replace the parameter or buffer that has these names."""
     places = [(model.get_submodule(path), name) for path, _, name in (key.rpartition(".") for key in names)]

@@ -46,7 +46,7 @@ class Summary:
         return self.audit.judgement if self.audit else (self.record or Record(layers=[])).judge()
 
     def as_json(self) -> dict[str, Any]:
-        fields = {"step", "loss", "val_loss", "seconds"}
+        fields = {"step", "loss", "val_loss", "final_val_loss", "seconds"}
         last = self.history.last.model_dump(include=fields) if self.history else {}
         record = self.record.model_dump(mode="json") if self.record else None
         judgement = self.judgement.as_json() if self.record else {}
@@ -72,6 +72,7 @@ class Summary:
             console.print()
         if self.history:
             last = self.history.last
-            label, loss = ("loss", last.loss) if last.val_loss is None else ("validation loss", last.val_loss)
+            validation = last.val_loss if last.final_val_loss is None else last.final_val_loss
+            label, loss = ("loss", last.loss) if validation is None else ("validation loss", validation)
             print(f"Step {last.step:,}, after {last.seconds:,.0f} s: {label} {loss:.4f} nats per token")
         print(f"Report: {printable(str(self.folder.report.resolve()))}")

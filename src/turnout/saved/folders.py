@@ -23,6 +23,7 @@ from turnout.data.tokenizers import SavedTokenizer, restore_tokenizer
 from turnout.model.config import DecoderConfig
 from turnout.model.running import language_model, logit_error, use_kernels
 from turnout.model.sizes import weight_bytes
+from turnout.model.tensors import dtype_of
 from turnout.saved.decoder import SavedDecoder
 from turnout.saved.models import Exported, Kept, Loading, SavedModel, check_utf8
 from turnout.saved.weights import read_weights, write_weights
@@ -134,7 +135,7 @@ def save_model(
 
     Without `for_transformers` the weights always go into Turnout's own file.
     """
-    (source, changes), dtype = simplest(source, model), language_model(model).embedding.weight.dtype
+    (source, changes), dtype = simplest(source, model), dtype_of(model)
     if for_transformers and not changes and source.save_stock(folder, model, kept or {}):
         return
     fields = {"dtype": str(dtype).removeprefix("torch."), "changes": changes}
@@ -147,7 +148,7 @@ def save_model(
 def reload_checked(folder: Path, loading: Loading, model: nn.Module, probe: Tensor) -> nn.Module:
     """Load what `save_model` wrote, and check that it gives `model`'s logits on the same kernels."""
     is_turnout_file = Folder(folder).weights.exists()
-    dtype, device_map = language_model(model).embedding.weight.dtype, loading.device_map
+    dtype, device_map = dtype_of(model), loading.device_map
     loading = replace(loading, dtype=dtype, device_map=None if is_turnout_file else device_map)
     saved = open_folder(str(folder), loading)
     reloaded = saved.load() if is_turnout_file else saved.load_stock(probe)

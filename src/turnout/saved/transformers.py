@@ -29,11 +29,12 @@ from turnout._output import check_outside
 from turnout.data.tokenizers import PretrainedTokenizer
 from turnout.hf import adapters, configs, internals, mtp, opening
 from turnout.hf.checkpoint import ParentWeights
+from turnout.hf.config_json import any_encoding
 from turnout.hf.folder import ModelFolder
 from turnout.hf.layers import check_not_quantized, reports_balancing_loss
 from turnout.hf.quiet import quietly
-from turnout.model.running import device_of, language_model, logits_of, use_kernels
-from turnout.model.tensors import put
+from turnout.model.running import device_of, logits_of, use_kernels
+from turnout.model.tensors import dtype_of, put
 from turnout.observe.layers import find_layers, has_moe_layers
 from turnout.saved.devices import make_changeable
 from turnout.saved.models import Exported, Kept, Loading, SavedModel, Saver, check_utf8, slice_width
@@ -76,12 +77,12 @@ class SavedTransformersModel(SavedModel):
                 raise ValueError(f"{name} adapts {base}, its base_model_name_or_path: {error}") from error
             raise
         check_not_quantized(config)
-        dtype = config.dtype or config.get_text_config().dtype or torch.float32
+        named_dtype = config.dtype or config.get_text_config().dtype  # without one, the weights decide
         shapes = adapters.tensor_shapes(name) if adapter else {}
         preferred = adapters.adapted_classes(adapter, config) if adapter else []
         loader, structure = _best_fit(config, preferred, shapes or tensor_names, base, trusted)
         own_config = deepcopy(structure.config)  # of the text alone, if the class has no vision tower
-        own_config.dtype = dtype
+        own_config.dtype = named_dtype
         adapted = deepcopy(own_config)
         for key, value in (changes := adapters.adapted_config(structure, shapes) if adapter else {}).items():
             for part in (adapted, adapted.get_text_config()):
@@ -95,7 +96,7 @@ class SavedTransformersModel(SavedModel):
             loading=loading,
             config=adapted,
             tokenizer=PretrainedTokenizer(tokenizer, vocabulary, name),
-            dtype=dtype,
+            dtype=named_dtype or torch.float32,
             base=base,
             base_config=own_config,
             adapter=name if adapter else None,
@@ -223,9 +224,10 @@ class SavedTransformersModel(SavedModel):
     def _from_pretrained(self, **placing: Any) -> Any:
         device = self.loading.chosen_device
         device_map = self.loading.device_map or (None if device.type == "cpu" else device)
-        with quietly(f"cannot load {self.base}"):
+        with quietly(f"cannot load {self.base}"), any_encoding():
             model, outcome = self.loader.from_pretrained(
                 self.base,
+                config=deepcopy(self.config),
                 dtype=self.loading.chosen_dtype or "auto",
                 trust_remote_code=self.loading.trust_remote_code,
                 use_kernels=False,  # on a GPU it would swap in layers from the Hub, made for inference
@@ -305,7 +307,7 @@ class SavedTransformersModel(SavedModel):
             custom_object_save(structure, folder, config=config)  # it may live in another repository
         if config.model_type != self.base_config.model_type:
             config.architectures = [type(structure).__name__]
-        dtype = str(language_model(model).embedding.weight.dtype).removeprefix("torch.")
+        dtype = str(dtype_of(model)).removeprefix("torch.")
         settings = configs.updated_settings(parent.settings(), self.base_config, config, dtype)
         Folder(folder).config.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
@@ -332,7 +334,7 @@ class SavedTransformersModel(SavedModel):
         return Exported(self.config.model_type, error, [])
 
     def _generation_config(self) -> Any:
-        with quietly(f"cannot read the generation config of {self.base}"), suppress(OSError):
+        with quietly(f"cannot read the generation config of {self.base}"), any_encoding(), suppress(OSError):
             return GenerationConfig.from_pretrained(self.base)
         return None
 
@@ -347,7 +349,9 @@ def _best_fit(
     layers = {match[0] for key in tensor_names if (match := re.match(r".*?\.\d+(?=\.)", key))}
     classes = (preferred, [], config.architectures or [], [internals.class_built_by(AutoModel, config)])
     best: tuple[int, Any, Any] = (-1, None, None)
-    for loader in dict.fromkeys(opening.loader_for(config, names) for names in classes):
+    for loader in dict.fromkeys(
+        opening.loader_for(config, names, trust_remote_code=trusted) for names in classes
+    ):
         with quietly(f"cannot build {name}"), torch.device("meta"):
             model = loader.from_config(deepcopy(config), trust_remote_code=trusted)
         model.tie_weights()

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,10 @@ from turnout.record.placement import check_divides
 from turnout.record.record import Record
 from turnout.saved.devices import resolve_device
 from turnout.train.config import RunConfig
+
+# gloo's threads abort the process if they free a collective while Python exits. A barrier holds on to those
+# that are still in their hands, so keeping it leaves that to the main thread.
+_LAST_COLLECTIVES: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -89,4 +94,6 @@ def joined(config: RunConfig, spread: Spread) -> Iterator[Job]:
             f"rank {dist.get_rank()} lost contact with another: once the cause is fixed, --resume continues "
             f"from the last checkpoint. The transport said: {error}"
         ) from error
+    _LAST_COLLECTIVES[:] = [dist.barrier(async_op=True)]
+    _LAST_COLLECTIVES[0].wait()
     dist.destroy_process_group()  # not after an error, when it could wait for ranks that are gone

@@ -196,6 +196,17 @@ class SavedModel(ABC):
         """Load the model with any adapter merged in, and all its weights in memory."""
         return self.load()
 
+    def load_mapped(self, scratch: Path) -> nn.Module:
+        """Like `load_for_changing`, but with the large tensors memory-mapped, so that it may exceed the RAM.
+
+        Those that cannot be used where they lie go into temporary files in the folder `scratch`.
+        """
+        return self.load_for_changing()
+
+    def scratch_bytes(self) -> int:
+        """Count the bytes of the temporary files that `load_mapped` writes."""
+        return 0
+
     def check_output(self, out: Path, weight_bytes: int) -> None:
         """Raise if a model made from this one, with weights of that size, could not be saved there."""
         check_space(out, weight_bytes)

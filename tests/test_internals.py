@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import pickle
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -107,6 +108,33 @@ def test_is_transformed_and_is_observed():
     assert not in_torch.is_observed()
 
 
+def test_in_autograd_function():
+    x = torch.ones(1, requires_grad=True)
+    assert during(lambda f: checkpoint(f, x, use_reentrant=True), in_torch.in_autograd_function)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not in_torch.in_autograd_function()
+
+
+def test_count_flops_reaches_a_counter_that_is_already_running():
+    @torch.library.custom_op("turnout_tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    with FlopCounterMode(display=False) as counter:
+        in_torch.count_flops(doubled, len)
+        assert doubled(torch.ones(7)).tolist() == [2] * 7
+    assert counter.get_total_flops() == 7
+
+
+def test_never_lets_a_watched_model_be_pickled():
+    model = tiny_model("mixtral")
+    with turnout.watch(model):
+        twin = pickle.loads(pickle.dumps(model))
+    tokens = torch.ones(1, 2, dtype=torch.int64)
+    assert torch.equal(twin.generate(tokens, max_new_tokens=2), model.generate(tokens, max_new_tokens=2))
+
+
 def test_in_checkpoint():
     assert during(lambda f: checkpoint(f, torch.ones(1), use_reentrant=False), in_torch.in_checkpoint)
     assert not in_torch.in_checkpoint()
@@ -168,13 +196,21 @@ def test_use_turnout_experts_and_uses_turnout_experts_and_build_like():
     assert in_transformers.uses_turnout_experts(experts)
 
 
-def test_implementation_name_and_unmoved_arguments():
+def test_stopping_at_once():
+    deferring = getattr(in_transformers.generation, "DeferredStopCheck", None)
+    arguments = (torch.device("mps"), None, False, False)
+    with in_transformers.stopping_at_once():
+        assert not (deferring and deferring.is_supported(*arguments))
+    assert not deferring or deferring.is_supported(*arguments)
+
+
+def test_implementation_name_and_backend_named_by_and_unmoved_arguments():
     model = tiny_model("mixtral")
     model.set_experts_implementation(in_transformers.implementation_name("triton"))
     in_transformers.use_turnout_experts(experts := model.model.layers[0].mlp.experts)
     assert experts.config._experts_implementation == "turnout_triton"
-    assert in_transformers.uses_turnout_experts(experts)
-    assert "past_key_values" in in_transformers.unmoved_arguments(model)
+    assert in_transformers.backend_named_by(experts) == "triton"
+    assert {"cache", "past_key_values"} & set(in_transformers.unmoved_arguments(model))
 
 
 def test_apply_gate_and_has_default_gate_and_post_expert_norm_and_is_expert_parallel():

@@ -1,7 +1,7 @@
 """The private names of transformers and accelerate that Turnout uses. See tests/test_internals.py."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -38,9 +38,13 @@ def report_stopping(model: Any, wrap: Callable[..., Any], stack: ExitStack) -> N
     stack.enter_context(replaced(model, "_get_stopping_criteria", make_criteria))
     # On a GPU it would replay a CUDA graph, and each step would overwrite what the last published.
     stack.enter_context(replaced(model, "_valid_auto_compile_criteria", _never))
-    # On MPS it would learn one step late that all rows have ended, and run that step on padding.
-    if deferring := getattr(generation, "DeferredStopCheck", None):  # older releases have none
-        stack.enter_context(patch.object(deferring, "is_supported", lambda *_, **__: False))
+    stack.enter_context(stopping_at_once())
+
+
+def stopping_at_once() -> AbstractContextManager[object]:
+    """Keep `generate` from taking one more step after all rows have ended, as it does on MPS."""
+    deferring = getattr(generation, "DeferredStopCheck", None)  # older releases have none
+    return patch.object(deferring, "is_supported", lambda *_, **__: False) if deferring else nullcontext()
 
 
 def implementation_name(backend: str) -> str:

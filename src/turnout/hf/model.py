@@ -9,7 +9,7 @@ from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 
 from turnout._sizes import CacheGrowth
 from turnout.hf.configs import resized
-from turnout.hf.internals import build_like, replaced
+from turnout.hf.internals import build_like, replaced, stopping_at_once
 from turnout.hf.kv_cache import measured_growth
 from turnout.model.generate import Speculation, TokenChooser
 from turnout.model.interface import AttentionShape, Completion, LanguageModel
@@ -36,7 +36,11 @@ class TransformersModel(LanguageModel):
         # The model's own settings would fill in any that are left out, such as a penalty or an end token.
         # In transformers 5.17 its own load-balancing loss fails beside a KV cache.
         config = model.config.get_text_config()
-        with replaced(model, "generation_config", plain), replaced(config, "output_router_logits", False):
+        with (
+            replaced(model, "generation_config", plain),
+            replaced(config, "output_router_logits", False),
+            stopping_at_once(),
+        ):
             hooks = {"logits_processor": [_Choosing(chooser)], "stopping_criteria": [_Stopping(chooser)]}
             model.generate(prompts, attention_mask=torch.ones_like(prompts), **hooks)
 

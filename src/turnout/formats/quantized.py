@@ -151,8 +151,8 @@ class QuantizedTensor(PackedWeights):
         scales = None if self.scales is None else change(self.scales)
         return self._replace(packed=change(self.packed), scales=scales, dtype=dtype or self.dtype)
 
-    def with_bytes(self, packed: Tensor) -> "QuantizedTensor":
-        return self._replace(packed=packed)
+    def with_bytes(self, packed: Tensor, dtype: torch.dtype | None = None) -> "QuantizedTensor":
+        return self._replace(packed=packed, dtype=dtype or self.dtype)
 
     def with_activations(self, activations: Activations) -> "QuantizedTensor":
         return self._replace(activations=activations)

@@ -46,14 +46,26 @@ def use_backend(model: nn.Module, name: str, device: torch.device) -> None:
     check_backend_name(name)
     if obstacle := BACKENDS[name].obstacle(torch.empty(0, device=device)):
         raise ValueError(f"the {name} back end cannot run: {obstacle}")
-    banks = [bank for bank in model.modules() if isinstance(bank, ExpertBank) or _is_transformers_bank(bank)]
-    if not banks:
+    if not (banks := _banks(model)):
         raise ValueError(f"this model has no experts that the {name} back end can run: leave --backend out")
     for bank in banks:
         if isinstance(bank, ExpertBank):
             bank.backend = name
         else:
             import_module("turnout.hf.internals").use_turnout_experts(bank, name)
+
+
+def backend_of(model: nn.Module) -> str | None:
+    """Name the back end that the model's experts ask for, or return None if Turnout does not run them."""
+    if not (banks := _banks(model)):
+        return None
+    if isinstance(banks[0], ExpertBank):
+        return banks[0].backend
+    return import_module("turnout.hf.internals").backend_named_by(banks[0])
+
+
+def _banks(model: nn.Module) -> list[nn.Module]:
+    return [bank for bank in model.modules() if isinstance(bank, ExpertBank) or _is_transformers_bank(bank)]
 
 
 def _is_transformers_bank(module: nn.Module) -> bool:

@@ -1,10 +1,11 @@
 """Choosing devices, and checking that a model fits in their memory."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 _CPU = torch.device("cpu")
 _SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")  # any other map names one device
@@ -60,25 +61,55 @@ def check_fits(size: int, where: torch.device | Collection[torch.device], what: 
         )
 
 
+def devices_of(model: nn.Module) -> set[torch.device]:
+    return {parameter.device for parameter in model.parameters()}
+
+
 def make_changeable(model: Any, name: str) -> None:
     """Give real parameters to a transformers model under a device map, or raise if some are on disk.
 
     Beside a GPU, accelerate gives the layers in CPU memory meta tensors, and sends their values to the GPU
     for each pass. After this call those layers hold their weights, and run on the CPU.
     """
-    if not any(parameter.is_meta for parameter in model.parameters()):
+    if not is_spread(model):
         return
-    if "disk" in (places := model.hf_device_map).values():
+    if "disk" in model.hf_device_map.values():
         raise ValueError(
             f"--device-map left part of {name} on disk, where it cannot be changed: "
             "it needs more free memory, or a 16-bit --dtype"
         )
-    from accelerate import dispatch_model
     from accelerate.hooks import remove_hook_from_module
-
-    from turnout.hf.internals import unmoved_arguments
 
     remove_hook_from_module(model, recurse=True)  # this puts the values back, one parameter at a time
     model.tie_weights()
-    dispatch_model(model, places, main_device="cpu", skip_keys=unmoved_arguments(model))
-    del model.hf_device_map  # seeing "cpu" in it, PEFT would offload those layers again
+    # accelerate and PEFT offload the layers whose place is the string "cpu", and run those of any device.
+    _spread(model, {part: _CPU if place == "cpu" else place for part, place in model.hf_device_map.items()})
+
+
+def is_spread(model: nn.Module) -> bool:
+    return hasattr(model, "hf_device_map")
+
+
+def place_like(model: Any, original: Any) -> Any:
+    """Move a model's layers to the devices that `original`'s are on, so that they run the same kernels."""
+    from turnout.formats.quantized import PackedWeights
+    from turnout.model.running import device_of
+    from turnout.model.tensors import put, saved_tensors
+
+    if not is_spread(original):
+        return model.to(device_of(original))
+    theirs = original.state_dict()
+    for names, tensor in saved_tensors(model):
+        if isinstance(tensor, PackedWeights):  # accelerate cannot move these
+            put(model, names, tensor.to(theirs[names[0]].device))
+    _spread(model, original.hf_device_map)
+    return model
+
+
+def _spread(model: nn.Module, places: Mapping[str, Any]) -> None:
+    from accelerate import dispatch_model
+
+    from turnout.hf.internals import unmoved_arguments
+
+    dispatch_model(model, places, main_device=_CPU, skip_keys=unmoved_arguments(model))
+    vars(model).pop("to", None)  # accelerate's wrapper, which in a copy of the model would move the original

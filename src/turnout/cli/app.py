@@ -29,7 +29,7 @@ from turnout.cli.signals import handlers_restored
 from turnout.report.printing import printable
 
 TRACEBACK_VARIABLE = "TURNOUT_TRACEBACK"
-_HF_EXTRA = ("accelerate", "peft", "tokenizers", "transformers")
+_HF_EXTRA = ("accelerate", "gguf", "peft", "tokenizers", "transformers")
 
 app = typer.Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}

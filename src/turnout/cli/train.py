@@ -63,6 +63,9 @@ def train(
     learning_rate: Annotated[float | None, Option(help="The peak of the schedule.")] = None,
     save_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
     device: Annotated[str | None, Option(help=DEVICE_HELP)] = None,
+    backend: Annotated[
+        str, Option(metavar="NAME", help="Run the experts on reference, torch, native or triton, this time.")
+    ] = "auto",
     dtype: Annotated[
         Literal["float32", "bfloat16"] | None, Option(help="The dtype of the matmuls. Weights stay float32.")
     ] = None,
@@ -132,7 +135,8 @@ def train(
     check_outside(out, *filter(None, [init_from]))
     loading = Loading("cpu", trust_remote_code=trust_remote_code)
     origin = open_model(init_from, loading) if init_from else None
-    begin = resumed_run if resume else partial(new_run, overwrite=overwrite, origin=origin)
+    start = resumed_run if resume else partial(new_run, overwrite=overwrite, origin=origin)
+    begin = partial(start, backend=backend)
     with begin(folder, texts, text_field, overrides, spread, trust_remote_code=trust_remote_code) as run:
         description = run.description()
         logs = tensorboard and run.is_first

@@ -22,10 +22,10 @@ from turnout.compress.step_cache import StepCache
 from turnout.data.calibration import CalibrationText
 from turnout.formats.layouts import WeightFormat
 from turnout.formats.quantized import unfilled
-from turnout.model.running import device_of, language_model, use_kernels
+from turnout.model.running import language_model, use_kernels
 from turnout.model.sizes import weight_bytes
 from turnout.model.tensors import on_meta, put
-from turnout.saved.devices import memory_of
+from turnout.saved.devices import devices_of, total_memory
 from turnout.saved.folders import reload_checked, save_model
 from turnout.saved.models import SavedModel
 from turnout.surgery.changes import Changes
@@ -194,7 +194,7 @@ def compress(
     parent = loaded_parent(source)
     carry_out, size = planned(parent, job.request, job.healing)
     if job.healing:
-        check_memory(parent, device_of(parent), job.healing)
+        check_memory(parent, devices_of(parent), job.healing)
     cache = StepCache(output.scratch, samples, job.rule, stage)
     source.check_output(output.path, size + cache.bytes_to_come(parent))
     output.is_resumable = is_search or bool(job.healing)
@@ -207,7 +207,7 @@ def compress(
     with stage("Measuring", sum(batch.numel() for batch in samples.held_out)) as advance:
         before, after, *unhealed = qualities(models, samples.held_out, advance)
         text = torch.cat([batch.flatten() for batch in samples.held_out])
-        memory = job.memory or memory_of(device_of(parent))
+        memory = job.memory or total_memory(devices_of(parent))
         before, after = figures(models[:2], [before, after], text, job.cache_tokens, memory)
     changes = Changes.between(parent, child)
     dense = [stored.format for name, stored in changes.quantized.items() if ".experts." not in name]

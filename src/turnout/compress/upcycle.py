@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from turnout._output import Output
 from turnout._sizes import check_multiples
 from turnout.model.block import DenseFFN
-from turnout.model.running import device_of, logit_error, use_kernels
+from turnout.model.running import logit_error, use_kernels
 from turnout.model.sizes import active_parameters, parameters, weight_bytes
 from turnout.model.tensors import dtype_of, put, saved_tensors
 from turnout.observe.layers import has_moe_layers
-from turnout.saved.devices import check_fits
+from turnout.saved.devices import check_fits, place_like
 from turnout.saved.folders import save_checked
 from turnout.saved.models import SavedModel
 from turnout.surgery.experts import expert_layers
@@ -68,7 +68,7 @@ def upcycle(source: SavedModel, settings: Upcycling, output: Output) -> Upcycled
         raise ValueError(f"{source.name} has MoE layers already: only a dense model can be upcycled")
     target = source.upcycled(settings.num_experts, settings.top_k, settings.split)
     sparse = target.build(source.loading.chosen_dtype)
-    check_fits(weight_bytes(sparse), source.loading.chosen_device, "the upcycled model")
+    check_fits(weight_bytes(sparse), source.loading.devices, "the upcycled model")
     source.check_output(output.path, weight_bytes(sparse))
     dense = source.load_for_changing().requires_grad_(False)
     fresh = dict(_new_tensors(dense, sparse, settings))
@@ -76,8 +76,8 @@ def upcycle(source: SavedModel, settings: Upcycling, output: Output) -> Upcycled
     if lost := sorted(state.keys() - sparse.state_dict().keys()):
         raise ValueError(f"{source.name} cannot be upcycled: the MoE family has no place for {lost[0]}")
     for names, template in saved_tensors(sparse):
-        put(sparse, names, state[names[0]].to(device_of(dense), template.dtype))
-    sparse = use_kernels(sparse.to(device_of(dense)).eval())
+        put(sparse, names, state[names[0]].to(template.dtype))
+    sparse = use_kernels(place_like(sparse, dense).eval())
     shape = (2, min(32, target.usual_context))
     probe = torch.randint(target.tokenizer.vocabulary, shape, generator=torch.Generator().manual_seed(0))
     error = logit_error(save_checked(output.draft, target, sparse, probe), dense, probe)

@@ -19,7 +19,9 @@ _BLOCK = 128  # some families keep one entry for each block of tokens, of up to 
 @torch.no_grad()
 def measured_growth(model: Any, dtype: torch.dtype) -> list[list[CacheGrowth]]:
     """Measure each layer's KV cache, for text. If the model cannot run, warn and return nothing."""
-    meta_model = on_meta(model, dtype).to(dtype).eval()  # the buffers too: MiniMax multiplies by some
+    meta_model: Any = on_meta(model, dtype).eval()
+    # The buffers too: MiniMax multiplies by some. Under a device map, `meta_model.to` would cast `model`.
+    torch.nn.Module.to(meta_model, dtype)
     for name, module in meta_model.named_modules():
         _need_no_values(name, module)
     text_config = meta_model.config.get_text_config()

@@ -57,7 +57,7 @@ class BufferPool:
         with self._lock:
             block = next((block for block in self._idle[::-1] if len(block) == size), None)
             if block is None:
-                block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+                block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
                 _advise(block, "MADV_HUGEPAGE")
             else:
                 self._idle.remove(block)

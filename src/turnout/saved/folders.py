@@ -21,10 +21,11 @@ from turnout._validation import FormatNumber, Settings, read_json
 from turnout._version import __version__
 from turnout.data.tokenizers import SavedTokenizer, restore_tokenizer
 from turnout.model.config import DecoderConfig
-from turnout.model.running import language_model, logit_error, use_kernels
+from turnout.model.running import device_of, language_model, logit_error, use_kernels
 from turnout.model.sizes import weight_bytes
 from turnout.model.tensors import dtype_of
 from turnout.saved.decoder import SavedDecoder
+from turnout.saved.devices import is_spread, place_like
 from turnout.saved.models import Exported, Kept, Loading, SavedModel, check_utf8
 from turnout.saved.weights import read_weights, write_weights
 from turnout.surgery.changes import Changes, expert_shapes
@@ -148,10 +149,12 @@ def save_model(
 def reload_checked(folder: Path, loading: Loading, model: nn.Module, probe: Tensor) -> nn.Module:
     """Load what `save_model` wrote, and check that it gives `model`'s logits on the same kernels."""
     is_turnout_file = Folder(folder).weights.exists()
-    dtype, device_map = dtype_of(model), loading.device_map
-    loading = replace(loading, dtype=dtype, device_map=None if is_turnout_file else device_map)
+    device = torch.device("cpu") if is_spread(model) else device_of(model)
+    loading = replace(loading, dtype=dtype_of(model), device=device, device_map=None)
     saved = open_folder(str(folder), loading)
     reloaded = saved.load() if is_turnout_file else saved.load_stock(probe)
+    if is_spread(model):
+        place_like(reloaded, model)
     for version in (model, reloaded):
         language_model(use_kernels(version)).drop_nothing()
     if not (error := logit_error(reloaded, model, probe[:, :_PROBE_TOKENS])) <= _LARGEST_ERROR:

@@ -18,7 +18,7 @@ from turnout.formats.layouts import Activations
 from turnout.model.running import use_kernels
 from turnout.model.sizes import parameters
 from turnout.observe.layers import has_moe_layers
-from turnout.saved.devices import resolve_device
+from turnout.saved.devices import devices_for, resolve_device
 from turnout.saved.offloading import Offload
 from turnout.surgery.changes import Changes, ExpertShape
 from turnout.surgery.quantize import set_activations, unsavable_by_transformers
@@ -51,6 +51,10 @@ class Loading:
     @property
     def chosen_device(self) -> torch.device:
         return self.device if isinstance(self.device, torch.device) else resolve_device(self.device)
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return devices_for(self.chosen_device, self.device_map)
 
     @property
     def chosen_dtype(self) -> torch.dtype | None:

@@ -57,7 +57,7 @@ def teach(
     # Some may have added tokens to the shared ones. Every model knows the smallest vocabulary.
     tokenizer = min(models, key=lambda saved: saved.tokenizer.vocabulary).tokenizer
     settings = replace(settings, vocabulary=tokenizer.vocabulary)
-    check_memory(meta_model := student.meta_model(), student.loading.chosen_device, settings)
+    check_memory(meta_model := student.meta_model(), student.loading.devices, settings)
     student.check_output(output.path, weight_bytes(meta_model))
     parts, held_out = Corpus.build(domains, tokenizer, output.scratch).split()
     groups = [[part] for part in parts] if weights is None else [parts]

@@ -14,6 +14,7 @@ from turnout._files import write_text
 from turnout._output import check_space, writable_folder
 from turnout.data.corpus import Corpus
 from turnout.data.text import absolute, check_field, find_domains
+from turnout.model.running import use_backend
 from turnout.model.sizes import active_parameters, parameters
 from turnout.model.tensors import materialized
 from turnout.parallel import initialize
@@ -145,6 +146,7 @@ def new_run(
     overwrite: bool,
     origin: SavedModel | None = None,
     trust_remote_code: bool = False,
+    backend: str = "auto",
 ) -> Iterator[Run]:
     """Start a run. Nothing is written until the settings and the text have proved usable."""
     config = new_config(settings_from(origin, overrides) if origin else overrides)
@@ -160,7 +162,7 @@ def new_run(
             )
         if len(set(job.ranks.gather(corpus.fingerprint))) > 1:
             raise ValueError("the ranks read different texts: every machine needs the same files")
-        model = source.trainable_meta_model(job.device)
+        use_backend(model := source.trainable_meta_model(job.device), backend, job.device)
         if origin:
             fill(model, origin, job.device)
         job.spread_experts(model, config)
@@ -202,6 +204,7 @@ def resumed_run(
     spread: Spread,
     *,
     trust_remote_code: bool = False,
+    backend: str = "auto",
 ) -> Iterator[Run]:
     """Resume a run from its checkpoint. Settings and text that are not given again stay as they were."""
     planned = resumed_config(Checkpoint.open(folder.path).state.config, overrides)
@@ -226,7 +229,9 @@ def resumed_run(
             corpus = Corpus.build(domains, source.tokenizer, writable_folder(folder.path))
             if corpus.fingerprint != state.text_fingerprint:
                 raise ValueError("cannot resume: the text differs from the one that this run began with")
-        model = materialized(job.spread_experts(source.trainable_meta_model(job.device), config), job.device)
+        model = source.trainable_meta_model(job.device)
+        use_backend(model, backend, job.device)
+        model = materialized(job.spread_experts(model, config), job.device)
         job.place_experts(model)
         trainer = stack.enter_context(closing(Trainer(model, config, corpus)))
         checkpoint.restore(model, trainer.optimizer)

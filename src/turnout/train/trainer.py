@@ -24,7 +24,7 @@ from turnout.data.windows import TrainingWindows
 from turnout.kernels.backends import choose_backend
 from turnout.layer.experts import ExpertBank
 from turnout.model.mtp import NO_TARGET, mtp_targets
-from turnout.model.running import device_of, language_model, logits_of
+from turnout.model.running import backend_of, device_of, language_model, logits_of
 from turnout.observe.watching import watch
 from turnout.parallel import clip_grad_norm_, expert_parameters
 from turnout.parallel.ranks import Ranks
@@ -74,9 +74,8 @@ class Trainer:
     def backend(self) -> str | None:
         """Name the Turnout back end that runs the experts, or return None if none does."""
         model, training = self.config.model, self.config.training
-        uses_backend = language_model(self.model).has_turnout_layers or self.device.type == "cpu"
-        if not (model.moe_layers and uses_backend):
-            return None
+        if (name := backend_of(self.model)) != "auto":
+            return name
         scalar = torch.empty((), device=self.device, dtype=getattr(torch, training.dtype))
         tokens = training.batch_size * model.context
         layer = expert_layers(self.model)[0]

@@ -18,7 +18,7 @@ from turnout._files import chmod_and_sync, errors_name, remove_drafts
 from turnout._units import in_bytes
 
 _MARKS_OF_A_MODEL = ("config.json", "turnout.json")  # moved last, so a partial folder is no model
-_LOCK = ".lock"
+_LOCK, _FINISHED = ".lock", ".finished"
 
 
 @dataclass
@@ -31,7 +31,6 @@ class Output:
     path: Path
     scratch: Path
     is_resumable: bool = False  # whether `scratch` is worth keeping after a failure
-    is_worth_keeping: bool = False  # likewise for `draft`
 
     @property
     def draft(self) -> Path:
@@ -39,7 +38,7 @@ class Output:
 
     def keep_on_failure(self) -> None:
         """Mark the draft as finished work, which a failure of the remaining steps must not delete."""
-        self.is_worth_keeping = True
+        (self.scratch / _FINISHED).touch()  # a file, so that it holds for a killed command too
 
 
 def is_gguf(path: str | Path) -> bool:
@@ -67,8 +66,9 @@ def reserved(path: Path, *sources: str) -> Iterator[Output]:
             stack.enter_context(exclusively(scratch, f"another command is writing to {path}"))
         output = Output(path, scratch)
         try:
+            _put_away_draft(output)  # that of a killed command
+            output.is_resumable = any(entry.name != _LOCK for entry in scratch.iterdir())
             _check_empty(path)  # another command may have finished in the meantime
-            _remove(output.draft)  # that of a killed command
             remove_drafts(path / "new")  # where the first release put it
             with errors_name(path, output.draft, scratch):
                 if not is_gguf(path):
@@ -128,18 +128,29 @@ def _publish(draft: Path, path: Path) -> None:
         undo.pop_all()
 
 
+def kept_name(path: Path, suffix: str = "") -> Path:
+    """Name a new, visible place beside `path`, for work that would otherwise be lost."""
+    home = Path(os.path.abspath(path))  # noqa: PTH100 (it names ".", and follows no link)
+    return home.with_name(f"{home.name}.kept-{secrets.token_hex(2)}{suffix}")
+
+
+def _put_away_draft(output: Output) -> None:
+    """Move a finished draft to where the user will see it, and delete any other."""
+    draft, mark = output.draft, output.scratch / _FINISHED
+    if mark.exists() and draft.exists():
+        try:
+            kept = draft.rename(kept_name(output.path, draft.suffix))
+        except OSError:
+            kept = draft.rename(output.scratch / f"kept-{secrets.token_hex(2)}{draft.suffix}")
+        warnings.warn(f"a model was saved before its command failed, and is kept in {kept}", stacklevel=1)
+    _remove(draft)
+    _remove(mark)
+
+
 def _salvage(output: Output) -> None:
     """After a failure, keep what took long to make, and say where it is."""
-    draft, scratch = output.draft, output.scratch
-    if output.is_worth_keeping:
-        home = Path(os.path.abspath(output.path))  # noqa: PTH100 (it names ".", and follows no link)
-        mark = f"kept-{secrets.token_hex(2)}{draft.suffix}"
-        try:
-            kept = draft.rename(home.with_name(f"{home.name}.{mark}"))
-        except OSError:
-            kept = draft.rename(scratch / mark)
-        warnings.warn(f"the model was saved before the failure, and is kept in {kept}", stacklevel=1)
-    _remove(draft)
+    scratch = output.scratch
+    _put_away_draft(output)
     if output.is_resumable:
         message = f"the work so far is in {scratch}: the same command resumes, or you can delete it"
         warnings.warn(message, stacklevel=1)

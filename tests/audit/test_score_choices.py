@@ -202,3 +202,9 @@ def test_what_is_unknown_is_shown_nowhere(saved, capsys):
     assert "nan" not in output_of(capsys, "compare", "out", "out")
     compared = json_of(capsys, "compare", "out", "out")
     assert (compared["score"]["a"], compared["layers"][2]["max_load"]) == (None, [7, 7])
+
+
+@pytest.mark.parametrize("tokens", [[100] * 32, range(10_000, 10_032)])
+def test_averaged_counts_are_not_taken_for_logits(tmp_path, capsys, tokens):
+    np.save(tmp_path / "a.npy", np.random.default_rng(0).multinomial(list(tokens), [1 / 8] * 8) / 3)
+    assert "look like averaged counts" in error_of(capsys, "score", tmp_path / "a.npy", "--top-k", 2)

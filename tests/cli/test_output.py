@@ -3,15 +3,18 @@
 import errno
 import os
 import shutil
+import signal
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path, PureWindowsPath
 
 import pytest
 
 from tests.hf.families import saved_model
-from tests.runs import error_of, train, turnout
+from tests.runs import error_of, metrics, train, turnout
 from turnout import _output, load
 from turnout.train import distill, run
+from turnout.train.checkpoint import Checkpoint
 
 FEW = ("--steps", 1, "--batch-size", 1, "--context", 8)
 COMMANDS = {
@@ -119,7 +122,7 @@ def test_a_reserved_folder_is_refused(command, capsys):
     with _output.reserved(Path("out")) as first:
         (first.draft / "mine").touch()
         assert "another command is writing to out" in error_of(capsys, *COMMANDS[command], "--out", "out")
-    assert os.listdir("out") == ["mine"]
+    assert list(Path("out").iterdir()) == [Path("out/mine")]
 
 
 @pytest.mark.parametrize("failure", ["folder taken", "check interrupted"])
@@ -138,6 +141,27 @@ def test_a_student_outlives_a_failure_after_it_is_saved(failure, capsys, monkeyp
     assert f"is kept in {kept.absolute()}" in capsys.readouterr().err
     assert load(kept).config.model_type == "mixtral"
     assert failure != "folder taken" or Path("out/config.json").read_text() == "someone else's"
+
+
+def test_what_an_earlier_command_left_outlives_a_mistyped_one(capsys):
+    left = _output.Output(Path("out"), Path(".out.work.partial"))
+    shutil.copytree("model", left.draft)
+    left.keep_on_failure()
+    (left.scratch / "scores.json").touch()
+    assert turnout(*COMMANDS["compress"], "mistyped.txt", "--out", "out") == 1
+    (kept,) = Path().glob("out.kept-*")
+    assert str(kept) in capsys.readouterr().err
+    assert (kept / "model.safetensors").exists()
+    assert [path.name for path in left.scratch.iterdir()] == ["scores.json"]
+
+
+def test_stopping_an_overwriting_run_loses_neither(monkeypatch):
+    assert train("out") == 0
+    monkeypatch.setattr("turnout.cli.train.deferred_signals", lambda: nullcontext([signal.SIGINT]))
+    assert train("out", "--overwrite") == 128 + signal.SIGINT
+    (kept,) = Path().glob("out.kept-*")
+    assert [Checkpoint.open(folder).state.step for folder in (kept, Path("out"))] == [12, 1]
+    assert [len(metrics(folder)) for folder in (kept, Path("out"))] == [12, 1]
 
 
 @pytest.mark.parametrize("config", [None, '{"model": "resnet"}'])

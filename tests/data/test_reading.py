@@ -119,6 +119,30 @@ def test_json_that_is_no_data_set_stays_text_with_a_warning():
     assert len(caught) == 1
 
 
+def test_a_data_set_in_a_folder_is_not_taken_for_other_json_and_a_field_is_not_skipped():
+    Path("set").mkdir()
+    Path("set/a.json").write_text('[{"text": null}, {"text": "a"}]')
+    with pytest.raises(ValueError, match="item 1: its 'text' is null"):
+        read("set")
+    Path("set/a.json").write_text(f'[{{"text": "a", "hash": {2**64 - 1}}}, {{"text": "b", "body": "c"}}]')
+    assert read("set") == [256, *b"a", 256, *b"b"]
+    Path("set/b.jsonl").write_text('{"body": "d"}')
+    with pytest.raises(ValueError, match="item 2 has the --text-field 'body', which the first row lacks"):
+        read("set", "body")
+
+
+def test_a_turn_that_the_template_skips_is_renamed_or_refused():
+    tokenizer = chat_tokenizer(
+        "{% for t in messages if t.role in ('system', 'user') %}{{ t.content }}{% endfor %}"
+    )
+    rows = [{"messages": [{"role": role, "content": "So: "}, ASKS]} for role in ("developer", "tool")]
+    Path("a.jsonl").write_text(lines(rows[:1]))
+    assert tokenizer.decode(read("a.jsonl", None, tokenizer)) == "</s>So: Add\n\n1 2"
+    Path("a.jsonl").write_text(lines(rows))
+    with pytest.raises(ValueError, match=r"line 2: .* would drop its tool turn"):
+        read("a.jsonl", None, tokenizer)
+
+
 def test_memory_does_not_grow_with_an_array():
     Path("a.json").write_text(json.dumps([{"text": "x" * (1 << 14)}] * (1 << 10)))
     tracemalloc.start()
@@ -230,7 +254,10 @@ def test_a_command_never_reads_its_own_output(workspace, capsys):
         turnout(*start, "--out", "texts") == turnout(*start, "--resume", "--out", "texts", "--steps", 3) == 0
     )
     assert "is Turnout's own output" in error_of(capsys, "eval", "texts", "texts/report.html")
-    script = "from turnout.data.text import *; print('log', flush=True); print(len(list(find_domains([Path('texts')])[0].documents())))"
+    script = (
+        "from turnout.data.text import *; print('log', flush=True)\n"
+        "print(len(list(find_domains([Path('texts')])[0].documents())))"
+    )
     with Path("texts/log.txt").open("w") as log:
         subprocess.run([sys.executable, "-c", script], stdout=log, check=True)
     assert Path("texts/log.txt").read_text() == "log\n1\n"

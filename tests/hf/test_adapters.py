@@ -73,9 +73,14 @@ def test_a_resized_vocabulary_and_the_adapter_s_tokenizer(capsys, size, is_tied)
     model.resize_token_embeddings(size, mean_resizing=False)
     adapted = saved_adapter(model)
     tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.eos_token = "<pad>"
     tokenizer.save_pretrained("adapter")
+    transformers.GenerationConfig(eos_token_id=0).save_pretrained("adapter")
+    Path("parent/special_tokens_map.json").write_text('{"eos_token": "</s>"}')
     assert_opens_and_exports(capsys, adapted)
-    assert transformers.AutoTokenizer.from_pretrained("merged").chat_template == tokenizer.chat_template
+    merged = transformers.AutoTokenizer.from_pretrained("merged")
+    assert (merged.chat_template, merged.eos_token) == (tokenizer.chat_template, "<pad>")
+    assert transformers.GenerationConfig.from_pretrained("merged").eos_token_id == 0
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def assert_same_side_files(folder):
 
 
 def assert_pruned_like_the_parent(folder, kept):
-    """Each tensor has its parent's name and dtype, and its bits, or those of the `kept` experts of a layer."""
+    """Each tensor has its parent's name and dtype, and its bits, or those of a layer's `kept` experts."""
     before, after = tensors("parent"), tensors(folder)
     gone = before.keys() - after.keys()
     assert after.keys() <= before.keys()
@@ -152,6 +152,17 @@ def test_an_mtp_layer_is_pruned_to_the_sizes_that_the_config_promises(capsys):
     load = transformers.AutoModelForCausalLM.from_pretrained
     whole, info = load("small", num_hidden_layers=3, output_loading_info=True)
     assert (info["missing_keys"], whole.model.layers[2].mlp.gate.weight.shape) == (set(), (4, 32))
+
+
+@pytest.mark.slow
+def test_an_mtp_layer_in_a_file_of_its_own_and_files_wider_than_the_config_says(capsys):
+    with_mtp_layer()
+    stored = {name: tensor.float() * 1.001 for name, tensor in tensors("parent").items()}
+    save_file(mtp := {n: stored.pop(n) for n in list(stored) if "layers.2." in n}, "parent/mtp.safetensors")
+    save_file(stored, "parent/model.safetensors")
+    assert_pruned_like_the_parent("small", pruned(capsys))
+    router = "model.layers.2.mlp.gate.weight"
+    assert torch.equal(load_file("small/mtp.safetensors")[router], mtp[router][::2])
 
 
 @pytest.mark.parametrize("is_stacked", [False, True])

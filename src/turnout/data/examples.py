@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 Message = dict[str, Any]
@@ -58,6 +59,15 @@ def example_in(row: Any, place: str, field: str | None = None) -> str | Chat:
         raise ValueError(f"{place}: {error}") from error
 
 
+def is_example(row: Any, field: str | None) -> bool:
+    """Whether a row has the fields of a data set's, even if their values cannot be read."""
+    if not isinstance(row, dict):
+        return False
+    has_turns = any(isinstance(row.get(name), list) for name in _TURN_LISTS)
+    has_pair = row.keys() >= {"prompt", "completion"} or row.keys() >= {"instruction", "output"}
+    return has_turns or has_pair or field in row or not isinstance(row.get("text", {}), dict)
+
+
 def _turns(row: Mapping[str, Any]) -> Any:
     if name := next((name for name in _TURN_LISTS if name in row), None):
         return row[name]
@@ -90,7 +100,16 @@ def _chat(turns: Any, row: Mapping[str, Any], place: str) -> Chat:
     if row.get("system") and messages and messages[0]["role"] != "system":
         messages.insert(0, _message({"role": "system", "content": row["system"]}))
     tools = row.get("tools") or None
-    return Chat(messages, (json.loads(tools) if isinstance(tools, str) else tools) or None, place)
+    return Chat(
+        _as_json(messages), (json.loads(tools) if isinstance(tools, str) else _as_json(tools)) or None, place
+    )
+
+
+def _as_json(value: Any) -> Any:
+    """Convert the decimals and dates that readers give into values that a template can print as JSON."""
+    return json.loads(
+        json.dumps(value, default=lambda part: float(part) if isinstance(part, Decimal) else str(part))
+    )
 
 
 def _message(turn: Any) -> Message:

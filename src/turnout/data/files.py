@@ -6,7 +6,7 @@ import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 _LONGEST_JSON_LINE = 1 << 28
 _PARQUET_ROWS = 256  # read at a time. A row may be a whole book.
 
-Rows = Iterator[tuple[str, Any]]  # where each is, such as "line 3", and its value
+Rows = Generator[tuple[str, Any], None, None]  # where each is, such as "line 3", and its value
 
 
 def _open_zstd(file: IO[bytes]) -> Any:
@@ -103,7 +103,7 @@ def _json_lines(path: Path, file: IO[str]) -> Rows:
 def _json_values(path: Path, stream: IO[bytes], prefix: str) -> Rows:
     number = 0
     try:
-        for number, value in enumerate(ijson.items(stream, prefix, multiple_values=True, use_float=True), 1):
+        for number, value in enumerate(ijson.items(stream, prefix, multiple_values=True), 1):
             yield f"item {number}", value
     except ijson.JSONError as error:
         reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)

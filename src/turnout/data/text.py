@@ -5,7 +5,7 @@ import sysconfig
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from turnout._files import as_utf8
 from turnout._folder import Folder
-from turnout.data.examples import Chat, example_in
+from turnout.data.examples import Chat, example_in, is_example
 from turnout.data.files import PIECE_LENGTH, ROW_SUFFIXES, pieces, rows, suffix_of
 
 _BUILTIN_CODE_CHARACTERS = 400_000  # about as long as the prose
@@ -143,17 +143,25 @@ def _is_other_json(path: Path, field: str | None, *, is_named: bool) -> bool:
     if not path.is_file():
         return False
     try:
-        next(_examples(path, field), None)
+        with closing(rows(path)) as values:
+            first = next(values, None)
+            return (
+                bool(first)
+                and not is_example(first and first[1], field)
+                and not (is_named and next(values, None))
+            )
     except ValueError:
-        return not is_named or len(list(islice(rows(path), 2))) < 2
-    return False
+        return not is_named
 
 
 def _examples(path: Path, field: str | None) -> Iterator[Document]:
+    is_field_used = True
     for number, (where, row) in enumerate(rows(path)):
-        if number == 0 and not (isinstance(row, dict) and field in row):
-            field = None
-        example = example_in(row, f"{path}, {where}", field)
+        has_field = isinstance(row, dict) and field in row
+        is_field_used = has_field if number == 0 else is_field_used
+        if has_field and not is_field_used:
+            raise ValueError(f"{path}, {where} has the --text-field {field!r}, which the first row lacks")
+        example = example_in(row, f"{path}, {where}", field if is_field_used else None)
         if isinstance(example, Chat):
             yield example
         else:

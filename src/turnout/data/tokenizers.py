@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from turnout.data.examples import Chat
 from turnout.data.text import Document
 
 END_OF_DOCUMENT = "<|end_of_document|>"
+_MARK = "TurnoutMark"
 # Many chat templates write today's date, and then a run could not resume tomorrow. This macro fixes it.
 # transformers passes no function into a template, so the macro formats the date itself.
 _DATE_PARTS = {"%-d": "1"} | {f"%{code}": date(2025, 1, 1).strftime(f"%{code}") for code in "aAbBdHImMpSyY"}
@@ -93,6 +95,7 @@ class PretrainedTokenizer:
 
     def __init__(self, tokenizer: Any, vocabulary: int, name: str) -> None:
         self.original, self.vocabulary, self._name = tokenizer, vocabulary, name
+        self._written_roles = {"user", "assistant"}
         marked = tokenizer("a")["input_ids"]
         first = tokenizer("a", add_special_tokens=False)["input_ids"][0]
         self.opening: Sequence[int] = marked[: marked.index(first)]
@@ -108,18 +111,33 @@ class PretrainedTokenizer:
         return np.array(tokens, np.uint32)
 
     def encode_chat(self, chat: Chat) -> NDArray[np.integer]:
+        roles = {turn["role"] for turn in chat.messages}
+        if "developer" in roles and "developer" not in str(self.original.chat_template):
+            turns = [
+                turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in chat.messages
+            ]
+            return self.encode_chat(replace(chat, messages=turns))
+        for role in sorted(roles - self._written_roles):  # many templates skip a role without a word
+            marked = [turn | {"content": _MARK} if turn["role"] == role else turn for turn in chat.messages]
+            if _MARK not in self._rendered(replace(chat, messages=marked)):
+                raise ValueError(
+                    f"{chat.place}: the chat template of {self._name} would drop its {role} turn"
+                )
+            self._written_roles.add(role)
+        text = self._rendered(chat)
+        tokens, opening = self.encode(text), list(self.opening)
+        return tokens[len(opening) :] if tokens[: len(opening)].tolist() == opening else tokens
+
+    def _rendered(self, chat: Chat) -> str:
         try:
             template = self.original.get_chat_template(tools=chat.tools)
             template = _FIXED_DATE + template if "strftime_now" in template else template
-            text = self.original.apply_chat_template(
+            return self.original.apply_chat_template(
                 chat.messages, tools=chat.tools, chat_template=template, tokenize=False
             )
         except Exception as error:  # a template is a program, and can fail in any way
-            raise ValueError(
-                f"{chat.place}: the chat template of {self._name} refuses it: {error}"
-            ) from error
-        tokens, opening = self.encode(text), list(self.opening)
-        return tokens[len(opening) :] if tokens[: len(opening)].tolist() == opening else tokens
+            reason = f"the chat template of {self._name} refuses it: {error}"
+            raise ValueError(f"{chat.place}: {reason}") from error
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.original.decode(list(tokens), clean_up_tokenization_spaces=False)

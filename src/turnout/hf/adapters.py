@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,11 +11,18 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from torch import nn
+from transformers.utils.hub import cached_file, has_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from turnout.hf.quiet import quietly
 
 Shapes = Mapping[str, torch.Size]
+_TOKENIZER_FILES = (
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 
 
 def adapter_settings(name: str) -> dict[str, Any]:
@@ -95,6 +103,17 @@ def with_adapter(model: Any, name: str, vocabulary: int, *, needs_all: bool) -> 
             raise ValueError(f"{message}, so merging it would lose them")
         warnings.warn(message, stacklevel=1)
     return adapted
+
+
+def replace_side_files(folder: Path, name: str, tokenizer: Any) -> None:
+    """Among the base model's files in `folder`, put the adapter's tokenizer and generation config, if any."""
+    if tokenizer.name_or_path == name:
+        for file in (*_TOKENIZER_FILES, *tokenizer.vocab_files_names.values()):
+            (folder / file).unlink(missing_ok=True)  # a leftover would override the adapter's settings
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+        tokenizer.save_pretrained(folder)
+    if has_file(name, "generation_config.json"):
+        shutil.copyfile(str(cached_file(name, "generation_config.json")), folder / "generation_config.json")
 
 
 def merge_into_experts(adapted: nn.Module) -> None:

@@ -16,8 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from turnout._folder import Folder
+from turnout.formats.quantized import PackedWeights
 from turnout.hf import internals
 from turnout.hf.folder import ModelFolder
+from turnout.hf.packed import main_dtype
 from turnout.model.tensors import saved_tensors
 
 Tensors = dict[str, Tensor]
@@ -48,15 +50,19 @@ class ParentWeights:
         self._structure, self._kept, self._resize, self._dtype = structure, kept, resize, dtype
         self._tensors, notes = parent.tensors(), parent.notes()
         names = list(dict.fromkeys([*json.loads(notes.get("names", "[]")), *self._tensors]))
-        self._main_dtype = getattr(torch, notes["dtype"]) if notes else _main_dtype(self._tensors.values())
+        self._main_dtype = getattr(torch, notes["dtype"]) if notes else main_dtype(self._tensors)
         self._layout = internals.CheckpointLayout(parent_structure, names)
         self._unloaded_names = [name for name in self._tensors if name not in self._layout.loaded]
         if structure is not parent_structure:
             self._layout = internals.CheckpointLayout(structure, [])
 
-    def write(self, folder: Path, model: nn.Module) -> None:
-        """Write the weight files that transformers loads."""
-        _write_shards(folder, self._in_files(model))
+    def write(self, folder: Path, model: nn.Module, on_disk: Callable[[Tensor], Tensor]) -> None:
+        """Write the weight files that transformers loads.
+
+        `on_disk` dequantises a tensor into a temporary file, so that a shard need not wait in memory.
+        """
+        entries = (entry for group in self._in_files(model, on_disk) for entry in group.items())
+        _write_shards(folder, ({name: on_disk(tensor)} for name, tensor in entries))
 
     def set_aside(self, folder: Path, model: nn.Module) -> None:
         """Write what Turnout's own weight file would lose, for a later export. Usually there is nothing."""
@@ -72,7 +78,7 @@ class ParentWeights:
             notes = {"names": json.dumps(names), "dtype": str(self._main_dtype).removeprefix("torch.")}
             save_file(_separate(tensors), Folder(folder).set_aside, _FORMAT | notes)
 
-    def _in_files(self, model: nn.Module) -> Iterator[Tensors]:
+    def _in_files(self, model: nn.Module, on_disk: Callable[[Tensor], Tensor]) -> Iterator[Tensors]:
         """Yield the tensors a layer at a time, since splitting fused ones copies them."""
         state, renamed = model.state_dict(), self._layout.renamed
         layers: dict[str, Tensors] = defaultdict(dict)
@@ -84,6 +90,7 @@ class ParentWeights:
                 layers[name[: number.end()] if number else ""][name] = state[name]
         for layer in layers.values():
             fused = {name: tensor for name, tensor in layer.items() if name not in renamed}
+            fused |= {name: on_disk(new) for name, new in fused.items() if isinstance(new, PackedWeights)}
             block = next((name for name in fused if self._kept_in(name) is not None), "")
             yield {name: self._restored(name, block, new) for name, new in self._layout.split(fused).items()}
             plain = ((renamed[name], name, new) for name, new in layer.items() if name in renamed)
@@ -110,10 +117,15 @@ class ParentWeights:
 
     def _original(self, file_name: str, name: str, new: Tensor) -> Tensor | None:
         """Find the parent's version of a tensor, pruned to the same experts."""
+        kept = self._kept_in(name)
+        if kept is not None:
+            file_name = re.sub(
+                r"(?<=\.experts\.)\d+", lambda number: str(int(kept[int(number[0])])), file_name
+            )
         if (old := self._tensors.get(file_name)) is None or old.dim() != new.dim():
             return None
         axes = [axis for axis, size in enumerate(old.shape) if size > new.shape[axis]]
-        if axes and (kept := self._kept_in(name)) is not None and self._is_precise(old):
+        if axes and kept is not None and (self._is_precise(old) or old.itemsize > new.itemsize):
             is_expert_axis = new.shape[axes[0]] == len(kept) and old.shape[axes[0]] > kept.max()
             return old.index_select(axes[0], kept.cpu()) if is_expert_axis else old
         return old
@@ -124,13 +136,6 @@ class ParentWeights:
     def _is_precise(self, old: Tensor) -> bool:
         """Whether the parent keeps this tensor in more bits than most, as it does a router's bias."""
         return old.is_floating_point() and old.itemsize > self._main_dtype.itemsize
-
-
-def _main_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
-    sizes = Counter({torch.float32: 0})
-    for tensor in tensors:
-        sizes[tensor.dtype] += tensor.numel()
-    return sizes.most_common(1)[0][0]
 
 
 def _separate(tensors: Tensors) -> Tensors:

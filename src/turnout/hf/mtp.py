@@ -7,10 +7,14 @@ token reaches them, so weight magnitude decides what stays. They only draft toke
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
+from turnout._files import open_tensors
 from turnout.hf.configs import MoESizes
 
 _EXPERT = re.compile(r"(?P<block>.*)\.experts\.(?:(?P<number>\d+)\.)?(?P<part>.*_proj.*|w[123]\b.*)")
@@ -21,7 +25,7 @@ _ROUTER = re.compile(r"(gate|router|moe_statics)\..*|.*(e_score_correction|exper
 def pruned(tensors: dict[str, Tensor], before: MoESizes, after: MoESizes, groups: int) -> dict[str, Tensor]:
     """Prune every MoE block among a checkpoint's `tensors` from the sizes `before` to those `after`."""
     blocks: dict[str, list[re.Match[str]]] = defaultdict(list)
-    for match in filter(None, map(_EXPERT.fullmatch, tensors)) if before != after else ():
+    for match in filter(None, map(_EXPERT.fullmatch, tensors)):
         if not _OTHER_MODALITY.search(match["block"]):
             blocks[match["block"]].append(match)
     result = dict(tensors)
@@ -51,6 +55,16 @@ def pruned(tensors: dict[str, Tensor], before: MoESizes, after: MoESizes, groups
             f"{block} never runs in transformers, so it was pruned by weight magnitude", stacklevel=1
         )
     return result
+
+
+def prune_file(path: Path, resize: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> None:
+    """Prune a safetensors file that holds MoE blocks, as an MTP layer outside the model's index does."""
+    with open_tensors(path) as file:
+        names, metadata = file.offset_keys(), file.metadata()
+        if not any(map(_EXPERT.fullmatch, names)):
+            return
+        tensors = resize({name: file.get_tensor(name).clone() for name in names})
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata)
 
 
 def _by_expert(tensors: dict[str, Tensor], matches: list[re.Match[str]]) -> list[dict[str, Tensor]]:

@@ -26,21 +26,25 @@ from transformers.utils.hub import has_file
 
 from turnout._folder import Folder
 from turnout._output import check_outside
+from turnout._units import in_bytes
 from turnout.data.tokenizers import PretrainedTokenizer
-from turnout.hf import adapters, configs, internals, mtp, opening
+from turnout.hf import adapters, configs, internals, mtp, opening, packed
 from turnout.hf.checkpoint import ParentWeights
 from turnout.hf.config_json import any_encoding
 from turnout.hf.folder import ModelFolder
-from turnout.hf.layers import check_not_quantized, reports_balancing_loss
+from turnout.hf.layers import reports_balancing_loss
 from turnout.hf.quiet import quietly
 from turnout.model.running import device_of, logits_of, use_kernels
-from turnout.model.tensors import dtype_of, put
+from turnout.model.tensors import dtype_of, put, saved_tensors
 from turnout.observe.layers import find_layers, has_moe_layers
 from turnout.saved.devices import make_changeable
+from turnout.saved.mapped import MappedCheckpoint, mismatch
 from turnout.saved.models import Exported, Kept, Loading, SavedModel, Saver, check_utf8, slice_width
 from turnout.saved.offloading import MappedFile, run_experts_on_cpu, stacked_names
+from turnout.saved.spill import unpacked_on_disk
 from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import expert_layers
+from turnout.surgery.quantize import set_activations, unsavable_by_transformers
 
 _USUAL_CONTEXT, _TRAINING_CONTEXT, _PROBE_TOKENS = 512, 256, 32
 _LARGEST_MERGE_ERROR = 1e-3
@@ -58,6 +62,7 @@ class SavedTransformersModel(SavedModel):
     base_config: Any  # `config` may have been resized, or changed by the adapter
     adapter: str | None  # the folder or name of a PEFT adapter
     loader: Any
+    packed_format: str | None = None  # of the weights in `base`, if its publisher has quantised them
 
     distillation_rate = 5e-6
 
@@ -76,7 +81,10 @@ class SavedTransformersModel(SavedModel):
             if adapter:
                 raise ValueError(f"{name} adapts {base}, its base_model_name_or_path: {error}") from error
             raise
-        check_not_quantized(config)
+        packed_format = packed.readable_format(config, base)
+        if packed_format and loading.device_map:
+            raise ValueError(f"--device-map cannot spread the packed weights of {base}: use --offload")
+        packed.remove_quantization(config)  # the model gets ordinary modules
         named_dtype = config.dtype or config.get_text_config().dtype  # without one, the weights decide
         shapes = adapters.tensor_shapes(name) if adapter else {}
         preferred = adapters.adapted_classes(adapter, config) if adapter else []
@@ -96,11 +104,12 @@ class SavedTransformersModel(SavedModel):
             loading=loading,
             config=adapted,
             tokenizer=PretrainedTokenizer(tokenizer, vocabulary, name),
-            dtype=named_dtype or torch.float32,
+            dtype=named_dtype or (torch.bfloat16 if packed_format else torch.float32),
             base=base,
             base_config=own_config,
             adapter=name if adapter else None,
             loader=loader,
+            packed_format=packed_format,
         )
         if not changes:
             vars(saved)["structure"] = structure
@@ -113,6 +122,10 @@ class SavedTransformersModel(SavedModel):
     @property
     def usual_context(self) -> int:
         return min(_USUAL_CONTEXT, self.longest_context or _USUAL_CONTEXT)
+
+    @property
+    def quantized_formats(self) -> list[str]:
+        return [self.packed_format] if self.packed_format else super().quantized_formats
 
     def check_causal(self) -> None:
         if self.loader.__name__ not in ("AutoModelForCausalLM", "AutoModelForImageTextToText"):
@@ -137,6 +150,9 @@ class SavedTransformersModel(SavedModel):
         if generation := self._generation_config():
             model.generation_config = generation
         return model
+
+    def meta_model(self) -> nn.Module:
+        return self._base._mapped(None) if self.packed_format else super().meta_model()
 
     def trainable_meta_model(self, device: torch.device) -> nn.Module:
         return use_kernels(
@@ -190,12 +206,79 @@ class SavedTransformersModel(SavedModel):
 
     def load(self) -> nn.Module:
         model = self._load_with_adapter(needs_all=False)
-        if self.adapter and not (self.changes.quantized or self.loading.offload):
+        if self.adapter and not (self.quantized_formats or self.loading.offload):
             adapters.merge_into_experts(model)
         return model
 
     def load_for_changing(self) -> nn.Module:
+        if self.packed_format:
+            self.check_unquantized()
         return self._merged(self._load_with_adapter(needs_all=True))
+
+    def load_mapped(self, scratch: Path) -> nn.Module:
+        if not self._can_map:
+            return self.load_for_changing()
+        return use_kernels(self._placed(self._mapped(scratch))).eval()
+
+    def scratch_bytes(self) -> int:
+        return self._checkpoint.scratch_bytes(self._to_fill()) if self._can_map else 0
+
+    @property
+    def _can_map(self) -> bool:
+        is_on_cpu = self.loading.chosen_device.type == "cpu" and not self.loading.device_map
+        return not (self.adapter or self.read) and (is_on_cpu or bool(self.packed_format))
+
+    @property
+    def _base(self) -> Self:
+        """The model without its adapter's changes to the config."""
+        return replace(self, config=self.base_config) if self.adapter else self
+
+    @cached_property
+    def _checkpoint(self) -> MappedCheckpoint:
+        return MappedCheckpoint(self.base, self.structure, needs_head=self.loading.needs_head)
+
+    def _to_fill(self) -> nn.Module:
+        """Build on the meta device, with the dtypes that `from_pretrained` would give the tensors."""
+        model = self.build(dtype := self.loading.chosen_dtype or self.config.dtype or self._checkpoint.dtype)
+        for names, tensor in saved_tensors(model) if dtype == torch.float16 else ():
+            if tensor.is_floating_point() and internals.overflows_in_float16(model, names[0]):
+                put(model, names, tensor.float())
+        return model
+
+    def _mapped(self, scratch: Path | None) -> nn.Module:
+        """Load the base model on the CPU, memory-mapped. Without a `scratch`, load it on the meta device."""
+        model = self._to_fill()
+        if scratch:  # this also finds any mismatch before gigabytes are written
+            self._check_room(scratch, self._checkpoint.scratch_bytes(model))
+        self._checkpoint.fill(model, scratch)
+        if self.loading.activations is not None:
+            set_activations(model, self.loading.activations)
+        return unsavable_by_transformers(model) if self.packed_format else model
+
+    def _check_room(self, scratch: Path, size: int) -> None:
+        if size > (free := shutil.disk_usage(scratch).free):
+            advice = ", or set HF_ASSETS_CACHE to another folder" * (scratch == cached_assets_path("turnout"))
+            raise OSError(
+                f"loading {self.base} needs {in_bytes(size)} of temporary files in {scratch}, and "
+                f"{in_bytes(free)} is free: make room{advice}"
+            )
+
+    def _placed(self, model: nn.Module) -> nn.Module:
+        """Move a mapped model to its device. Offloaded experts stay on the CPU, and "disk" ones mapped."""
+        device, offload = self.loading.chosen_device, self.loading.offload
+        if offload:
+            self.check_sparse()
+        offloaded = set(stacked_names(model)) if offload else set()
+        for names, tensor in saved_tensors(model):
+            if names[0] not in offloaded:
+                put(model, names, tensor.to(device))
+            elif offload == "cpu":
+                put(model, names, tensor.clone())
+        for name, buffer in model.named_buffers(remove_duplicate=False):  # some are not saved
+            put(model, [name], buffer.to(device))
+        if offload:
+            run_experts_on_cpu(model, {})
+        return model
 
     def _merged(self, model: nn.Module) -> nn.Module:
         if not self.adapter:
@@ -208,9 +291,11 @@ class SavedTransformersModel(SavedModel):
 
     def _load_with_adapter(self, *, needs_all: bool) -> Any:
         """With `needs_all`, every weight of the model and its adapter must be in memory, to be changed."""
-        base = replace(self, config=self.base_config) if self.adapter else self
+        base = self._base
         if self.read:
             model = SavedModel.load(base)
+        elif self.packed_format:  # the system's temporary folder may be in RAM
+            model = use_kernels(base._placed(base._mapped(cached_assets_path("turnout"))))
         else:
             model = base._load_offloaded() if self.loading.offload else base._from_pretrained()
         if needs_all:
@@ -239,10 +324,7 @@ class SavedTransformersModel(SavedModel):
         lacking = [*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])]
         lacking = sorted(key for key in lacking if self.loading.needs_head or not key.startswith("lm_head."))
         if lacking:
-            raise ValueError(
-                f"{self.base} does not match its config.json: {len(lacking)} weights are missing or of "
-                f"another shape, such as {lacking[0]}"
-            )
+            raise mismatch(self.base, lacking)
         return model
 
     def _load_offloaded(self) -> nn.Module:
@@ -284,31 +366,38 @@ class SavedTransformersModel(SavedModel):
     def save_stock(self, folder: Path, model: nn.Module, kept: Kept) -> bool:
         with quietly(f"cannot write {folder}"):
             self._save_side_files(folder, model)
-            self._parent_weights(kept).write(folder, model)
+            self._parent_weights(kept).write(folder, model, partial(unpacked_on_disk, folder=folder))
         return True
 
-    def _parent_weights(self, kept: Kept) -> ParentWeights:
+    def _resize(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Prune the MoE blocks that the model does not load to the config's sizes."""
         before, after = configs.sizes_of(self.base_config), configs.sizes_of(self.config)
-        groups = expert_layers(self.structure)[0].groups if before != after else 1
-        resize = partial(mtp.pruned, before=before, after=after, groups=groups)
+        if before == after:
+            return tensors
+        return mtp.pruned(tensors, before, after, expert_layers(self.structure)[0].groups)
+
+    def _parent_weights(self, kept: Kept) -> ParentWeights:
         is_upcycled = self.config.model_type != self.base_config.model_type
         parent = replace(self, config=self.base_config).structure if is_upcycled else self.structure
         dtype = self.loading.chosen_dtype
-        return ParentWeights(ModelFolder(self.base), parent, self.structure, kept, resize, dtype)
+        return ParentWeights(ModelFolder(self.base), parent, self.structure, kept, self._resize, dtype)
 
     def _save_side_files(self, folder: Path, model: nn.Module) -> None:
         """Copy the parent's files, and edit its config.json no more than the changes need."""
         parent, config, structure = ModelFolder(self.base), deepcopy(self.config), self.structure
         folder.mkdir(exist_ok=True)
         parent.copy_side_files(folder)
-        if self.tokenizer.original.name_or_path != self.base:  # an adapter's own
-            self.tokenizer.original.save_pretrained(folder)
+        if self.adapter:
+            adapters.replace_side_files(folder, self.adapter, self.tokenizer.original)
+        for file in folder.glob("*.safetensors") if config != self.base_config else ():
+            mtp.prune_file(file, self._resize)
         if structure.is_remote_code():  # type: ignore[operator]
             custom_object_save(structure, folder, config=config)  # it may live in another repository
         if config.model_type != self.base_config.model_type:
             config.architectures = [type(structure).__name__]
         dtype = str(dtype_of(model)).removeprefix("torch.")
         settings = configs.updated_settings(parent.settings(), self.base_config, config, dtype)
+        packed.remove_quantization(settings)
         Folder(folder).config.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
     @torch.no_grad()
@@ -320,6 +409,8 @@ class SavedTransformersModel(SavedModel):
 
     @torch.no_grad()
     def export(self, folder: Path, save: Saver) -> Exported:
+        if self.quantized_formats:
+            return self._export_unpacked(folder)
         model, is_float32 = (
             self._load_with_adapter(needs_all=True),
             (self.loading.chosen_dtype or self.dtype).itemsize == 4,
@@ -332,6 +423,15 @@ class SavedTransformersModel(SavedModel):
         if is_float32 and not error <= _LARGEST_MERGE_ERROR:
             raise ValueError(f"merging {self.name} changes its logits by {error:.1%}, so nothing was written")
         return Exported(self.config.model_type, error, [])
+
+    def _export_unpacked(self, folder: Path) -> Exported:
+        """Dequantise and check a tensor at a time, since the result may be much larger than the RAM."""
+        if self.adapter:
+            self.check_unquantized()
+        self.save_stock(folder, model := self.load_mapped(folder), {})
+        reopened = SavedTransformersModel.open(str(folder), self.loading)
+        reopened._checkpoint.check_equal(reopened._to_fill(), model, folder)
+        return Exported(self.config.model_type, 0.0, [])
 
     def _generation_config(self) -> Any:
         with quietly(f"cannot read the generation config of {self.base}"), any_encoding(), suppress(OSError):

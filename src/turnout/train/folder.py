@@ -11,6 +11,7 @@ from typing import Any
 
 from turnout._files import errors_name, open_tensors, shard_folders
 from turnout._folder import Folder
+from turnout._output import kept_name
 from turnout.record.record import Record
 from turnout.train.config import RunConfig
 from turnout.train.metrics import StepMetrics, read_metrics
@@ -82,6 +83,13 @@ class RunFolder(Folder):
                 warnings.warn(f"the new run could not be moved, and is in {successor.path}", stacklevel=1)
             else:
                 shutil.rmtree(successor.path, ignore_errors=True)
+
+    def move_aside(self) -> None:
+        """Move this run's files to a folder beside it, and say so."""
+        (kept := kept_name(self.path)).mkdir()
+        for entry in filter(Path.exists, self.written()):
+            shutil.move(entry, kept)
+        warnings.warn(f"the new run was stopped early, so the earlier one is kept in {kept}", stacklevel=1)
 
     def take_successor(self) -> None:
         """Replace this run's files with the successor's. There is a whole checkpoint at every moment."""

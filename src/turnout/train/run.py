@@ -88,16 +88,18 @@ class Run:
             if self.is_first:
                 self.folder.append_metrics(row, durable=saving)
             if saving:
-                self.save()
+                self.save(is_interrupted=stopping and step < training.steps)
             yield row
             if stopping:
                 return
 
-    def save(self) -> None:
+    def save(self, *, is_interrupted: bool = False) -> None:
         save_checkpoint(self.folder.checkpoint, self.state, self.trainer.model, self.trainer.optimizer)
         self.saved_step = self.state.step
         if self.replaced:
             with self.job.ranks.together():
+                if self.is_first and is_interrupted:  # Ctrl-C may mean that --out was the wrong folder
+                    self.replaced.move_aside()
                 if self.is_first:
                     self.replaced.take_successor()
             self.folder, self.replaced = self.replaced, None

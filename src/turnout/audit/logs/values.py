@@ -12,6 +12,7 @@ from turnout.audit.logs.log import Options, Values, words
 
 SUM_TOLERANCE = 0.02  # for rounded probabilities
 MOST_SAMPLED = 1 << 17  # numbers, from which their kind is told
+_WIDEST_LOGITS = 50  # a row that spans more gives its last expert a probability below 1e-21
 _IDS = r"(top_?k|experts?)_(id|idx|index|indice|expert)s?|(routed|selected|chosen|active)_experts?|chosen"
 _COUNTS = r"counts?|loads?|tokens_per_expert|num_tokens|usage|histogram|routing_map"
 
@@ -83,6 +84,12 @@ def guess_values(rows: NDArray[np.float64]) -> Values:
         raise ValueError(
             "its whole numbers may be counts of each expert's tokens, or indices of the chosen experts: "
             "pass --values counts, --values expert-ids or --values logits"
+        )
+    has_one_total = len(rows) > 8 and rows.sum(1).var() < rows.var(0).sum() / 25  # equal, if independent
+    if rows.min() >= 0 and (has_one_total or np.median(np.ptp(rows, axis=1)) > _WIDEST_LOGITS):
+        raise ValueError(
+            "its numbers look like averaged counts of each expert's tokens, and not like logits: give "
+            "whole counts, or pass --values scores or --values logits"
         )
     if rows.min() < 0 or np.mean(rows.max(1) > 1) > 0.5:
         return "logits"

@@ -8,6 +8,7 @@ from typing import Any
 
 Message = dict[str, Any]
 _TURN_LISTS = ("messages", "conversations", "conversation")
+_PAIRED = ("prompt", "completion", "instruction", "output")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     # ShareGPT's names, and OpenAI's earlier one for a tool.
@@ -51,6 +52,8 @@ def example_in(row: Any, place: str, field: str | None = None) -> str | Chat:
                 return _chat(turns, present, place)
             case _ if field in row:
                 raise ValueError(f"its {field!r} is {json.dumps(row[field], default=str):.40}, and not text")
+        if nulls := [name for name in (*_TURN_LISTS, *_PAIRED) if name in row and name not in present]:
+            raise ValueError(f"its {nulls[0]!r} is null")
         fields = ", ".join(map(repr, row)) or "none"
         raise ValueError(
             f"it has no {field!r} and no chat. Pass --text-field with one of its fields: {fields:.200}"

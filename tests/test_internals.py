@@ -245,6 +245,22 @@ def test_stays_in_float32():
     assert not in_transformers.stays_in_float32(model, "model.embed_tokens.weight")
 
 
+def test_overflows_in_float16():
+    model = tiny_model("gpt_oss")
+    assert in_transformers.overflows_in_float16(model, "model.norm.weight")
+    assert not in_transformers.overflows_in_float16(model, "model.embed_tokens.weight")
+
+
+def test_conversions_of_and_its_matches():
+    names = [f"model.layers.0.block_sparse_moe.experts.{n}.w{w}.weight" for w in (3, 1) for n in (10, 2)]
+    (conversion,) = in_transformers.conversions_of(tiny_model("mixtral"), [*names, "unused"])
+    assert conversion.stacks_experts
+    assert conversion.sources == [[names[3], names[2]], [names[1], names[0]]]
+    gate, up = torch.randn(2, 2, 3, 4)
+    made = conversion.apply([list(gate), list(up)])
+    torch.testing.assert_close(made, {"model.layers.0.mlp.experts.gate_up_proj": torch.cat([gate, up], 1)})
+
+
 def test_offload_index(tmp_path):
     assert set(
         in_transformers.offload_index(disk_offload(nn.Sequential(nn.Linear(1, 1)), tmp_path, "cpu")[0])

@@ -250,7 +250,7 @@ def test_upcycling_keeps_the_other_keys_and_files(capsys):
 
 
 def test_shards_tied_weights_and_another_dtype(capsys, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_SHARD_BYTES", 30_000)
+    monkeypatch.setattr(checkpoint, "SHARD_BYTES", 30_000)
     model = saved_model("parent", tie_word_embeddings=True)
     model.save_pretrained("parent", max_shard_size=100_000)
     json_of(capsys, "export", "parent", "--out", "half", "--dtype", "bfloat16")

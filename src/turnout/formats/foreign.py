@@ -124,3 +124,43 @@ class GateAndUp(PackedWeights):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"GateAndUp({self.gate!r}, {self.up!r})"
+
+
+class SplitMXFP4(PackedWeights):
+    """MXFP4 as safetensors checkpoints hold it. The kernels read only what `repacked` makes of it.
+
+    Attributes:
+        codes: two 4-bit values in each byte, the earlier one in the low bits.
+        exponents: the scale of each 32 values, as e in 2^(e - 127).
+        is_transposed: whether it stands for the transpose of those rows.
+    """
+
+    codes: UInt8[Tensor, "*experts rows bytes"]
+    exponents: UInt8[Tensor, "*experts rows blocks"]
+    is_transposed: bool
+
+    def __new__(cls, codes: Tensor, exponents: Tensor, dtype: torch.dtype, is_transposed: bool) -> Self:
+        if codes.dim() < 2 or (*exponents.shape[:-1], exponents.shape[-1] * BLOCK // 2) != codes.shape:
+            shapes = f"{list(codes.shape)} bytes and {list(exponents.shape)} scales"
+            raise ValueError(f"MXFP4 has a scale for every {BLOCK // 2} bytes, got {shapes}")
+        rows = torch.empty(*codes.shape[:-1], 2 * codes.shape[-1], device="meta")
+        self = cls._shaped_like(rows.mT if is_transposed else rows, dtype, codes.device)
+        self.codes, self.exponents, self.is_transposed = codes, exponents, is_transposed
+        return self
+
+    def repacked(self) -> QuantizedTensor:
+        """Copy the values into GGUF's blocks: the exponent, then bytes that hold the values j and j + 16."""
+        first, second = self.codes.unflatten(-1, (-1, 2, BLOCK // 4)).unbind(-2)
+        even, odd = (first & 0x0F) | (second << 4), (first >> 4) | (second & 0xF0)
+        blocks = torch.cat([self.exponents[..., None], torch.stack([even, odd], -1).flatten(-2)], -1)
+        width = 2 * self.codes.shape[-1]
+        return QuantizedTensor(blocks.flatten(-2), "MXFP4", width, self.dtype, self.is_transposed)
+
+    def dequantize(self) -> Tensor:
+        return self.repacked().dequantize()
+
+    def stored(self) -> list[Tensor]:
+        return [self.codes, self.exponents]
+
+    def map(self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "SplitMXFP4":
+        return SplitMXFP4(change(self.codes), change(self.exponents), dtype or self.dtype, self.is_transposed)

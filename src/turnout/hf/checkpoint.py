@@ -23,7 +23,7 @@ from turnout.hf.packed import main_dtype
 from turnout.model.tensors import saved_tensors
 
 Tensors = dict[str, Tensor]
-_SHARD_BYTES = 5 * 10**9
+SHARD_BYTES = 5 * 10**9
 _FORMAT = {"format": "pt"}
 
 
@@ -169,7 +169,7 @@ def _packed(groups: Iterable[Tensors]) -> Iterator[Tensors]:
     shard: Tensors = {}
     size = 0
     for name, tensor in (entry for group in groups for entry in group.items()):
-        if shard and size + tensor.nbytes > _SHARD_BYTES:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard
             shard, size = {}, 0
         shard[name] = tensor

@@ -14,10 +14,11 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers.utils.hub import cached_file
+from transformers.utils.hub import cached_file, cached_files, has_file
 
 from turnout._files import open_tensors
 from turnout._folder import Folder
+from turnout.hf.packed import quantization_of, with_packed_weights
 from turnout.hf.quiet import quietly
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
@@ -56,13 +57,27 @@ class ModelFolder:
                 return [self.path / shard for shard in sorted(set(shards))]
         return []
 
+    def download_weights(self) -> None:
+        """Fetch the weight files of a model on the Hub, unless they are in the cache."""
+        if not self.weight_files():
+            names = (file for name in _WEIGHTS for file in (name, f"{name}.index.json"))
+            if not (first := next((file for file in names if has_file(self.name, file)), None)):
+                raise FileNotFoundError(f"it holds no {_WEIGHTS[0]}")
+            cached_file(self.name, first, revision=self.path.name)
+        if missing := [str(file.relative_to(self.path)) for file in self.weight_files() if not file.exists()]:
+            cached_files(self.name, missing, revision=self.path.name)
+
     def tensors(self) -> dict[str, Tensor]:
-        """Memory-map the tensors of the weight files, or those that Turnout has set aside."""
+        """Memory-map the tensors of the weight files, or those that Turnout has set aside.
+
+        MXFP4 and FP8 weights come as packed tensors, which hold their scales.
+        """
         tensors = {}
         for file in self.weight_files() or filter(Path.exists, [Folder(self.path).set_aside]):
             is_pickle = file.suffix == ".bin"
             tensors |= torch.load(file, "cpu", weights_only=True, mmap=True) if is_pickle else load_file(file)
-        return tensors
+        quantization = quantization_of(self.settings())
+        return with_packed_weights(tensors, quantization) if quantization else tensors
 
     def notes(self) -> dict[str, str]:
         """Read the metadata of the tensors that Turnout has set aside."""

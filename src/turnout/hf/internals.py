@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from torch import Tensor, nn
@@ -111,6 +112,11 @@ def stays_in_float32(model: nn.Module, tensor_name: str) -> bool:
     return any(part in tensor_name for part in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
 
 
+def overflows_in_float16(model: nn.Module, tensor_name: str) -> bool:
+    """Whether `from_pretrained` keeps this tensor in float32 when it loads the others in float16."""
+    return any(part in tensor_name for part in getattr(model, "_keep_in_fp32_modules", None) or ())
+
+
 def unmoved_arguments(model: Any) -> list[str]:
     """The arguments of a layer, such as the KV cache, that must not be copied to its device."""
     return list(model._skip_keys_device_placement or ())
@@ -119,6 +125,65 @@ def unmoved_arguments(model: Any) -> list[str]:
 def offload_index(module: Any) -> dict[str, dict[str, str]]:
     """The file and key of each tensor that accelerate has left on disk, from a module that has some."""
     return module._hf_hook.weights_map.dataset.index
+
+
+def _matches(model: Any, steps: list[Any], names: Iterable[str]) -> Iterator[tuple[str, str, str | None]]:
+    """Yield each name that the model loads, the model's name for it, and the converter's pattern, if any."""
+    renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
+    prefix, state = model.base_model_prefix, model.state_dict()
+    for name in sorted(names, key=loading.dot_natural_key):
+        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
+        if target not in state and name in state:
+            target, pattern = name, None
+        if target in state:
+            yield name, target, pattern
+
+
+class Conversion(NamedTuple):
+    """How transformers makes a model's tensor `target`, and maybe some beside it, from a checkpoint's.
+
+    Attributes:
+        sources: the checkpoint's names, in groups such as all the experts' gate projections.
+        apply: takes the tensors of those groups, and returns the model's by name.
+        stacks_experts: whether it only stacks each group, and puts the groups' rows one above the other.
+    """
+
+    target: str
+    sources: list[list[str]]
+    apply: Callable[[list[list[Tensor]]], dict[str, Tensor]]
+    stacks_experts: bool = False
+
+
+def conversions_of(model: Any, names: Iterable[str]) -> list[Conversion]:
+    """List what `from_pretrained` does with the tensors of these names, so that it can be done one by one."""
+    steps = get_model_conversion_mapping(model)
+    converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
+    converter_of = {pattern: step for step in converters for pattern in step.source_patterns}
+    by_target: dict[str, dict[str | None, list[str]]] = {}
+    for name, target, pattern in _matches(model, steps, names):
+        by_target.setdefault(target, {}).setdefault(pattern, []).append(name)
+
+    def conversion(target: str, groups: dict[str | None, list[str]]) -> Conversion:
+        if None in groups:
+            return Conversion(target, [groups[None]], lambda tensors: {target: tensors[0][0]})
+        converter = converter_of[next(iter(groups))]
+        patterns = [pattern for pattern in converter.source_patterns if pattern in groups]
+
+        def apply(tensors: list[list[Tensor]]) -> dict[str, Tensor]:
+            (fresh := deepcopy(converter)).collected_tensors.update(zip(patterns, tensors, strict=True))
+            made = fresh.convert(target, model=model, config=model.config)
+            return {name: one[0] if isinstance(one, list) else one for name, one in made.items()}
+
+        operations = [
+            (type(operation), getattr(operation, "dim", None)) for operation in converter.operations
+        ]
+        stacking = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
+        return Conversion(
+            target, [groups[key] for key in patterns], apply, operations in (stacking, stacking[:1])
+        )
+
+    return [conversion(*entry) for entry in by_target.items()]
 
 
 class CheckpointLayout:
@@ -130,25 +195,18 @@ class CheckpointLayout:
     """
 
     def __init__(self, model: Any, names: Sequence[str]) -> None:
-        self._model, state = model, model.state_dict()
-        self.loaded = {name: None for name, target, _ in self._matched(names, state) if target in state}
+        self._model = model
+        self.loaded = {name: None for name, _, _ in self._matched(names)}
         # Again, since a conversion that only the other tensors need must not count as used.
-        matches = list(self._matched(self.loaded, state))
-        self.renamed = {target: name for name, target, is_converted in matches if not is_converted}
+        matches = list(self._matched(self.loaded))
+        self.renamed = {target: name for name, target, pattern in matches if pattern is None}
         self._used = (
             [conversion for conversion in self._conversions if conversion.was_used()] if names else None
         )
 
-    def _matched(self, names: Iterable[str], state: dict[str, Tensor]) -> Iterator[tuple[str, str, bool]]:
+    def _matched(self, names: Iterable[str]) -> Iterator[tuple[str, str, str | None]]:
         self._conversions = get_model_conversion_mapping(self._model)
-        renamings = [step for step in self._conversions if isinstance(step, loading.WeightRenaming)]
-        converters = [step for step in self._conversions if isinstance(step, loading.WeightConverter)]
-        prefix = self._model.base_model_prefix
-        for name in sorted(names, key=loading.dot_natural_key):
-            target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
-            if target not in state and name in state:
-                target, pattern = name, None
-            yield name, target, pattern is not None
+        return _matches(self._model, self._conversions, names)
 
     def split(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Undo the fusing and renaming of some of the model's tensors."""

@@ -14,6 +14,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import GenerationMixin, PreTrainedModel
 
+from turnout.hf import packed
 from turnout.hf.blocks import SPECIAL_BLOCKS, Block, Scoring
 from turnout.hf.internals import is_expert_parallel
 from turnout.hf.masks import FinishedRows, TransformersMaskHook
@@ -96,15 +97,14 @@ def _is_seq2seq(model: Any) -> bool:
 
 
 def check_not_quantized(config: Any) -> None:
-    """Refuse a quantised model: its experts, and maybe its routers, are modules that run another way."""
-    if settings := getattr(config, "quantization_config", None):
-        settings = settings if isinstance(settings, dict) else settings.to_dict()
-        is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-        method = settings.get("quant_method", "bitsandbytes" if is_bitsandbytes else "an unknown method")
+    """Refuse a model that transformers has loaded quantised: its experts are modules that run another way."""
+    if (method := packed.method_of(config)) in packed.FORMATS:
         raise ValueError(
-            f"this {config.model_type} model is quantised with {getattr(method, 'value', method)}, which "
-            "Turnout cannot read: use the unquantised weights, or dequantise it with transformers first"
+            f"this {config.model_type} model is quantised with {method}, and transformers runs it in a way "
+            "that Turnout cannot read: load it with turnout.load"
         )
+    if method:
+        raise packed.refusal(f"this {config.model_type} model", method)
 
 
 def _holds_experts(module: nn.Module) -> bool:

@@ -7,8 +7,10 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
+from turnout.formats.quantized import PackedWeights
 from turnout.model.config import DecoderConfig
 from turnout.model.decoder import Decoder
+from turnout.model.tensors import put, saved_tensors
 from turnout.saved.models import Exported, Kept, SavedModel, Saver, slice_width
 from turnout.surgery.changes import ExpertShape
 
@@ -59,15 +61,17 @@ class SavedDecoder(SavedModel):
 
     def export(self, folder: Path, save: Saver) -> Exported:
         from turnout.hf import export
-        from turnout.saved.translation import translate
+        from turnout.saved.translation import left_out_of, translate
 
         model, saved = cast(Decoder, self.load()), self.tokenizer.saved
+        for names, tensor in saved_tensors(model):
+            if isinstance(tensor, PackedWeights):
+                put(model, names, tensor.dequantize())
         translation, dtype = translate(model), model.embedding.weight.dtype
         tokenizer = export.new_tokenizer(saved.definition if saved else None, self.tokenizer.end_of_document)
         model.drop_nothing()
         error = export.save_translation(folder, translation, tokenizer, model.float(), dtype)
-        left_out = [name for name in ("mtp_modules", "capacity_factor") if getattr(model.config, name)]
-        return Exported(translation.model_type, error, left_out)
+        return Exported(translation.model_type, error, left_out_of(model.config))
 
     def run_settings(self) -> dict[str, dict[str, Any]]:
         # The default learning rate is for training from scratch, and would wipe out what was learnt.

@@ -23,7 +23,7 @@ from turnout.data.tokenizers import SavedTokenizer, restore_tokenizer
 from turnout.model.config import DecoderConfig
 from turnout.model.running import device_of, language_model, logit_error, use_kernels
 from turnout.model.sizes import weight_bytes
-from turnout.model.tensors import dtype_of
+from turnout.model.tensors import dtype_of, on_meta
 from turnout.saved.decoder import SavedDecoder
 from turnout.saved.devices import is_spread, place_like
 from turnout.saved.models import Exported, Kept, Loading, SavedModel, check_utf8
@@ -56,6 +56,15 @@ def open_folder(name: str, loading: Loading) -> SavedModel:
     saved = open_transformers(name, loading, _tensor_names(Folder(Path(name)).weights))
     description = _description(saved.base)
     return saved.changed(**_weights(saved.base, description)) if description else saved
+
+
+def open_gguf(name: str, loading: Loading) -> SavedModel:
+    """Open a GGUF file. The import is lazy, as for `open_transformers`."""
+    if not Path(name).exists():
+        raise FileNotFoundError(f"there is no file {name}. A GGUF file on the Hub must be downloaded first")
+    import_module("turnout.hf")  # without the library, this names the extra to install
+    saved: SavedModel = import_module("turnout.saved.gguf").SavedGGUF.open_file(name, loading)
+    return saved
 
 
 def open_transformers(name: str, loading: Loading, tensor_names: Collection[str] = ()) -> Any:
@@ -112,12 +121,25 @@ def simplest(source: SavedModel, model: nn.Module) -> tuple[SavedModel, Changes]
 
 def export(saved: SavedModel, output: Output) -> Exported:
     """Write a folder that stock transformers loads, or raise an error that says why it cannot."""
-    if simplest(saved, meta_model := saved.meta_model())[1]:
-        reason = "it is quantised" if saved.changes.quantized else "no config describes its layer sizes"
+    meta_model, dtype = saved.meta_model(), saved.loading.chosen_dtype
+    if saved.quantized_formats:
+        meta_model = on_meta(meta_model, dtype or saved.dtype)
+    if simplest(saved, meta_model)[1]:
+        reason = "no config describes its layer sizes"
         raise ValueError(f"transformers cannot load {saved.name}, because {reason}: use turnout.load")
+    if saved.quantized_formats and not dtype:
+        advice = "unpack it with --dtype bfloat16, or use turnout.load"
+        raise ValueError(f"cannot export {saved.name} as it is, because it is quantised: {advice}")
     check_utf8(output.path)
     saved.check_output(output.path, weight_bytes(meta_model))
     return saved.export(output.draft, partial(save_checked, output.draft))
+
+
+def export_gguf(saved: SavedModel, output: Output) -> Exported:
+    """Write a file that llama.cpp runs, or raise an error that says why it cannot."""
+    import_module("turnout.hf")
+    exported: Exported = import_module("turnout.saved.gguf_export").export_gguf(saved, output)
+    return exported
 
 
 def _shapes(model: nn.Module) -> dict[str, torch.Size]:
@@ -146,20 +168,29 @@ def save_model(
     Folder(folder).description.write_text(description.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
 
-def reload_checked(folder: Path, loading: Loading, model: nn.Module, probe: Tensor) -> nn.Module:
-    """Load what `save_model` wrote, and check that it gives `model`'s logits on the same kernels."""
+def reload_checked(
+    folder: Path, loading: Loading, model: nn.Module, probe: Tensor, *, scratch: Path | None = None
+) -> nn.Module:
+    """Load what `save_model` wrote, and check that it gives `model`'s logits on the same kernels.
+
+    Given a folder for temporary files, `scratch`, the weights stay memory-mapped.
+    """
     is_turnout_file = Folder(folder).weights.exists()
     device = torch.device("cpu") if is_spread(model) else device_of(model)
     loading = replace(loading, dtype=dtype_of(model), device=device, device_map=None)
     saved = open_folder(str(folder), loading)
-    reloaded = saved.load() if is_turnout_file else saved.load_stock(probe)
+    reloaded = saved.load() if is_turnout_file else saved.load_stock(probe, scratch)
     if is_spread(model):
         place_like(reloaded, model)
     for version in (model, reloaded):
         language_model(use_kernels(version)).drop_nothing()
+    check_same_logits(reloaded, model, probe)
+    return reloaded
+
+
+def check_same_logits(reloaded: nn.Module, model: nn.Module, probe: Tensor) -> None:
     if not (error := logit_error(reloaded, model, probe[:, :_PROBE_TOKENS])) <= _LARGEST_ERROR:
         raise ValueError(f"the model's logits differ by {error:.1%} once reloaded: do not use it")
-    return reloaded
 
 
 def save_checked(folder: Path, source: SavedModel, model: nn.Module, probe: Tensor) -> nn.Module:

@@ -141,14 +141,24 @@ class SavedModel(ABC):
         """Save a model that matches the config in transformers' format. Return False for a `Decoder`."""
         return False
 
-    def load_stock(self, probe: Int64[Tensor, "batch length"]) -> nn.Module:
-        """Load what `save_stock` wrote with plain transformers, and check that it runs."""
+    def load_stock(self, probe: Int64[Tensor, "batch length"], scratch: Path | None = None) -> nn.Module:
+        """Load what `save_stock` wrote, and check that plain transformers runs it. `scratch` maps it."""
         raise NotImplementedError
+
+    @property
+    def gguf_parent(self) -> Any:
+        """What `turnout.gguf.saving.planned` needs to know of it."""
+        raise ValueError(f"GGUF cannot hold {self.name}, a Turnout decoder: `turnout export` translates it first")
 
     @property
     def loss_settings(self) -> dict[str, Any]:
         """The load-balancing loss settings that the model was trained with, for a routing record."""
         return self.run
+
+    @property
+    def quantized_formats(self) -> list[str]:
+        """The formats of its packed weights. It is empty if the model is not quantised."""
+        return sorted({weight.format for weight in self.changes.quantized.values()})
 
     @property
     def masks_padding(self) -> bool:
@@ -227,8 +237,11 @@ class SavedModel(ABC):
             raise ValueError(f"{self.name} is a dense {family}: it has no MoE layers")
 
     def check_unquantized(self) -> None:
-        if self.changes.quantized:
-            raise ValueError(f"{self.name} is quantised and cannot change: start from the unquantised model")
+        if self.quantized_formats:
+            raise ValueError(
+                f"{self.name} is quantised and cannot change: start from the unquantised model, or unpack "
+                "this one with `turnout export --dtype bfloat16`. `compress` takes it with --out FILE.gguf"
+            )
 
     def check_causal(self) -> None:  # noqa: B027
         """Raise unless it is a causal language model."""

@@ -3,7 +3,7 @@
 import mmap
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from turnout._files import errors_name
-from turnout.formats.quantized import PackedWeights
+from turnout.formats.quantized import PackedWeights, QuantizedTensor
+
+_VALUES_AT_ONCE = 1 << 22
 
 
 def spilled(tensor: Tensor, folder: Path) -> Tensor:
@@ -35,10 +37,39 @@ def concatenated_on_disk(pieces: Iterable[Tensor], folder: Path) -> Tensor:
     with errors_name(folder), tempfile.TemporaryFile(dir=folder) as file:
         for piece in pieces:
             # A write through the map would meet a full disk with SIGBUS, and not with an error.
-            file.write(piece.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+            flat = piece.detach().contiguous().as_strided([piece.numel()], [1])
+            file.write(flat.view(torch.uint8).numpy().data)
             dtype, row_shape = piece.dtype, piece.shape[1:]
         file.flush()
         return _mapped(file).view(dtype).view(-1, *row_shape)
+
+
+def unpacked_on_disk(tensor: Tensor, folder: Path) -> Tensor:
+    """Like `spilled`, but dequantise a packed tensor on the way, an expert at a time."""
+    if not isinstance(tensor, PackedWeights):
+        return spilled(tensor, folder)
+    return concatenated_on_disk(plain_pieces(tensor, tensor.dtype), folder).view(tensor.shape)
+
+
+def plain_pieces(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Yield a tensor's values in order, dequantised and cast, as flat pieces of moderate size."""
+    if not isinstance(tensor, PackedWeights):
+        yield from (piece.to(dtype) for piece in tensor.reshape(-1).split(_VALUES_AT_ONCE))
+        return
+    for matrix in matrices_of(tensor.to(dtype)):
+        if isinstance(matrix, QuantizedTensor) and matrix.scales is None and not matrix.is_transposed:
+            rows = matrix.packed.split(-(-_VALUES_AT_ONCE // matrix.width))  # it may be a large vocabulary's
+            yield from (matrix.with_bytes(packed).dequantize().flatten() for packed in rows)
+        else:
+            yield matrix.dequantize().flatten()
+
+
+def matrices_of(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield each matrix of a stack. Iterating over packed weights would dequantise them all."""
+    if tensor.dim() <= 2:
+        yield tensor
+    for index in range(len(tensor)) if tensor.dim() > 2 else ():
+        yield from matrices_of(tensor[index])
 
 
 def _mapped(file: IO[bytes]) -> Tensor:

@@ -29,7 +29,7 @@ from turnout._output import check_outside
 from turnout._units import in_bytes
 from turnout.data.tokenizers import PretrainedTokenizer
 from turnout.hf import adapters, configs, internals, mtp, opening, packed
-from turnout.hf.checkpoint import ParentWeights
+from turnout.hf.checkpoint import SHARD_BYTES, ParentWeights
 from turnout.hf.config_json import any_encoding
 from turnout.hf.folder import ModelFolder
 from turnout.hf.layers import reports_balancing_loss
@@ -126,6 +126,21 @@ class SavedTransformersModel(SavedModel):
     @property
     def quantized_formats(self) -> list[str]:
         return [self.packed_format] if self.packed_format else super().quantized_formats
+
+    def check_unquantized(self) -> None:
+        if self.adapter and self.quantized_formats:
+            raise ValueError(
+                f"{self.base} is quantised, so {self.name} cannot be merged into it: unpack it with `turnout "
+                "export --dtype bfloat16`, and make the result the adapter's base_model_name_or_path"
+            )
+        super().check_unquantized()
+
+    @cached_property
+    def gguf_parent(self) -> Any:
+        from turnout.gguf.saving import Parent  # only this needs the `gguf` package
+
+        self.check_causal()
+        return Parent(self.name, self.structure, self.tokenizer.original, ModelFolder(self.base).tensors())
 
     def check_causal(self) -> None:
         if self.loader.__name__ not in ("AutoModelForCausalLM", "AutoModelForImageTextToText"):
@@ -351,6 +366,7 @@ class SavedTransformersModel(SavedModel):
     def check_output(self, out: Path, weight_bytes: int) -> None:
         check_utf8(out)
         check_outside(out, self.base)
+        weight_bytes += min(weight_bytes, SHARD_BYTES)  # a shard's tensors wait in temporary files
         side_files, _ = ModelFolder(self.base).side_files()
         for file in side_files:
             with file.open("rb") as readable:  # a file that cannot be copied must fail now
@@ -401,8 +417,8 @@ class SavedTransformersModel(SavedModel):
         Folder(folder).config.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
     @torch.no_grad()
-    def load_stock(self, probe: Tensor) -> nn.Module:
-        model = self._from_pretrained()
+    def load_stock(self, probe: Tensor, scratch: Path | None = None) -> nn.Module:
+        model = self._mapped(scratch).eval() if scratch and self._can_map else self._from_pretrained()
         with quietly("transformers cannot run the saved model"):
             logits_of(model, probe[:1, :4].to(device_of(model)))
         return model
@@ -428,10 +444,17 @@ class SavedTransformersModel(SavedModel):
         """Dequantise and check a tensor at a time, since the result may be much larger than the RAM."""
         if self.adapter:
             self.check_unquantized()
-        self.save_stock(folder, model := self.load_mapped(folder), {})
+        with quietly(f"cannot write {folder}"):
+            self._save_side_files(folder, model := self.load_mapped(folder))
+        self.write_unpacked(folder, model)
+        return Exported(self.config.model_type, 0.0, [])
+
+    def write_unpacked(self, folder: Path, model: nn.Module) -> None:
+        """Write a packed model's weights beside its config, and check that they load with the same values."""
+        with quietly(f"cannot write {folder}"):
+            self._parent_weights({}).write(folder, model, partial(unpacked_on_disk, folder=folder))
         reopened = SavedTransformersModel.open(str(folder), self.loading)
         reopened._checkpoint.check_equal(reopened._to_fill(), model, folder)
-        return Exported(self.config.model_type, 0.0, [])
 
     def _generation_config(self) -> Any:
         with quietly(f"cannot read the generation config of {self.base}"), any_encoding(), suppress(OSError):

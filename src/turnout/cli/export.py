@@ -1,19 +1,24 @@
 """`turnout export`."""
 
 import json
+from pathlib import Path
+from typing import Annotated
 
+from typer import Option
+
+from turnout._output import is_gguf
 from turnout.cli import options
 from turnout.cli.signals import writing_to
 
 
 def export(
     model: options.Model,
-    out: options.NewFolder,
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder, or a new FILE.gguf.")],
     dtype: options.SavedDtype = "auto",
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Save a run, or a model that Turnout has made, so that stock transformers loads it."""
+    """Save a model for stock transformers, or with --out FILE.gguf for llama.cpp and Ollama."""
     with writing_to(out, model) as output:
         from turnout.loading import open_model
         from turnout.report.printing import printable
@@ -21,7 +26,8 @@ def export(
         from turnout.saved.models import Loading
 
         saved = open_model(model, Loading("cpu", dtype, trust_remote_code=trust_remote_code))
-        exported, step = folders.export(saved, output), saved.run.get("step")
+        export_to = folders.export_gguf if is_gguf(out) else folders.export
+        exported, step = export_to(saved, output), saved.run.get("step")
     if as_json:
         print(json.dumps({"out": str(out), "step": step} | exported._asdict()))
         return
@@ -29,6 +35,7 @@ def export(
     print(f"Saved {what} as a {exported.model_type} model in {printable(str(out))}")
     rounded = "" if dtype in ("auto", "float32") else f", once its weights are rounded to {dtype}"
     within = f", to {exported.relative_error:.1e} of their norm" if exported.relative_error else ""
-    print(f"transformers loads it, and gives the same logits{rounded}{within}")
+    loader = "Loaded again, it" if is_gguf(out) else "transformers loads it, and"
+    print(f"{loader} gives the same logits{rounded}{within}")
     if exported.left_out:
         print(f"Left out: {', '.join(exported.left_out)}")

@@ -10,7 +10,9 @@ TEXT_HELP = "Files of text, JSON Lines, JSON or parquet, also compressed, or fol
 DEVICE_HELP = "auto, cpu, or an accelerator such as cuda:0."
 DEFAULT_TOKENS = 16_384
 FINDINGS_STATUS = 3  # 1 is a failure to run, and 2 a wrong command line
-MODEL_HELP = "A folder that Turnout or transformers wrote, a PEFT adapter, or a Hugging Face name."
+MODEL_HELP = (
+    "A folder that Turnout or transformers wrote, a GGUF file, a PEFT adapter, or a Hugging Face name."
+)
 
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 NewFolder = Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, get_args
 
+import torch
 from torch import Tensor
 
 from turnout.formats.fp8 import BLOCK, MXFP8, from_float8
@@ -18,6 +19,15 @@ class Layout(NamedTuple):
     unpack: Callable[[Tensor, int], Tensor]
     pack: Callable[[Tensor], Tensor] | None = None
     takes_int8_activations: bool = True
+    has_kernel: bool = True  # without one, matrices are unpacked one at a time
+
+
+# Unquantised rows, by their names in GGUF. As packed weights they stay mapped, whatever dtype they stand for.
+FLOAT_FORMATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def _float_layout(dtype: torch.dtype) -> Layout:
+    return Layout(lambda width: width * dtype.itemsize, lambda rows, _: rows.view(dtype), None, False, False)
 
 
 LAYOUTS: dict[str, Layout] = {
@@ -32,6 +42,7 @@ LAYOUTS: dict[str, Layout] = {
     # Its scales are a separate tensor.
     "fp8": Layout(lambda width: width, lambda packed, _: from_float8(packed), takes_int8_activations=False),
     **{name: Layout(blocks.row_bytes, blocks.unpack) for name, blocks in BLOCK_FORMATS.items()},
+    **{name: _float_layout(dtype) for name, dtype in FLOAT_FORMATS.items()},
 }
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int64
 from torch import Tensor, nn
@@ -10,9 +11,13 @@ from transformers import activations
 from transformers.integrations.moe import ExpertsInterface
 
 from turnout._torch_internals import any_autocast_enabled
+from turnout.formats.foreign import GateAndUp, join_gate_up
+from turnout.formats.quantized import PackedWeights, QuantizedTensor
+from turnout.formats.rearranged import Interleaved, rows_of
 from turnout.hf.internals import apply_gate, has_default_gate, implementation_name, post_expert_norm
 from turnout.kernels.apply import apply_experts, apply_unfused
 from turnout.kernels.backend import BACKENDS
+from turnout.model.tensors import put
 from turnout.observe.banks import Bank
 from turnout.routing.routing import NO_EXPERT
 
@@ -68,6 +73,46 @@ def bank_of(module: Any) -> Bank:
         module.is_transposed,
         not module.is_concatenated,
     )
+
+
+def projections_of(module: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Return views of gated experts' gate, up and down weights, each [experts, outputs, inputs].
+
+    They are plain or packed as the module's are, and its layout does not matter.
+    """
+    bank = bank_of(module)
+    w_in, w_out = bank.w_in.detach(), bank.w_out.detach()
+    if isinstance(w_in, GateAndUp):
+        return w_in.gate, w_in.up, w_out
+    if isinstance(w_in, Interleaved):
+        return w_in.first, w_in.second, w_out
+    gate, up = (rows_of(w_in, rows) for rows in gate_and_up_rows(module, w_out.shape[-1]))
+    return gate, up, w_out
+
+
+def gate_and_up_rows(module: Any, d_hidden: int) -> tuple[slice, slice]:
+    """Say which rows of `w_in`, and which entries of its bias, belong to the gate and to the up projection."""
+    if module.is_concatenated:
+        return slice(d_hidden), slice(d_hidden, None)
+    return slice(0, None, 2), slice(1, None, 2)
+
+
+def set_projections(module: Any, gate: Tensor, up: Tensor, down: Tensor) -> None:
+    """Install gate, up and down weights, each [experts, outputs, inputs], in any family's gated experts.
+
+    Packed ones are not copied, and their formats may differ. `gate` and `up` are both packed or both plain.
+    It changes `module` in place, and leaves its biases alone. `projections_of` is the inverse.
+    """
+    bank = bank_of(module)
+    if isinstance(gate, PackedWeights) or isinstance(up, PackedWeights):
+        w_in = join_gate_up(gate, up)
+        if bank.is_interleaved:
+            assert isinstance(gate, QuantizedTensor) and isinstance(up, QuantizedTensor)
+            w_in = Interleaved(gate, up)
+    else:
+        w_in = torch.stack([gate, up], 2 if bank.is_interleaved else 1).flatten(1, 2)
+    for name, matrices in zip(bank.names, (w_in, down), strict=False):
+        put(module, [name], bank.turned(matrices))
 
 
 def fused_activation(module: Any) -> str | None:

@@ -56,6 +56,13 @@ def _byte_tokenizer() -> Tokenizer:
     return tokenizer
 
 
+def meta_model_of(translation: Translation, tokenizer: PreTrainedTokenizerFast, dtype: torch.dtype) -> Any:
+    ends = {"bos_token_id": tokenizer.eos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = AutoConfig.for_model(translation.model_type, **translation.settings, **ends)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
 def save_translation(
     folder: Path,
     translation: Translation,
@@ -64,11 +71,8 @@ def save_translation(
     dtype: torch.dtype,
 ) -> float:
     """Save model and tokenizer, reload, and return relative logit error against `original`, in float32."""
-    ends = {"bos_token_id": tokenizer.eos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config = AutoConfig.for_model(translation.model_type, **translation.settings, **ends)
     with quietly(f"cannot write {folder}"):
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = meta_model_of(translation, tokenizer, dtype)
         model.load_state_dict(translation.weights, assign=True)
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

@@ -10,6 +10,7 @@ from torch import Tensor
 from turnout._library import can_bypass_torch
 from turnout._torch_internals import any_autocast_enabled
 from turnout.formats.quantized import QuantizedTensor
+from turnout.formats.rearranged import Reordered
 from turnout.kernels import native_calls
 from turnout.kernels.autocast import autocast_cast, autocast_dtype
 from turnout.kernels.backend import Backend
@@ -27,6 +28,8 @@ def linear(
         return y
     if isinstance(weight, QuantizedTensor):
         return _quantized(x, weight, bias)
+    if isinstance(weight, Reordered):
+        return _reordered(x, weight, bias)
     if any_autocast_enabled() or not can_bypass_torch((x, weight, bias)) or not _fits(x, weight, bias):
         return F.linear(x, weight, bias)
     if weight.requires_grad and torch.is_grad_enabled():
@@ -41,10 +44,18 @@ def _quantized(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     if any_autocast_enabled() and (dtype := autocast_dtype(x)):
         x, weight = autocast_cast(x, dtype), autocast_cast(weight, dtype)
         bias = None if bias is None else autocast_cast(bias, dtype)
-    is_native = _fits(x, weight, bias)
+    is_native = _fits(x, weight, bias) and native_calls.can_read(weight)
     if is_native and not _needs_gradient(x, bias) and can_bypass_torch((x, *weight.stored(), bias)):
         return native_calls.linear(x, weight, bias, None)
     return _as_one_group(NATIVE if is_native else TORCH, x, weight, bias)
+
+
+def _reordered(x: Tensor, weight: Reordered, bias: Tensor | None) -> Tensor:
+    """Permute the activations in place of the weights."""
+    order = weight.order.to(x.device)
+    if weight.axis == -1:
+        return linear(x.index_select(-1, order.argsort()), weight.inner, bias)
+    return linear(x, weight.inner, None if bias is None else bias[order.argsort()]).index_select(-1, order)
 
 
 def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:

@@ -16,6 +16,7 @@ from turnout.kernels.backend import BACKENDS, check_inputs
 from turnout.kernels.buffers import POOL
 from turnout.kernels.flops import backward_flops, forward_flops
 from turnout.kernels.grouped import GroupedBackend
+from turnout.kernels.native_calls import can_read
 
 
 class FusedBackend(GroupedBackend):
@@ -56,7 +57,7 @@ def _fused_kernel_can_read(inputs: Sequence[Tensor | None], activation: str) -> 
     for tensor in inputs:
         if not isinstance(tensor, PackedWeights):
             stored.append(tensor)
-        elif tensor.requires_grad or (isinstance(tensor, QuantizedTensor) and tensor.is_transposed):
+        elif tensor.requires_grad or not can_read(tensor) or (isinstance(tensor, QuantizedTensor) and tensor.is_transposed):
             return False
         else:
             stored += tensor.stored()

@@ -18,7 +18,9 @@ from turnout._binding import (
 )
 from turnout._library import load_library
 from turnout.formats.foreign import GateAndUp
+from turnout.formats.layouts import FLOAT_FORMATS, layout_of
 from turnout.formats.quantized import QuantizedTensor
+from turnout.kernels import torch_calls
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.buffers import POOL
 from turnout.routing.routing import check_expert_range
@@ -100,7 +102,17 @@ def linear(x: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor | None)
     return y
 
 
-packed_linear = linear
+def can_read(weights: Tensor) -> bool:
+    """Whether the kernel reads these packed weights as they are stored."""
+    if isinstance(weights, GateAndUp):
+        return can_read(weights.gate) and can_read(weights.up)
+    if not isinstance(weights, QuantizedTensor):
+        return False
+    return layout_of(weights.format).has_kernel or FLOAT_FORMATS.get(weights.format) == weights.dtype
+
+
+def packed_linear(rows: Tensor, weights: QuantizedTensor, bias: Tensor | None, ends: Tensor) -> Tensor:
+    return (linear if can_read(weights) else torch_calls.packed_linear)(rows, weights, bias, ends)
 
 
 def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
@@ -155,6 +167,8 @@ def _pack_weights(weights: Tensor) -> tuple[bytes, object]:
     if isinstance(weights, GateAndUp):
         (gate, stored_gate), (up, stored_up) = _pack_weights(weights.gate), _pack_weights(weights.up)
         return gate + up, (stored_gate, stored_up)
+    if isinstance(weights, QuantizedTensor) and weights.format in FLOAT_FORMATS:
+        weights = weights.packed.view(weights.dtype)
     rows = weights.packed if isinstance(weights, QuantizedTensor) else weights
     rows = rows if rows.stride(-1) == 1 else rows.contiguous()
     location = (rows.data_ptr(), rows.stride(0), rows.stride(-2))

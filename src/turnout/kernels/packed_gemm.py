@@ -10,6 +10,7 @@ from turnout._torch_internals import count_flops
 from turnout.formats.foreign import GateAndUp
 from turnout.formats.layouts import Activations
 from turnout.formats.quantized import QuantizedTensor
+from turnout.formats.rearranged import Interleaved
 from turnout.kernels.backend import BACKENDS
 from turnout.kernels.flops import packed_flops
 from turnout.kernels.gemm import check_linear, grouped_sum
@@ -23,6 +24,10 @@ def quantized_linear(
         gate_bias, up_bias = (None, None) if bias is None else bias.chunk(2, -1)
         gate = quantized_linear(rows, weights.gate, gate_bias, ends, backend)
         return torch.cat([gate, quantized_linear(rows, weights.up, up_bias, ends, backend)], -1)
+    if isinstance(weights, Interleaved):
+        biases = (None, None) if bias is None else (bias[..., ::2], bias[..., 1::2])
+        halves = zip((weights.first, weights.second), biases, strict=True)
+        return torch.stack([quantized_linear(rows, *half, ends, backend) for half in halves], -1).flatten(-2)
     assert isinstance(weights, QuantizedTensor)
     operands = (rows, weights.packed, weights.scales, bias, ends, backend)
     encoding = (weights.format, weights.width, weights.activations, weights.block_shape)

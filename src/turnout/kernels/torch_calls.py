@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from turnout.formats.quantized import QuantizedTensor
+from turnout.formats.rearranged import rows_of
+
+_UNPACKED_AT_ONCE = 1 << 24  # values: most experts whole, and an output head in parts
 
 
 def linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
@@ -30,10 +33,13 @@ def linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor) -> 
 def packed_linear(rows: Tensor, weights: QuantizedTensor, bias: Tensor | None, ends: Tensor) -> Tensor:
     """Multiply by packed weights, dequantising one busy expert at a time. Activations stay unquantised."""
     out = rows.new_zeros(len(rows), weights.shape[1])
+    outputs, inputs = weights.shape[1:]
+    step = outputs if weights.is_transposed else -(-_UNPACKED_AT_ONCE // inputs)
     for expert, group in enumerate(_group_slices(ends)):
-        if group.stop > group.start:
-            weight = weights.map(itemgetter(expert)).dequantize()
-            out[group] = F.linear(rows[group], weight, None if bias is None else bias[expert])
+        for start in range(0, outputs if group.stop > group.start else 0, step):
+            part, matrix = slice(start, start + step), weights.map(itemgetter(expert))
+            weight = (matrix if step >= outputs else rows_of(matrix, part)).dequantize()
+            out[group, part] = F.linear(rows[group], weight, None if bias is None else bias[expert, part])
     return out
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from turnout.formats.quantized import QuantizedTensor
+from turnout.formats.quantized import PackedWeights
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -48,7 +48,7 @@ def put(model: nn.Module, names: list[str], value: Tensor) -> None:
     """Replace the parameter or buffer that has these names."""
     places = [(model.get_submodule(path), name) for path, _, name in (key.rpartition(".") for key in names)]
     if isinstance(old := getattr(*places[0]), nn.Parameter):
-        value = nn.Parameter(value, old.requires_grad and not isinstance(value, QuantizedTensor))
+        value = nn.Parameter(value, old.requires_grad and not isinstance(value, PackedWeights))
     for owner, name in places:
         setattr(owner, name, value)
 

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from turnout._folder import Folder
+from turnout._output import is_gguf
 from turnout._sizes import CacheGrowth
 from turnout.data.tokenizers import tokenizer_named
-from turnout.formats.quantized import QuantizedTensor
+from turnout.formats.quantized import PackedWeights
 from turnout.loading import open_model
 from turnout.model.config import DecoderConfig
 from turnout.model.decoder import Decoder
@@ -32,7 +33,7 @@ def model_shape(model: str | PathLike[str] | nn.Module, dtype: str, trust_remote
     if not isinstance(model, str | PathLike):
         raise TypeError(f"a model is a name, a path or a torch.nn.Module, got {type(model).__name__}")
     folder = Folder(Path(name := fspath(model)))
-    if folder.checkpoint.exists() or folder.description.exists():
+    if is_gguf(name) or folder.checkpoint.exists() or folder.description.exists():
         saved = open_model(name, Loading("cpu", trust_remote_code=trust_remote_code))
         return _shape(saved.meta_model(), name, dtype)
     from turnout.hf.meta_model import meta_model_of
@@ -83,7 +84,7 @@ def _shape(model: nn.Module, name: str, dtype: str, *notes: str) -> Shape:
         for layer, count in Counter(found).most_common()
     ]
     growths = language_model(model).cache_growth(getattr(torch, dtype))
-    is_quantized = any(isinstance(parameter, QuantizedTensor) for parameter in model.parameters())
+    is_quantized = any(isinstance(parameter, PackedWeights) for parameter in model.parameters())
     return Shape(
         name=name,
         total_parameters=parameters(model),

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout.formats.rearranged import rows_of
 from turnout.hf.export import Translation
 from turnout.model.block import DenseFFN
 from turnout.model.config import DecoderConfig
@@ -53,6 +54,10 @@ def translate(model: Decoder) -> Translation:
     return Translation(model_type, settings, copies)
 
 
+def left_out_of(config: DecoderConfig) -> list[str]:
+    return [name for name in ("mtp_modules", "capacity_factor") if getattr(config, name)]
+
+
 def _mixtral_settings(config: DecoderConfig) -> dict[str, Any]:
     _require("Mixtral", config.model_dump(), **_PLAIN, dense_layers=0, router="top_k", shared_experts=0)
     router = _router_of(config)
@@ -70,7 +75,7 @@ def _mixtral_settings(config: DecoderConfig) -> dict[str, Any]:
 def _mixtral_block(block: Any) -> Weights:
     mixer = block.mixer
     sizes = [count * mixer.d_head for count in (mixer.heads, mixer.kv_heads, mixer.kv_heads)]
-    for name, weight in zip("qkvo", (*mixer.qkv.weight.split(sizes), mixer.out.weight), strict=True):
+    for name, weight in zip("qkvo", (*_split(mixer.qkv.weight, sizes), mixer.out.weight), strict=True):
         yield f"self_attn.{name}_proj.weight", weight
     yield from _routed(block.ffn)
 
@@ -107,8 +112,7 @@ def _deepseek_settings(config: DecoderConfig) -> dict[str, Any]:
 
 def _deepseek_block(block: Any) -> Weights:
     mixer, ffn = block.mixer, block.ffn
-    by_head = mixer.query_up.weight.unflatten(0, (mixer.heads, -1))
-    queries = _interleaved(by_head, mixer.d_rotary).flatten(0, 1)
+    queries = _interleaved(mixer.query_up.weight, mixer.d_rotary, mixer.heads)
     if hasattr(mixer.query_down, "weight"):
         yield "self_attn.q_a_proj.weight", mixer.query_down.weight
         yield "self_attn.q_a_layernorm.weight", mixer.query_norm.weight
@@ -128,10 +132,15 @@ def _deepseek_block(block: Any) -> Weights:
     yield "mlp.gate.e_score_correction_bias", torch.zeros(ffn.num_experts) if bias is None else bias
 
 
-def _interleaved(weight: Tensor, d_rotary: int) -> Tensor:
+def _interleaved(weight: Tensor, d_rotary: int, heads: int = 1) -> Tensor:
     """Reorder the RoPE rows into adjacent pairs, as DeepSeek's checkpoints and inference servers expect."""
-    plain, rotary = weight.split([weight.shape[-2] - d_rotary, d_rotary], -2)
-    return torch.cat([plain, torch.stack(rotary.chunk(2, -2), -2).flatten(-3, -2)], -2)
+    plain, rotary = torch.arange(len(weight)).view(heads, -1).tensor_split([-d_rotary], 1)
+    return rows_of(weight, torch.cat([plain, torch.stack(rotary.chunk(2, 1), 2).flatten(1)], 1).flatten())
+
+
+def _split(weight: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Split the rows, which stay packed if they are."""
+    return [rows_of(weight, rows) for rows in torch.arange(len(weight)).split(sizes)]
 
 
 def _routed(moe: Any) -> Weights:
@@ -141,7 +150,9 @@ def _routed(moe: Any) -> Weights:
 
 
 def _gated(prefix: str, w_in: Tensor, w_out: Tensor) -> Weights:
-    for name, weight in zip(("gate", "up", "down"), (*w_in.chunk(2), w_out), strict=True):
+    for name, weight in zip(
+        ("gate", "up", "down"), (*_split(w_in, [len(w_in) // 2] * 2), w_out), strict=True
+    ):
         yield f"{prefix}.{name}_proj.weight", weight
 
 

@@ -1,0 +1,116 @@
+"""`SavedModel` for a GGUF file: a transformers model whose weights stay packed and memory-mapped."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from turnout._output import check_space
+from turnout.data.tokenizers import PretrainedTokenizer
+from turnout.formats.layouts import FLOAT_FORMATS
+from turnout.gguf.reading import GGUFModel
+from turnout.gguf.saving import Parent
+from turnout.gguf.tokenizer import end_tokens, tokenizer_from
+from turnout.hf.checkpoint import SHARD_BYTES
+from turnout.hf.quiet import quietly
+from turnout.model.running import use_kernels
+from turnout.saved.models import Exported, Loading, Saver, check_utf8
+from turnout.saved.transformers import SavedTransformersModel
+from turnout.surgery.quantize import unsavable_by_transformers
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedGGUF(SavedTransformersModel):
+    """Its `dtype` is float32, in which llama.cpp computes whatever the weights' types are."""
+
+    gguf: GGUFModel
+
+    @classmethod
+    def open_file(cls, name: str, loading: Loading) -> Self:
+        """Read the header, and check that the file has exactly the tensors that its metadata describes."""
+        if loading.device_map:
+            raise ValueError(f"--device-map cannot spread the packed weights of {name}: use --offload")
+        gguf = GGUFModel.open(name)
+        saved = cls(
+            name=name,
+            loading=loading,
+            config=gguf.config,
+            tokenizer=PretrainedTokenizer(tokenizer_from(gguf.file), gguf.config.vocab_size, name),
+            base=name,
+            base_config=gguf.config,
+            adapter=None,
+            loader=AutoModelForCausalLM,
+            gguf=gguf,
+        )
+        gguf.located(saved.structure)
+        return saved
+
+    @cached_property
+    def gguf_parent(self) -> Parent:
+        return Parent(self.name, self.structure, self.tokenizer.original, gguf=self.gguf)
+
+    @property
+    def quantized_formats(self) -> list[str]:
+        return sorted({tensor.type for tensor in self.gguf.file.tensors.values()} - FLOAT_FORMATS.keys())
+
+    @property
+    def loss_settings(self) -> dict[str, Any]:
+        return {}  # the file does not say how the model was trained
+
+    def check_unquantized(self) -> None:
+        raise ValueError(
+            f"{self.name} is a GGUF file, whose weights stay packed and cannot change: unpack it with `turnout "
+            "export --out DIR --dtype bfloat16`. `compress` takes it with --out FILE.gguf"
+        )
+
+    def meta_model(self) -> nn.Module:
+        return self._filled(on_meta=True)
+
+    def load(self) -> nn.Module:
+        return use_kernels(unsavable_by_transformers(self._placed(self._filled(on_meta=False)))).eval()
+
+    def load_for_changing(self) -> nn.Module:
+        return self.load()
+
+    def load_mapped(self, scratch: Path) -> nn.Module:
+        return self.load()
+
+    def scratch_bytes(self) -> int:
+        return 0
+
+    def _filled(self, *, on_meta: bool) -> nn.Module:
+        model = self.build(self.loading.chosen_dtype)
+        self.gguf.fill(model, self.loading.activations or "int8", on_meta=on_meta)
+        return model
+
+    def _generation_config(self) -> Any:
+        ends = end_tokens(self.gguf.file) or None
+        padding = self.tokenizer.original.pad_token_id
+        return GenerationConfig(
+            bos_token_id=self.config.bos_token_id, eos_token_id=ends, pad_token_id=padding
+        )
+
+    def check_output(self, out: Path, weight_bytes: int) -> None:
+        check_utf8(out)
+        check_space(out, weight_bytes + min(weight_bytes, SHARD_BYTES))
+
+    def export(self, folder: Path, save: Saver) -> Exported:
+        """Unpack the weights, a tensor at a time, into a folder that stock transformers loads."""
+        config = deepcopy(self.config)
+        config.architectures = [type(self.structure).__name__]
+        config.dtype = dtype = self.loading.chosen_dtype or self._stored_dtype
+        with quietly(f"cannot write {folder}"):
+            for part in (config, self._generation_config(), self.tokenizer.original):
+                part.save_pretrained(folder)
+        unpacked = SavedTransformersModel.open(str(folder), Loading("cpu", dtype))
+        unpacked.write_unpacked(folder, self.changed(loading=unpacked.loading).load())
+        return Exported(config.model_type, 0.0, ["the MTP layers"] if self.gguf.mtp_tensors else [])
+
+    @property
+    def _stored_dtype(self) -> torch.dtype:
+        return FLOAT_FORMATS[self.gguf.file.tensors["token_embd.weight"].type]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from turnout.cli import options
 from turnout.cli.audit import check_out, conclude
@@ -16,10 +16,16 @@ def score(
             metavar="FILE",
             help="CSV, JSON, NumPy or safetensors, with each token's scores of all experts, each token's "
             "chosen experts, or each expert's count of tokens. "
-            "Columns named layer, group, sequence and mask are understood.",
+            "Columns named layer, group, sequence and mask are understood. "
+            "Or an imatrix GGUF of llama.cpp.",
         ),
     ],
-    top_k: Annotated[int, Option(min=1, metavar="K", help="The experts that each token takes.")],
+    top_k: Annotated[
+        int | None,
+        Option(
+            min=1, metavar="K", help="The experts that each token takes. Only an imatrix shows it itself."
+        ),
+    ] = None,
     values: Annotated[
         Literal["probabilities", "logits", "scores", "sigmoid-logits", "counts", "expert-ids"] | None,
         Option(help="What the numbers are. Scores get normalised. By default inferred from names or values."),
@@ -39,6 +45,9 @@ def score(
     """Check the load balance in a log of router scores, chosen experts or counts, from any framework."""
     check_out(out)
 
+    from turnout.audit.logs.imatrix import is_imatrix
     from turnout.audit.logs.score import score_log
 
+    if top_k is None and not is_imatrix(file):
+        raise BadParameter("pass --top-k K, the number of experts that each token takes")
     conclude(score_log(file, top_k, values=values, axes=axes, num_experts=experts), out, fail_on, as_json)

@@ -13,7 +13,7 @@ import numpy as np
 
 from turnout._validation import reading
 from turnout.audit.audit import Audit, Source
-from turnout.audit.logs import arrays, choices, dumps, spreadsheets
+from turnout.audit.logs import arrays, choices, dumps, imatrix, spreadsheets
 from turnout.audit.logs.layers import Indices, Rows, by_layer
 from turnout.audit.logs.log import MOST_BYTES, MOST_EXPERTS, Block, Options, Values
 from turnout.audit.logs.scores import record_of_scores
@@ -37,20 +37,29 @@ _READERS = {
 
 def score_log(
     path: Path,
-    top_k: int,
+    top_k: int | None,
     *,
     values: Values | None = None,
     axes: str | None = None,
     num_experts: int | None = None,
 ) -> Audit:
     """Audit a log of router scores, of chosen experts or of counts. Tied scores go to the lower expert."""
+    if imatrix.is_imatrix(path):
+        if axes is not None or values not in (None, "counts"):
+            raise ValueError(
+                f"{path} is read as an imatrix, which holds counts: leave out --values and --axes"
+            )
+        blocks, top_k = imatrix.read_imatrix(path, top_k)
+        with _naming(path):
+            return audit_blocks(str(path), blocks, Options(top_k, num_experts=num_experts))
+    assert top_k is not None, "only an imatrix shows its top-k"
     if (size := path.stat().st_size) > MOST_BYTES:
         raise ValueError(f"{path} has {size / 2**30:.1f} GiB, past the limit of {MOST_BYTES >> 30} GiB")
     if (num_experts or 0) > MOST_EXPERTS:
         raise ValueError(f"--experts is past the limit of {MOST_EXPERTS:,}")
     with reading(path), _naming(path), np.errstate(over="ignore", invalid="ignore"):  # such rows are named
         if path.suffix.lower() not in _READERS:
-            raise ValueError(f"save it as one of {', '.join(_READERS)}")
+            raise ValueError(f"save it as one of {', '.join(_READERS)}, or as an imatrix in GGUF")
         named_axes = None if axes is None else arrays.parse_axes(axes)
         options = Options(top_k, values, named_axes, num_experts, path.stem)
         return audit_blocks(str(path), _READERS[path.suffix.lower()](path, options), options)

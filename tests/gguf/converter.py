@@ -12,6 +12,7 @@ import traceback
 def convert(log: str, arguments: list[str], pre_tokenizer: str) -> None:
     import convert_hf_to_gguf
     from conversion.base import TextModel
+    from gguf import SpecialVocab
 
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
@@ -23,7 +24,12 @@ def convert(log: str, arguments: list[str], pre_tokenizer: str) -> None:
         except NotImplementedError:
             return pre_tokenizer
 
-    TextModel.get_vocab_base_pre = recognise_any
+    def add_with_merges(self, *arguments, add=SpecialVocab.add_to_gguf, **options):
+        if self.load_merges and not self.merges:  # llama.cpp loads no BPE without, so one never applies
+            self.merges = ["<none> <none>"]
+        add(self, *arguments, **options)
+
+    TextModel.get_vocab_base_pre, SpecialVocab.add_to_gguf = recognise_any, add_with_merges
     sys.argv = ["convert_hf_to_gguf.py", *arguments]
     convert_hf_to_gguf.main()
 

@@ -52,7 +52,7 @@ def _converter() -> subprocess.Popen:
     command = [sys.executable, "-P", Path(__file__).with_name("converter.py")]
     pipe = subprocess.PIPE
     worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
-    atexit.register(worker.kill)
+    atexit.register(worker.communicate)  # it ends with its input
     return worker
 
 
@@ -63,7 +63,7 @@ def quantize(gguf: Path, out: Path, type: str, *flags: str) -> Path:
 
 
 def tokenize(gguf: Path, text: str, *, add_special: bool = True) -> list[int]:
-    """Tokenise as llama-tokenize does: special tokens in the text are parsed, and BOS is added if asked for."""
+    """Tokenise as llama-tokenize does, with special tokens parsed. `add_special` adds the file's BOS."""
     return tokenize_each(gguf, [text], add_special=add_special)[0]
 
 

@@ -32,13 +32,8 @@ from torch import Tensor
 from turnout._files import errors_name
 from turnout._units import in_bytes
 
-_CODES = {  # for `struct`
-    GGUFValueType[name]: code
-    for name, code in dict(
-        UINT8="B", INT8="b", UINT16="H", INT16="h", UINT32="I", INT32="i", UINT64="Q", INT64="q",
-        FLOAT32="f", FLOAT64="d", BOOL="?",
-    ).items()
-}  # fmt: skip
+_NUMBERS = "UINT8 INT8 UINT16 INT16 UINT32 INT32 UINT64 INT64 FLOAT32 FLOAT64 BOOL"
+_CODES = {GGUFValueType[name]: code for name, code in zip(_NUMBERS.split(), "BbHhIiQqfd?", strict=True)}
 # A wrong count often fits a large file, so there are limits. Real headers have up to 1.3M values in 16 MB.
 _MOST_ENTRIES, _MOST_VALUES, _MOST_HEADER_BYTES = 2**17, 2**22, 2**27
 _MOST_AXES, _MOST_NAME_BYTES = 4, 63  # of a tensor, in llama.cpp
@@ -218,7 +213,7 @@ class _Part:
             alignment = _alignment(self.values)
         except ValueError as error:
             raise self._damaged(str(error)) from None
-        start, end, spans = _padded(self._position, alignment), 0, {}
+        start, end = _padded(self._position, alignment), 0
         sizes = {name: _bytes_of(*entry[1:]) for name, entry in entries.items()}
         for name in sorted(entries, key=lambda name: (entries[name][0], sizes[name])):
             offset = entries[name][0]
@@ -226,17 +221,19 @@ class _Part:
                 raise self._damaged(
                     f"{name!r} {'overlaps another tensor' if offset < end else 'is not aligned'}"
                 )
-            spans[name], end = {"offset": start + offset, "count": sizes[name]}, offset + sizes[name]
+            end = offset + sizes[name]
         if end and start + end > len(self._map):
             raise self._truncated(f"its tensors need {start + end:,}")
         tensors = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
-            for name, (_, type, shape) in entries.items():
+            for name, (offset, type, shape) in entries.items():
                 # Each has a storage of its own, or copying or saving one would take the whole file.
                 data = torch.empty(0, dtype=torch.uint8, device="cpu")
                 if sizes[name]:
-                    data = torch.frombuffer(self._map, dtype=torch.uint8, **spans[name])
+                    data = torch.frombuffer(
+                        self._map, dtype=torch.uint8, count=sizes[name], offset=start + offset
+                    )
                 tensors[name] = Stored(type, shape, data.view(*shape[:-1], row_bytes(type, shape[-1])))
         return tensors
 

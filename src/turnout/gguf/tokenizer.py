@@ -1,7 +1,7 @@
 """A GGUF file's tokenizer as one of transformers, and back.
 
-Reading follows llama.cpp, so that both give a text the same tokens. transformers' own reader splits the text of
-Granite, GLM and DeepSeek otherwise, and drops DeepSeek's special tokens.
+Reading follows llama.cpp, so that both give a text the same tokens. transformers' own reader splits the text
+of Granite, GLM and DeepSeek otherwise, and drops DeepSeek's special tokens.
 """
 
 import json
@@ -28,10 +28,10 @@ _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _NO_MERGE = "<none> <none>"  # llama.cpp needs a list of merges, and the `gguf` package writes no empty one
 _USUAL_PRE_TOKENIZER = {"olmoe": "olmo", "glm4_moe": "glm4"}  # among those that split alike
 # llama.cpp takes these for special tokens that end an answer, whatever the file says.
-_ENDINGS = frozenset(
-    "</s> <eos> <|endoftext|> <|end_of_text|> <|im_end|> <|eot_id|> <|eom_id|> <end_of_turn> <|end|> "
-    "<|return|> <|call|> <｜end▁of▁sentence｜>".split()  # noqa: SIM905
-)
+_ENDINGS = frozenset({
+    "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>",
+    "<end_of_turn>", "<|end|>", "<|return|>", "<|call|>", "<｜end▁of▁sentence｜>",
+})  # fmt: skip
 
 
 class _Vocabulary(BaseModel):
@@ -125,7 +125,7 @@ def _tokenizer(
             if kind in _WHOLE
         ]
     )
-    tokenizer = PreTrainedTokenizerFast(
+    tokenizer: Any = PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=chat_template,
         clean_up_tokenization_spaces=False,
@@ -206,8 +206,9 @@ def _valid_ids(candidates: list[Any], size: int) -> list[int]:
 def metadata_of(tokenizer: Any, vocabulary_size: int, config: Any) -> dict[str, Any]:
     """Make a GGUF file's tokenizer.* keys, or raise if llama.cpp would give a text other tokens.
 
-    Three differences are allowed, because published models have them: llama.cpp does not normalise text to NFC,
-    puts SentencePiece's leading space also after special tokens, and approximates two pre-tokenizers.
+    Three differences are allowed, because published models have them: llama.cpp does not normalise text to
+    NFC, puts SentencePiece's leading space also before a space and after special tokens, and approximates the
+    pre-tokenizers of gpt-oss and DeepSeek V2.
 
     Args:
         vocabulary_size: the rows of the embedding, to which the tokens are padded.
@@ -228,6 +229,7 @@ def metadata_of(tokenizer: Any, vocabulary_size: int, config: Any) -> dict[str, 
         else:
             keys |= _byte_level_keys(backend, model, normal, getattr(config, "model_type", ""))
         keys |= _role_keys(tokenizer, vocabulary_size, config)
+        keys["clean_spaces"] = bool(tokenizer.clean_up_tokenization_spaces)
     except ValueError as error:
         way_out = "Save the model as a folder, which keeps any tokenizer"
         raise ValueError(f"llama.cpp cannot run this model's tokenizer: {error}. {way_out}") from error

@@ -248,8 +248,8 @@ def test_what_cannot_be_audited_gets_one_line(model, workspace, capsys):
     for file in (workspace / "model").glob("tokenizer*"):
         file.unlink()
     assert "tokenizer" in error_of(capsys, "audit", "model")
-    edit_config(workspace / "model", quantization_config={"quant_method": "mxfp4"})
-    assert "quantised with mxfp4" in error_of(capsys, "audit", "model")
+    edit_config(workspace / "model", quantization_config={"quant_method": "awq"})
+    assert "quantised with awq" in error_of(capsys, "audit", "model")
     edit_config(workspace / "model", model_type="future_moe")
     assert "'future_moe', which transformers" in error_of(capsys, "audit", "model")
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.hf.families import MAIN, call, saved_model, with_experts_interface
 from tests.saved.test_inheritance import TOKENS, WITH_ATTENTION, as_published, with_vision_tower
+from turnout.compress.memory import release_freed_memory
 from turnout.formats.quantized import quantize
 from turnout.loading import open_model
 from turnout.saved.models import Loading
@@ -33,6 +34,7 @@ def anonymous_growth():
         while not done.wait(0.001):
             peak[0] = max(peak[0], now() - start)
 
+    release_freed_memory()  # or the block could grow into it unseen
     start, peak, done = now(), [0], threading.Event()
     (sampler := threading.Thread(target=sample)).start()
     try:
@@ -68,7 +70,9 @@ def _families():
 
 @pytest.mark.parametrize("family", list(_families()))
 def test_every_family(family):
-    saved_model("parent", family, **WITH_ATTENTION.get(family, {}))
+    model = saved_model("parent", family, **WITH_ATTENTION.get(family, {}))
+    if family == "zaya":  # transformers resets the bias of its choice to skip
+        type(model).from_pretrained("parent").save_pretrained("parent")
     as_published()
     assert_loads_like_transformers()
 

@@ -139,6 +139,23 @@ def test_blocks_that_do_not_divide_the_sizes(capsys, family, block, scale_dtype)
 
 
 @pytest.mark.slow
+def test_fp4_experts_in_an_fp8_checkpoint():
+    saved_model("parent", "deepseek_v4", moe_intermediate_size=64, hidden_size=64)
+    stored = tensors("parent")
+    for name in [name for name in stored if ".experts." in name]:
+        rows, columns = stored[name].shape
+        stored[name] = torch.randint(-128, 128, (rows, columns // 2), dtype=torch.int8)
+        exponents = torch.randint(121, 125, (rows, columns // 32), dtype=torch.uint8)
+        stored[name.replace(".weight", ".scale")] = exponents.view(torch.float8_e8m0fnu)
+    rewrite(stored, quantization_config={"quant_method": "fp8", "scale_fmt": "ue8m0"})
+    theirs = AutoModelForCausalLM.from_pretrained(
+        "parent", quantization_config=FineGrainedFP8Config(dequantize=True)
+    )
+    assert len(packed_names(model := library.load("parent"))) == 4
+    assert relative_error(call(model, TOKENS), call(theirs, TOKENS)) < 1e-5
+
+
+@pytest.mark.slow
 def test_an_mtp_layer_is_unpacked_too(capsys):
     with_mtp_layer()
     assert_runs_and_unpacks(capsys, as_fp8())
@@ -190,10 +207,10 @@ def test_commands_run_it_without_dequantising(capsys, monkeypatch, kind):
 @on_linux
 @pytest.mark.slow
 def test_loading_and_unpacking_need_little_anonymous_memory(capsys):
-    as_mxfp4(hidden_size=512, intermediate_size=512, num_local_experts=16, num_hidden_layers=3)
-    weights = 3 * 16 * 3 * 512 * 512
+    as_mxfp4(hidden_size=256, intermediate_size=256, num_local_experts=32, num_hidden_layers=4)
+    weights = 4 * 32 * 3 * 256 * 256
     assert open_model("parent", Loading("cpu")).scratch_bytes() == weights * 17 // 32
-    json_of(capsys, "export", "parent", "--out", "imports", "--dtype", "bfloat16")
+    call(library.load("parent"), TOKENS)  # this imports what is needed
     with anonymous_growth() as growth:
         call(library.load("parent"), TOKENS)
         json_of(capsys, "export", "parent", "--out", "unpacked", "--dtype", "float32")

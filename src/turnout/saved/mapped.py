@@ -1,13 +1,16 @@
 """Loading a transformers checkpoint as memory-mapped tensors, so that the model may exceed the RAM."""
 
 import math
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from huggingface_hub import cached_assets_path
 from torch import Tensor, nn
 
+from turnout._units import in_bytes
 from turnout.formats.foreign import SplitMXFP4
 from turnout.formats.fp8 import BLOCK
 from turnout.formats.layouts import layout_of
@@ -19,6 +22,11 @@ from turnout.model.tensors import put, saved_tensors
 from turnout.saved.spill import concatenated_on_disk, matrices_of, plain_pieces
 
 _SMALL_BYTES = 1 << 16  # norms and biases are not worth a file each
+
+
+def cache_folder() -> Path:
+    """Return the `scratch` of a command that has no --out. The system's temporary folder may be in RAM."""
+    return cached_assets_path("turnout")
 
 
 class MappedCheckpoint:
@@ -42,6 +50,13 @@ class MappedCheckpoint:
         return sum(size for _, _, size in self._built(meta_model, None))
 
     def fill(self, meta_model: nn.Module, scratch: Path | None) -> None:
+        # Counting also finds any mismatch with the config, before gigabytes are written.
+        if scratch and (size := self.scratch_bytes(meta_model)) > (free := shutil.disk_usage(scratch).free):
+            advice = "set HF_ASSETS_CACHE" if scratch == cache_folder() else "pass another --out"
+            raise OSError(
+                f"loading {self._name} needs {in_bytes(size)} of temporary files in {scratch}, and "
+                f"{in_bytes(free)} is free: make room, or {advice}"
+            )
         tensors = {name: tensor for name, tensor, _ in self._built(meta_model, scratch)}
         for names, placeholder in saved_tensors(meta_model):
             first, *others = [name for name in names if name in tensors] or [""]

@@ -146,9 +146,16 @@ class SavedModel(ABC):
         raise NotImplementedError
 
     @property
+    def stored_dtype(self) -> torch.dtype:
+        """The dtype that `export` keeps. A GGUF file is loaded in another."""
+        return self.dtype
+
+    @property
     def gguf_parent(self) -> Any:
         """What `turnout.gguf.saving.planned` needs to know of it."""
-        raise ValueError(f"GGUF cannot hold {self.name}, a Turnout decoder: `turnout export` translates it first")
+        raise ValueError(
+            f"GGUF cannot hold {self.name}, a Turnout decoder: `turnout export` translates it first"
+        )
 
     @property
     def loss_settings(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from turnout._files import open_tensors
 from turnout.formats.quantized import QuantizedTensor
+from turnout.model.tensors import put, saved_tensors
 from turnout.surgery.experts import expert_layers
 
 Offload = Literal["cpu", "disk"]
@@ -46,6 +47,21 @@ class MappedFile:
 def stacked_names(model: nn.Module) -> list[str]:
     """List the parameter names of the routed experts' stacked weight matrices."""
     return [f"{layer.name}.experts.{name}" for layer in expert_layers(model) for name in layer.bank.names[:2]]
+
+
+def placed(model: nn.Module, device: torch.device, offload: Offload | None) -> nn.Module:
+    """Move a memory-mapped model to `device`. Offloaded experts stay on the CPU, and with "disk" mapped."""
+    offloaded = set(stacked_names(model)) if offload else set()
+    for names, tensor in saved_tensors(model):
+        if names[0] not in offloaded:
+            put(model, names, tensor.to(device))
+        elif offload == "cpu":
+            put(model, names, tensor.clone())
+    for name, buffer in model.named_buffers(remove_duplicate=False):  # some are not saved
+        put(model, [name], buffer.to(device))
+    if offload:
+        run_experts_on_cpu(model, {})
+    return model
 
 
 def run_experts_on_cpu(model: nn.Module, files: Mapping[str, MappedFile]) -> None:

@@ -18,7 +18,6 @@ import torch
 from accelerate import big_modeling
 from accelerate.hooks import remove_hook_from_module
 from filelock import FileLock
-from huggingface_hub import cached_assets_path
 from torch import Tensor, nn
 from transformers import AutoModel, GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
@@ -26,7 +25,6 @@ from transformers.utils.hub import has_file
 
 from turnout._folder import Folder
 from turnout._output import check_outside
-from turnout._units import in_bytes
 from turnout.data.tokenizers import PretrainedTokenizer
 from turnout.hf import adapters, configs, internals, mtp, opening, packed
 from turnout.hf.checkpoint import SHARD_BYTES, ParentWeights
@@ -38,9 +36,9 @@ from turnout.model.running import device_of, logits_of, use_kernels
 from turnout.model.tensors import dtype_of, put, saved_tensors
 from turnout.observe.layers import find_layers, has_moe_layers
 from turnout.saved.devices import make_changeable
-from turnout.saved.mapped import MappedCheckpoint, mismatch
+from turnout.saved.mapped import MappedCheckpoint, cache_folder, mismatch
 from turnout.saved.models import Exported, Kept, Loading, SavedModel, Saver, check_utf8, slice_width
-from turnout.saved.offloading import MappedFile, run_experts_on_cpu, stacked_names
+from turnout.saved.offloading import MappedFile, placed, run_experts_on_cpu, stacked_names
 from turnout.saved.spill import unpacked_on_disk
 from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import expert_layers
@@ -233,7 +231,10 @@ class SavedTransformersModel(SavedModel):
     def load_mapped(self, scratch: Path) -> nn.Module:
         if not self._can_map:
             return self.load_for_changing()
-        return use_kernels(self._placed(self._mapped(scratch))).eval()
+        if self.loading.offload:
+            self.check_sparse()
+        model = placed(self._mapped(scratch), self.loading.chosen_device, self.loading.offload)
+        return use_kernels(model).eval()
 
     def scratch_bytes(self) -> int:
         return self._checkpoint.scratch_bytes(self._to_fill()) if self._can_map else 0
@@ -245,8 +246,8 @@ class SavedTransformersModel(SavedModel):
 
     @property
     def _base(self) -> Self:
-        """The model without its adapter's changes to the config."""
-        return replace(self, config=self.base_config) if self.adapter else self
+        """The model without its adapter."""
+        return replace(self, config=self.base_config, adapter=None) if self.adapter else self
 
     @cached_property
     def _checkpoint(self) -> MappedCheckpoint:
@@ -262,40 +263,12 @@ class SavedTransformersModel(SavedModel):
 
     def _mapped(self, scratch: Path | None) -> nn.Module:
         """Load the base model on the CPU, memory-mapped. Without a `scratch`, load it on the meta device."""
-        model = self._to_fill()
-        if scratch:  # this also finds any mismatch before gigabytes are written
-            self._check_room(scratch, self._checkpoint.scratch_bytes(model))
-        self._checkpoint.fill(model, scratch)
+        self._checkpoint.fill(model := self._to_fill(), scratch)
         if self.loading.activations is not None:
             set_activations(model, self.loading.activations)
         return unsavable_by_transformers(model) if self.packed_format else model
 
-    def _check_room(self, scratch: Path, size: int) -> None:
-        if size > (free := shutil.disk_usage(scratch).free):
-            advice = ", or set HF_ASSETS_CACHE to another folder" * (scratch == cached_assets_path("turnout"))
-            raise OSError(
-                f"loading {self.base} needs {in_bytes(size)} of temporary files in {scratch}, and "
-                f"{in_bytes(free)} is free: make room{advice}"
-            )
-
-    def _placed(self, model: nn.Module) -> nn.Module:
-        """Move a mapped model to its device. Offloaded experts stay on the CPU, and "disk" ones mapped."""
-        device, offload = self.loading.chosen_device, self.loading.offload
-        if offload:
-            self.check_sparse()
-        offloaded = set(stacked_names(model)) if offload else set()
-        for names, tensor in saved_tensors(model):
-            if names[0] not in offloaded:
-                put(model, names, tensor.to(device))
-            elif offload == "cpu":
-                put(model, names, tensor.clone())
-        for name, buffer in model.named_buffers(remove_duplicate=False):  # some are not saved
-            put(model, [name], buffer.to(device))
-        if offload:
-            run_experts_on_cpu(model, {})
-        return model
-
-    def _merged(self, model: nn.Module) -> nn.Module:
+    def _merged(self, model: Any) -> nn.Module:
         if not self.adapter:
             return model
         self.check_unquantized()
@@ -309,8 +282,8 @@ class SavedTransformersModel(SavedModel):
         base = self._base
         if self.read:
             model = SavedModel.load(base)
-        elif self.packed_format:  # the system's temporary folder may be in RAM
-            model = use_kernels(base._placed(base._mapped(cached_assets_path("turnout"))))
+        elif self.packed_format:
+            model = base.load_mapped(cache_folder())
         else:
             model = base._load_offloaded() if self.loading.offload else base._from_pretrained()
         if needs_all:
@@ -470,7 +443,8 @@ def _best_fit(
     A multimodal family has a class for text alone, whose layers have other names.
     """
     layers = {match[0] for key in tensor_names if (match := re.match(r".*?\.\d+(?=\.)", key))}
-    classes = (preferred, [], config.architectures or [], [internals.class_built_by(AutoModel, config)])
+    headless = internals.class_built_by(AutoModel, config)
+    classes: list[list[Any]] = [preferred, [], config.architectures or [], [headless]]
     best: tuple[int, Any, Any] = (-1, None, None)
     for loader in dict.fromkeys(
         opening.loader_for(config, names, trust_remote_code=trusted) for names in classes
@@ -491,7 +465,7 @@ def _scratch_for_mapping() -> Iterator[str]:
 
     Windows cannot delete such files, so a later call does. Elsewhere they last until they are unmapped.
     """
-    home = cached_assets_path("turnout")  # the system's temporary folder may be in RAM
+    home = cache_folder()
     with FileLock(home / ".lock"):
         try:
             yield tempfile.mkdtemp(prefix="experts-", dir=home)

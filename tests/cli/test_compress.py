@@ -1,7 +1,10 @@
 """`turnout compress`, and what can be done with its models."""
 
 import json
+import re
 import shutil
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -84,6 +87,41 @@ def test_the_figures_are_those_of_the_saved_model(workspace, capsys):
     (workspace / "small/report.html").unlink()
     assert "KL from the parent" in output_of(capsys, "report", "small")
     assert "Quality against size" in (workspace / "small/report.html").read_text(encoding="utf-8")
+
+
+def test_each_domain_has_its_own_quality(workspace, capsys, monkeypatch):
+    monkeypatch.setattr("turnout.compress.memory._VALUES_AT_ONCE", 1000)  # three tokens' logits
+    parent, texts = saved_model("parent"), {"trains.txt": PROSE[:16], "<digits>.txt": "1234567890" * 9}
+    for name, text in texts.items():
+        (workspace / name).write_text(text)
+    held_out = [part for name in texts for part in ("--held-out", name)]
+    result, child = compress(capsys, "parent", "--keep-experts", 0.5, *held_out), library.load("small")
+    for (name, text), count in zip(texts.items(), (16, 48), strict=True):
+        windows = torch.tensor(library.load_tokenizer("small").encode(text)[:count]).view(-1, 16)
+        ours, theirs = (call(model, windows).detach()[:, :-1].log_softmax(-1) for model in (child, parent))
+        for key, own in {"before": theirs, "after": ours}.items():
+            loss, kl = (
+                -own.gather(2, windows[:, 1:, None]).mean(),
+                (theirs.exp() * (theirs - own)).sum(2).mean(),
+            )
+            expected = {"tokens": len(windows) * 15, "perplexity": float(loss.exp()), "kl": float(kl)}
+            assert result[key]["domains"][name] == pytest.approx(expected, rel=1e-3)
+    kl = f"{result['after']['domains']['<digits>.txt']['kl']:.4f}"
+    assert re.search(rf"<digits>.txt 45 \S+ \S+ \S+ {kl}", output_of(capsys, "report", "small"))
+    assert "<td>&lt;digits&gt;.txt</td><td>45</td>" in Path("small/report.html").read_text(encoding="utf-8")
+
+
+def test_the_needs_come_first_and_too_little_memory_is_refused(workspace, capsys, monkeypatch):
+    saved_model("parent")
+    monkeypatch.setattr(pipeline, "loaded_parent", lambda *_: sys.exit(7))
+    monkeypatch.setattr("turnout.saved.devices.memory_of", lambda _: 1 << 28)
+    line = ("compress", "parent", *QUICK, "--out", "small", "--keep-experts", 0.5, "--heal", 1)
+    assert "compressing parent needs at least" in error_of(capsys, *line)
+    monkeypatch.setattr("turnout.saved.devices.memory_of", lambda _: 1 << 32)
+    with suppress(SystemExit):
+        turnout(*line)
+    statement = r"Needs about \S+ MB of memory \(\S+ kB of it to heal\) and \S+ kB of disk space\n"
+    assert re.fullmatch(statement, capsys.readouterr().err)
 
 
 def test_experts_that_calibration_never_reached_are_listed(workspace, capsys):

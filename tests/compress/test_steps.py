@@ -11,6 +11,7 @@ from scipy.optimize import milp
 
 import turnout
 from tests.hf.families import tiny_model
+from turnout.compress import gptq
 from turnout.compress.calibration import Sites, calibrate, first_of
 from turnout.compress.candidates import Freedom, size_of
 from turnout.compress.gptq import rounded_matrix
@@ -26,6 +27,7 @@ from turnout.data.tokenizers import ByteTokenizer
 from turnout.formats import quantize
 from turnout.model.running import use_kernels
 from turnout.saved.weights import header_bytes
+from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import expert_layers
 
 FORMATS = (None, "int8", "int4")
@@ -85,6 +87,48 @@ def test_rounded_experts_are_close_to_the_unquantised_ones_also_when_they_are_re
     wide, ours, theirs = (first_of(one.get_submodule(layer.name)(x)) for one in (model, first, again))
     assert torch.equal(ours, theirs)
     assert 0.02 < (ours - wide).norm() / wide.norm() < 0.2
+
+
+def test_experts_are_pruned_first_and_each_is_rounded_on_its_own_tokens(tmp_path, monkeypatch):
+    model, steps = use_kernels(tiny_model("mixtral")).requires_grad_(False), workshop_for(tmp_path, 256)
+    name, rounded, plain = expert_layers(model)[0].name, [], gptq.visit
+    whole = followed(steps, model, {name: Choice(format="int4")}).get_submodule(name).experts
+    monkeypatch.setattr(gptq, "visit", lambda *given: rounded.append(given[1]) or plain(*given))
+    saliency = saliency_of(expert_layers(model)[0], steps.calibration(model, sites_for(model, {})))
+    for count in (5, 3):  # the second must not be taken from the first one's cache
+        shape = ExpertShape(num_experts=count, d_hidden=24, top_k=2)
+        fewer = followed(steps, model, {name: Choice(shape=shape, format="int4")}).get_submodule(name).experts
+        kept = saliency.best_experts("sum", count, 1)
+        assert kept.tolist() != list(range(count))
+        for matrices in ("gate_up_proj", "down_proj"):
+            assert torch.equal(getattr(fewer, matrices).packed, getattr(whole, matrices).packed[kept])
+    assert len(rounded) == 5 + 3
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_recorded_gradients_are_those_of_a_plain_backward_pass(packed, tmp_path, monkeypatch):
+    monkeypatch.setattr("turnout.compress.memory._VALUES_AT_ONCE", 1000)  # three tokens' logits
+    monkeypatch.setattr(torch, "multinomial", lambda rows, *_, **__: rows.argmin(1, keepdim=True))
+    model = use_kernels(tiny_model("granitemoe")).requires_grad_(False)
+    model = turnout.quantize(model, dense="int8") if packed else model
+    names = ["model.embed_tokens", "model.layers.0.self_attn.v_proj", expert_layers(model)[1].name, "lm_head"]
+    batches, runs = list(torch.randint(250, (2, 2, 7))), []
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: runs.append(1))
+    _, scoring = calibrate(model, batches, Sites(names, names), tmp_path, lambda _: None).halves
+    assert len(runs) == 3  # the batch with gradients runs each layer twice
+
+    seen = {}
+    for name in names:
+        note = lambda _, args, y, name=name: seen.update({name: (args[0], first_of(y).requires_grad_())})  # noqa: E731
+        model.get_submodule(name).register_forward_hook(note)
+    logits = model(batches[1]).logits.flatten(0, 1)
+    loss = torch.nn.functional.cross_entropy(logits, logits.argmin(1), reduction="sum")
+    for name, expected in zip(
+        names, torch.autograd.grad(loss, [seen[name][1] for name in names]), strict=True
+    ):
+        (recorded,) = scoring.calls(name)
+        assert torch.allclose(recorded.inputs[0], seen[name][0], atol=1e-5)
+        assert (recorded.gradient - expected).norm() < 1e-5 * expected.norm()
 
 
 @st.composite

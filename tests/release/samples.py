@@ -3,11 +3,13 @@
 With `--format-2` after the folder, write only the kinds that have a second format.
 """
 
+import io
 import json
 import os
 import shutil
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from tests.record.choosy import choosy
 from tests.runs import PROSE
 from tests.runs import turnout as command
 from turnout.audit.logs.score import score_log
+from turnout.compress.outcome import Outcome
 from turnout.model.running import logits_of
 
 MODELS = ("run", "sharded_run", "compressed", "compressed_transformers")
@@ -87,6 +90,23 @@ def write_run_on_a_field():
     save_file({"field_run": logits(turnout.load("field_run"))}, "expected_of_field_run.safetensors")
 
 
+def write_compression_by_domain():
+    """Only the figures are kept. They are of a GGUF file, so they name its types."""
+    saved_model(Path("parent"), intermediate_size=32, num_hidden_layers=1)
+    for name, text in {"prose.txt": PROSE, "digits.txt": "1234567890" * 99}.items():
+        Path(name).write_text(text, encoding="utf-8")
+    line = "compress parent prose.txt digits.txt --max-tokens 256 --context 16 --eval-tokens 64"
+    with redirect_stdout(io.StringIO()) as printed:
+        assert (
+            command(*f"{line} --keep-experts 0.75 --bits 4 --dense-bits 8 --json --out a.gguf".split()) == 0
+        )
+    Path("compression").mkdir()
+    Outcome.model_validate_json(printed.getvalue()).save(Path("compression"))
+    shutil.rmtree("parent")
+    for name in ("prose.txt", "digits.txt", "a.gguf"):
+        Path(name).unlink()
+
+
 def write_records():
     torch.manual_seed(0)
     with turnout.watch(layer := choosy(0.3)) as seen:
@@ -105,6 +125,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         write_records()
+        write_compression_by_domain()
         write_run_on_a_field()
         if "--format-2" not in sys.argv:
             write()

@@ -111,6 +111,16 @@ def test_results_are_reported_again(name, capsys):
     assert_holds(json_of(capsys, "report", Path(name).parent), saved_json(name))
 
 
+def test_a_compression_has_domains_and_gguf_types_since_format_2(capsys):
+    old = json_of(capsys, "report", "compressed")
+    assert (old["format"], old["after"]["domains"], old["layers"][0]["formats"]) == (1, {}, {})
+    assert "Each domain" not in Path("compressed/report.html").read_text(encoding="utf-8")
+    shutil.copytree(SAVED.with_name("format_2") / "compression", "new")
+    assert_holds(new := json_of(capsys, "report", "new"), saved_json("new/compression.json"))
+    assert (new["format"], new["layers"][0]["format"]) == (2, "Q4_0")
+    assert list(new["after"]["domains"]) == ["prose.txt", "digits.txt"]
+
+
 def test_an_audit_keeps_its_sample(capsys):
     json_of(capsys, "audit", "run", "prose.txt", "--max-tokens", 64, "--out", "again")
     assert json_of(capsys, "compare", "audit", "again")["changed_routes"] == 0

@@ -1,11 +1,13 @@
 """`turnout compress`."""
 
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from turnout._output import is_gguf
 from turnout._units import parse_bytes, parse_count
 from turnout.cli import options
 from turnout.cli.signals import writing_to
@@ -13,12 +15,18 @@ from turnout.cli.signals import writing_to
 Bits = Literal["4", "8", "16", "int4", "int8", "mxfp8"] | None
 _FORMATS: dict[str | None, Any] = {"4": "int4", "8": "int8", "16": None}
 _SEARCHED: Any = (None, "int8", "int4")
+_GGUF_SEARCHED: dict[Bits, tuple[str, ...]] = {
+    None: ("Q2_K", "Q3_K", "Q4_K", "Q4_0", "Q5_K", "Q5_0", "Q6_K", "Q8_0"),
+    **dict.fromkeys(("4", "int4"), ("Q4_K", "Q4_0")),
+    **dict.fromkeys(("8", "int8"), ("Q8_0",)),
+    "16": (),
+}
 _CACHE_CONTEXT, _HEAL_TOKENS = 4096, 512
 
 
 def compress(
     model: options.Model,
-    out: options.NewFolder,
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder, or a new FILE.gguf.")],
     texts: options.Texts = None,
     keep_experts: Annotated[
         float | None, Option(metavar="FRACTION", help="Every layer keeps this share of its experts.")
@@ -101,16 +109,21 @@ def compress(
     _check_flags(shares, bool(limits), bool(bits or dense_bits), rounds)
     if not heal and (heal_experts or learning_rate is not None):
         raise ValueError("--heal-experts and --learning-rate are for healing: pass --heal STEPS too")
+    if limits and is_gguf(out):
+        others = {"--active-budget": active_budget, "--cache-budget": cache_budget, "--heal": heal}
+        others |= {"--rounds": rounds > 1, "mxfp8": "mxfp8" in (bits, dense_bits)}
+        if flag := next(filter(others.get, others), None):
+            raise ValueError(f"a search for a GGUF file does not take {flag}: leave it out, or pass a folder")
     memory_bytes = None if memory is None else parse_bytes(memory, "--memory")
 
     with writing_to(out, model) as output:
         from turnout.cli.progress import logged_stage
         from turnout.compress import pipeline
-        from turnout.compress.candidates import Freedom
+        from turnout.compress.candidates import Freedom, GGUFSearch
+        from turnout.compress.needs import checked_needs
         from turnout.data.calibration import CalibrationText
         from turnout.data.text import check_field, find_domains
         from turnout.loading import open_model
-        from turnout.model.sizes import weight_bytes
         from turnout.report.compressions import show_compression, write_compression_page
         from turnout.saved.models import Loading
         from turnout.train.distillation import Distillation, usual_learning_rate
@@ -119,17 +132,18 @@ def compress(
         source = open_model(model, Loading(device, dtype, device_map, trust_remote_code))
         source.check_sparse()
         source.check_causal()
-        source.check_unquantized()
         source.check_context(context := context or source.usual_context)
         cache_tokens = cache_context or min(_CACHE_CONTEXT, source.longest_context or _CACHE_CONTEXT)
-        request: pipeline.Even | pipeline.Search
-        if limits:
+        request: pipeline.Even | pipeline.Search | GGUFSearch
+        if limits and is_gguf(out):
+            request = GGUFSearch(limits["bytes"], _GGUF_SEARCHED[bits], _GGUF_SEARCHED[dense_bits])
+        elif limits:
             experts, dense = ([_format(flag)] if flag else _SEARCHED for flag in (bits, dense_bits))
             freedom = Freedom(experts, dense, active_budget is not None, cache_tokens)
             request = pipeline.Search(limits, freedom, rounds)
         else:
             request = pipeline.Even(keep_experts or 1, keep_width or 1, _format(bits), _format(dense_bits))
-            source.check_output(out, weight_bytes(pipeline.check_even(source.meta_model(), request)))
+            request = request.for_gguf(source) if is_gguf(out) else request
         healing = Distillation(
             steps=heal,
             batch_size=max(1, _HEAL_TOKENS // context),
@@ -140,6 +154,7 @@ def compress(
             seed=seed,
         )
         job = pipeline.Job(request, saliency, healing if heal else None, cache_tokens, memory_bytes)
+        forecast = pipeline.forecast(source, job, out)
         samples = CalibrationText.read(
             find_domains(texts or [], text_field),
             find_domains(held_out, text_field) if held_out else [],
@@ -149,6 +164,7 @@ def compress(
             max_tokens=max_tokens,
             eval_tokens=eval_tokens,
         )
+        print(checked_needs(source, forecast, samples, output), file=sys.stderr)
         outcome = pipeline.compress(source, samples, job, output, logged_stage, write_compression_page)
         del samples  # its file is mapped, and Windows could not remove the scratch folder
     show_compression(outcome, out, as_json)

@@ -1,6 +1,6 @@
 """The compression search space: each part of a model, its candidate forms, and their sizes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
@@ -13,7 +13,7 @@ from turnout.compress.recipes import Choice, share_of
 from turnout.formats.fp8 import BLOCK
 from turnout.formats.layouts import WeightFormat
 from turnout.formats.quantized import stored_bytes, unfilled
-from turnout.model.running import device_of, logits_of
+from turnout.model.running import device_of, language_model, logits_of
 from turnout.model.sizes import active_parameters, cache_bytes, idle_parameters, parameters, weight_bytes
 from turnout.model.tensors import copied, on_meta
 from turnout.surgery.changes import ExpertShape
@@ -21,7 +21,7 @@ from turnout.surgery.experts import ExpertLayer, expert_layers
 from turnout.surgery.mixers import MixerLayer, mixer_layers
 from turnout.surgery.quantize import DenseWeight, dense_weights
 
-_EXPERT_SHARES = (1, 31 / 32, 15 / 16, 7 / 8, 13 / 16, 3 / 4, 5 / 8, 1 / 2, 1 / 4)
+EXPERT_SHARES = (1, 31 / 32, 15 / 16, 7 / 8, 13 / 16, 3 / 4, 5 / 8, 1 / 2, 1 / 4)
 _WIDTH_SHARES = (1, 7 / 8, 3 / 4, 1 / 2)
 _TOP_K_SHARES = (1, 7 / 8, 3 / 4, 1 / 2)
 _STATE_SHARES = (1, 3 / 4, 1 / 2, 1 / 4)
@@ -41,6 +41,20 @@ class Freedom:
     dense: Sequence[WeightFormat | None]
     top_k: bool
     cache_tokens: int
+
+
+@dataclass(frozen=True)
+class GGUFSearch:
+    """A request for the best GGUF file within a size.
+
+    Attributes:
+        limit: the bytes allowed, as a function of those of the parent as a GGUF file.
+        experts, dense: the types to choose from. With none, those weights stay as they are.
+    """
+
+    limit: Callable[[int], int]
+    experts: Collection[str]
+    dense: Collection[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +93,8 @@ def runs_alone(layer: ExpertLayer) -> bool:
 
 @torch.no_grad()
 def _running_modules(model: nn.Module) -> set[str]:
+    if language_model(model).embedding.weight.is_meta:  # it cannot run, so the search space is an outer bound
+        return set(dict(model.named_modules()))
     running: set[str] = set()
     with ExitStack() as stack:
         for name, module in model.named_modules():
@@ -103,7 +119,7 @@ def _expert_growth(layer: ExpertLayer, freedom: Freedom) -> Iterator[tuple[Choic
 
 def _with_fewer_experts(layer: ExpertLayer, freedom: Freedom) -> Iterator[ExpertLayer]:
     yield layer
-    counts = {share_of(layer.num_experts, share, layer.groups) for share in _EXPERT_SHARES}
+    counts = {share_of(layer.num_experts, share, layer.groups) for share in EXPERT_SHARES}
     top_ks = {layer.top_k}
     if freedom.top_k:
         top_ks = {max(1, share_of(layer.top_k, share)) for share in _TOP_K_SHARES}

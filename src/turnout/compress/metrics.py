@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
@@ -11,7 +12,9 @@ import torch.nn.functional as F
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from turnout._files import as_utf8
 from turnout._progress import Advance
+from turnout.compress.memory import in_chunks, release_freed_memory
 from turnout.data.perplexity import Loss
 from turnout.model.generate import TokenChooser
 from turnout.model.running import device_of, generate, logits_of
@@ -21,11 +24,18 @@ BATCH = 16
 _PROMPT_TOKENS, _TIMED_TOKENS = 4, 4
 
 
+class DomainQuality(BaseModel):
+    tokens: int  # that were predicted
+    perplexity: float
+    kl: float
+
+
 class Quality(BaseModel):
     """Perplexity on held-out text, and the KL divergence from the parent in nats per token."""
 
     perplexity: float
     kl: float
+    domains: dict[str, DomainQuality] = {}
 
 
 class Figures(Quality):
@@ -41,26 +51,49 @@ class Figures(Quality):
 
 
 @torch.no_grad()
-def qualities(models: Sequence[nn.Module], batches: Sequence[Tensor], advance: Advance) -> list[Quality]:
-    """Measure each model's perplexity and KL from the first model, on every token but a window's first."""
-    losses, divergences = [Loss() for _ in models], [0.0 for _ in models]
+def qualities(
+    models: Sequence[nn.Module], batches: Sequence[Tensor], advance: Advance, domains: Sequence[str] = ()
+) -> list[Quality]:
+    """Measure each model's perplexity and KL from the first model, on every token but a window's first.
+
+    `domains` names the domain of each batch.
+    """
+    sums: list[list[tuple[Loss, float]]] = [[] for _ in models]
     for tokens in batches:
         parent = None
-        for number, model in enumerate(models):
-            ids = tokens.to(device_of(model))
-            logits = logits_of(model, ids)[0][:, :-1]
-            losses[number] += Loss.of(logits, ids[:, 1:])
-            log_probs = logits.flatten(0, 1).float().log_softmax(-1)
-            parent = log_probs if parent is None else parent
-            kl = F.kl_div(log_probs, parent.to(ids.device), reduction="sum", log_target=True)
-            divergences[number] += float(kl)
+        for model, own in zip(models, sums, strict=True):
+            logits = logits_of(model, tokens.to(device_of(model)))[0]
+            parent = logits if parent is None else parent
+            own.append(_loss_and_kl(logits, parent, tokens))
+        release_freed_memory()
         advance(tokens.numel())
-    if not all(math.isfinite(loss.nats) for loss in losses):
+    if not all(math.isfinite(loss.nats) for own in sums for loss, _ in own):
         raise FloatingPointError("the loss on the held-out text is not finite, so nothing was written")
-    return [
-        Quality(perplexity=loss.perplexity, kl=max(total, 0) / loss.tokens)
-        for loss, total in zip(losses, divergences, strict=True)
-    ]
+    return [_quality(own, domains) for own in sums]
+
+
+def _loss_and_kl(logits: Tensor, parent: Tensor, tokens: Tensor) -> tuple[Loss, float]:
+    loss, kl = Loss(), 0.0
+    for ours, theirs, window in zip(logits, parent, tokens.to(logits.device), strict=True):
+        chunks = in_chunks(ours[:-1])
+        targets = window[1:].split([len(chunk) for chunk in chunks])
+        for chunk, parent_chunk, target in zip(chunks, in_chunks(theirs[:-1]), targets, strict=True):
+            loss += Loss.of(chunk, target)
+            log_q, log_p = (one.to(chunk.device).float().log_softmax(-1) for one in (chunk, parent_chunk))
+            kl += float(F.kl_div(log_q, log_p, reduction="sum", log_target=True))
+    return loss, kl
+
+
+def _quality(batches: list[tuple[Loss, float]], domains: Sequence[str]) -> Quality:
+    def pooled(some: list[tuple[Loss, float]]) -> DomainQuality:
+        loss, kl = sum((loss for loss, _ in some), Loss()), sum(kl for _, kl in some)
+        return DomainQuality(tokens=loss.tokens, perplexity=loss.perplexity, kl=max(kl, 0) / loss.tokens)
+
+    by_domain = defaultdict(list)
+    for domain, batch in zip(domains, batches, strict=False):
+        by_domain[as_utf8(domain)].append(batch)
+    whole, parts = pooled(batches), {domain: pooled(own) for domain, own in by_domain.items()}
+    return Quality(perplexity=whole.perplexity, kl=whole.kl, domains=parts)
 
 
 def speeds(models: Sequence[nn.Module], text: Tensor, batch: int, turns: int = 2) -> list[float]:

@@ -1,22 +1,21 @@
 """Recipes, which map each part of a model to how it is pruned and quantised. Applying one makes a copy."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from turnout._validation import Settings
 from turnout.compress.calibration import Calibration, Sites
-from turnout.compress.gptq import rounded_experts, rounded_matrix
-from turnout.compress.saliency import Saliency, SaliencyRule, best, routed_rows, state_saliency
-from turnout.formats.layouts import WeightFormat
-from turnout.formats.quantized import quantize
+from turnout.compress.rounding import Format, is_worth_rounding, takes_gptq
+from turnout.compress.saliency import Saliency, SaliencyRule, best, state_saliency
 from turnout.surgery.changes import ExpertShape
-from turnout.surgery.experts import ExpertLayer, expert_layers
+from turnout.surgery.experts import ExpertLayer, block_values, expert_layers
 from turnout.surgery.mixers import MixerLayer, mixer_layers
 from turnout.surgery.quantize import DenseWeight, dense_weights
 
 _WIDTH_UNIT = 8  # transformers' grouped GEMMs need rows of a multiple of 16 bytes
+_K_BLOCK, _SMALL_BLOCK = 256, 32  # the weights in a block of GGUF's K types, and of its others
 
 
 class Choice(Settings):
@@ -25,7 +24,7 @@ class Choice(Settings):
     shape: ExpertShape | None = None
     d_state: int | None = None
     is_removed: bool = False
-    format: WeightFormat | None = None
+    format: Format | None = None
 
     @property
     def reshapes(self) -> bool:
@@ -36,11 +35,30 @@ Recipe = dict[str, Choice]  # by the name of the part
 
 
 def even_recipe(
-    model: nn.Module, *, experts: float, width: float, format: WeightFormat | None, dense: WeightFormat | None
+    model: nn.Module,
+    *,
+    experts: float,
+    width: float,
+    format: Format | None,
+    dense: Format | None,
+    gguf_tensors: Collection[str] | None = None,
 ) -> Recipe:
-    """The recipe in which every layer keeps these shares of its experts and of their hidden units."""
-    recipe = {weight.names[0]: Choice(format=dense) for weight in dense_weights(model)} if dense else {}
-    for layer in expert_layers(model):
+    """The recipe in which every layer keeps these shares of its experts and of their hidden units.
+
+    Args:
+        gguf_tensors: if the result is a GGUF file, the tensors that it can hold packed.
+    """
+    recipe = {}
+    for weight in dense_weights(model) if dense else ():
+        assert dense
+        is_held = gguf_tensors is None or any(name in gguf_tensors for name in weight.names)
+        if is_held and _has_whole_blocks(weight.tensor.shape[-1], dense):
+            recipe[weight.names[0]] = Choice(
+                format=dense if is_worth_rounding(weight.tensor, dense) else None
+            )
+    layers = expert_layers(model)
+    unit = gguf_width_unit(layers) if width < 1 and gguf_tensors is not None else None
+    for layer in layers:
         count = share_of(layer.num_experts, experts, layer.groups)
         if count < layer.fewest_experts:
             groups = f" in {layer.groups} groups" if layer.groups > 1 else ""
@@ -48,11 +66,48 @@ def even_recipe(
                 f"--keep-experts {experts:g} leaves {count} of {layer.num_experts} experts, and a layer that "
                 f"chooses {layer.top_k}{groups} needs {layer.fewest_experts}"
             )
-        fewer_units = min(layer.d_hidden, max(_WIDTH_UNIT, share_of(layer.d_hidden, width, _WIDTH_UNIT)))
-        d_hidden = fewer_units if width < 1 else layer.d_hidden
+        d_hidden = _fewer_units(layer.d_hidden, width, unit) if width < 1 else layer.d_hidden
         shape = ExpertShape(num_experts=count, d_hidden=d_hidden, top_k=layer.top_k)
-        recipe[layer.name] = Choice(shape=None if shape == ExpertShape.of(layer) else shape, format=format)
+        recipe[layer.name] = Choice(
+            shape=None if shape == ExpertShape.of(layer) else shape,
+            format=_format_for(layer, d_hidden, format),
+        )
     return recipe
+
+
+def gguf_width_unit(layers: list[ExpertLayer]) -> int:
+    """What the pruned width of a GGUF file's experts must be a multiple of, for llama.cpp to pack them."""
+    takes_k_types = all(layer.d_hidden > _K_BLOCK and layer.d_hidden % _K_BLOCK == 0 for layer in layers)
+    return math.lcm(_K_BLOCK if takes_k_types else _SMALL_BLOCK, *(layer.width_block for layer in layers))
+
+
+def _fewer_units(d_hidden: int, share: float, block: int | None) -> int:
+    unit = block or _WIDTH_UNIT
+    fewer = min(d_hidden, max(unit, share_of(d_hidden, share, unit)))
+    if block and fewer == d_hidden:
+        largest = (d_hidden - 1) // block * block
+        advice = f"pass {largest / d_hidden:.2g} or less" if largest else "leave it out"
+        raise ValueError(
+            f"--keep-width {share:g} would keep all {d_hidden} hidden units, since these experts go into a "
+            f"GGUF file in whole blocks of {block}: {advice}"
+        )
+    return fewer
+
+
+def _format_for(layer: ExpertLayer, d_hidden: int, format: Format | None) -> Format | None:
+    if not format:
+        return None
+    for inputs in (layer.bank.w_in.shape[2], d_hidden):
+        if not _has_whole_blocks(inputs, format):
+            raise ValueError(
+                f"the experts have rows of {inputs} weights, and GGUF's {format} needs a multiple of "
+                f"{block_values(format)}: leave --bits out, or pass a folder as --out"
+            )
+    return format if any(is_worth_rounding(w, format) for w in (layer.bank.w_in, layer.bank.w_out)) else None
+
+
+def _has_whole_blocks(inputs: int, format: Format) -> bool:
+    return inputs % (block_values(format) or 1) == 0
 
 
 def share_of(whole: int, share: float, unit: int = 1) -> int:
@@ -67,9 +122,12 @@ def pruned(
     rule: SaliencyRule,
     rounded: Callable[[ExpertLayer], ExpertLayer] = lambda layer: layer,
 ) -> ExpertLayer:
-    """Prune hidden units, then experts. `rounded` quantises in between, before experts are renumbered."""
-    smaller = rounded(layer.with_channels(best(saliency.units, shape.d_hidden)))
-    return smaller.with_experts(saliency.best_experts(rule, shape.num_experts, layer.groups), shape.top_k)
+    """Prune experts, then hidden units. `rounded` then quantises what is left."""
+    kept = saliency.best_experts(rule, shape.num_experts, layer.groups)
+    layer = layer.with_experts(kept, shape.top_k)
+    if shape.d_hidden < layer.d_hidden:
+        layer = layer.with_channels(saliency.best_units(shape.d_hidden, layer.width_block)[kept])
+    return rounded(layer)
 
 
 def reshaped(mixer: MixerLayer, choice: Choice, calibration: Calibration) -> MixerLayer:
@@ -80,7 +138,7 @@ def reshaped(mixer: MixerLayer, choice: Choice, calibration: Calibration) -> Mix
     return mixer.with_state(best(state_saliency(mixer, calibration), choice.d_state))
 
 
-def dense_formats(model: nn.Module, recipe: Recipe) -> list[tuple[DenseWeight, WeightFormat]]:
+def dense_formats(model: nn.Module, recipe: Recipe) -> list[tuple[DenseWeight, Format]]:
     """List the dense weights to quantise, with their formats. A mixer's choice covers all its weights."""
     mixers = [mixer.name for mixer in mixer_layers(model)]
 
@@ -92,30 +150,9 @@ def dense_formats(model: nn.Module, recipe: Recipe) -> list[tuple[DenseWeight, W
 
 def sites_for(model: nn.Module, recipe: Recipe) -> Sites:
     """List the modules to record in calibration for this recipe. 8-bit round-to-nearest adds none."""
-    weights = (weight for weight, format in dense_formats(model, recipe) if format == "int4")
     experts = [f"{layer.name}.experts" for layer in expert_layers(model)]
     mixers = [name for name, choice in recipe.items() if choice.d_state]
-    linears = [weight.owners[0] for weight in weights if _is_untied_linear(model, weight)]
+    linears = [
+        weight.owners[0] for weight, fmt in dense_formats(model, recipe) if takes_gptq(model, weight, fmt)
+    ]
     return Sites([*experts, *mixers, *linears])
-
-
-def quantized_layer(layer: ExpertLayer, format: WeightFormat, calibration: Calibration) -> ExpertLayer:
-    if format == "int4":
-        # Sorting the hidden units keeps the function, and makes W_out's columns that share a scale alike.
-        norms = torch.stack([matrix.float().norm(dim=0) for matrix in layer.bank.w_out])
-        layer = layer.with_channels(norms.argsort(dim=1, descending=True, stable=True))
-        return layer.with_matrices(*rounded_experts(layer.bank, *routed_rows(layer, calibration)))
-    return layer.with_matrices(quantize(layer.bank.w_in, format), quantize(layer.bank.w_out, format))
-
-
-def quantized_weight(
-    model: nn.Module, weight: DenseWeight, format: WeightFormat, calibration: Calibration
-) -> Tensor:
-    if format == "int4" and _is_untied_linear(model, weight) and (rows := calibration.rows(weight.owners[0])):
-        return rounded_matrix(weight.tensor, rows[0])
-    return quantize(weight.tensor, format)
-
-
-def _is_untied_linear(model: nn.Module, weight: DenseWeight) -> bool:
-    """Whether only one nn.Linear uses the weight. GPTQ on a head would spoil the embedding tied to it."""
-    return len(weight.owners) == 1 and isinstance(model.get_submodule(weight.owners[0]), nn.Linear)

@@ -8,8 +8,11 @@ from jaxtyping import Float, Int64
 from torch import Tensor
 
 from turnout.compress.calibration import Calibration
+from turnout.formats.quantized import PackedWeights
+from turnout.kernels.backends import backend_for
 from turnout.kernels.dense import linear
 from turnout.observe.banks import Bank
+from turnout.routing.routing import NO_EXPERT
 from turnout.surgery.experts import ExpertLayer
 from turnout.surgery.mixers import MixerLayer
 
@@ -26,10 +29,21 @@ class Visit(NamedTuple):
 
 def visit(bank: Bank, expert: int, x: Tensor, experts: Tensor, gates: Tensor) -> Visit:
     token, slot = torch.where(experts == expert)
-    rows, bias = x[token].to(bank.w_in.dtype), bank.biases[0]
-    preactivations = linear(rows, bank.w_in[expert].contiguous(), None if bias is None else bias[expert])
+    rows = x[token].to(bank.w_in.dtype)
+    preactivations = _projected(rows, bank.w_in, bank.biases[0], expert)
     hidden = bank.activate(preactivations, torch.full_like(token, expert))
     return Visit(gates[token, slot].float(), rows.float(), hidden.float())
+
+
+def _projected(rows: Tensor, stack: Tensor, biases: Tensor | None, expert: int) -> Tensor:
+    one = slice(expert, expert + 1)
+    if not isinstance(stack, PackedWeights):
+        return linear(rows, stack[expert].contiguous(), None if biases is None else biases[expert])
+    # Unlike `linear`, this leaves a gate and an up projection that are stored apart packed.
+    ends = torch.full((1,), len(rows), dtype=torch.int32, device=rows.device)
+    return backend_for("auto", rows).grouped_gemm(
+        rows, stack[one], None if biases is None else biases[one], ends, None
+    )
 
 
 @dataclass(frozen=True)
@@ -49,10 +63,9 @@ class Saliency:
     @torch.no_grad()
     def of(cls, bank: Bank, x: Tensor, experts: Tensor, gates: Tensor) -> "Saliency":
         counts, totals, units = [], [], []
-        for expert, w_out in enumerate(bank.w_out):
-            seen, bias = visit(bank, expert, x, experts, gates), bank.biases[1]
-            hidden = seen.hidden.to(w_out.dtype)
-            outputs = linear(hidden, w_out.contiguous(), None if bias is None else bias[expert])
+        for expert in range(len(bank.w_out)):  # iterating over packed weights would dequantise them all
+            seen, w_out = visit(bank, expert, x, experts, gates), bank.w_out[expert]
+            outputs = _projected(seen.hidden.to(w_out.dtype), bank.w_out, bank.biases[1], expert)
             if bank.finish:
                 outputs = bank.finish(outputs, torch.full((len(outputs),), expert, device=x.device))
             counts.append(len(outputs))
@@ -75,16 +88,30 @@ class Saliency:
         grouped = self.scores(rule).nan_to_num(-1).view(groups, -1)
         return (best(grouped, count // groups) + grouped.shape[1] * torch.arange(groups)[:, None]).flatten()
 
+    def best_units(self, count: int, block: int = 1) -> Int64[Tensor, "num_experts count"]:
+        """Choose each expert's hidden units to keep, in whole blocks of neighbours."""
+        blocks = best(self.units.unflatten(1, (-1, block)).sum(2), count // block)
+        return (blocks[..., None] * block + torch.arange(block)).flatten(1)
+
 
 def saliency_of(layer: ExpertLayer, calibration: Calibration) -> Saliency:
     return Saliency.of(layer.bank, *routed_rows(layer, calibration))
 
 
 def routed_rows(layer: ExpertLayer, calibration: Calibration) -> list[Tensor]:
-    """The (x, experts, gates) that the layer's experts were given in calibration."""
+    """The (x, experts, gates) that the layer's experts were given in calibration.
+
+    If the layer has been pruned since, experts have their new numbers, and those that are gone have none.
+    """
     w_in = layer.bank.w_in
-    none = w_in.new_empty(0, w_in.shape[2])
-    return calibration.rows(f"{layer.name}.experts") or [none, none[:, :1].long(), none[:, :1]]
+    none = torch.empty(0, w_in.shape[2], dtype=w_in.dtype, device=w_in.device)
+    x, experts, gates = calibration.rows(f"{layer.name}.experts") or [none, none[:, :1].long(), none[:, :1]]
+    if layer.kept is None:
+        return [x, experts, gates]
+    renumbered = torch.full_like(experts, NO_EXPERT)
+    for new, old in enumerate(layer.kept.tolist()):
+        renumbered.masked_fill_(experts == old, new)
+    return [x, renumbered, gates]
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from turnout._progress import Advance
 from turnout._units import in_bytes
 from turnout.compress.calibration import Calibration
 from turnout.compress.candidates import Freedom, Part, Size, parts_of, size_of
+from turnout.compress.memory import release_freed_memory
 from turnout.compress.milp import solve
 from turnout.compress.recipes import Choice, Recipe
 from turnout.compress.saliency import SaliencyRule
@@ -124,6 +125,7 @@ class Space:
                 if not all(map(math.isfinite, losses)):
                     raise FloatingPointError(f"the scores of {part.name} are not finite: try --dtype float32")
                 write_text(path, _SCORES.dump_json(losses).decode())
+                release_freed_memory()
             scores[part.name] = _SCORES.validate_json(path.read_bytes())
             advance(len(part.growth))
         return scores

@@ -4,17 +4,18 @@ If a part's output moves by Δ at a token whose gradient there is g, the KL grow
 The changes within one candidate are scored apart, and added.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from turnout.compress.calibration import Calibration, Sites, first_of
+from turnout.compress.calibration import Calibration, Call, Sites, first_of
 from turnout.compress.candidates import Part, runs_alone
-from turnout.compress.recipes import Choice, pruned, quantized_layer, quantized_weight, reshaped
+from turnout.compress.memory import in_chunks
+from turnout.compress.recipes import Choice, pruned, reshaped
+from turnout.compress.rounding import Format, quantized_layer, quantized_weight
 from turnout.compress.saliency import SaliencyRule, saliency_of
-from turnout.formats.layouts import WeightFormat
 from turnout.model.tensors import copied, put
 from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import ExpertLayer
@@ -37,7 +38,7 @@ def score(model: nn.Module, part: Part, calibration: Calibration, rule: Saliency
     fitting, scoring = calibration.halves
 
     @cache
-    def of_format(format: WeightFormat | None) -> float:
+    def of_format(format: Format | None) -> float:
         total = 0.0
         for weight in part.weights if format else ():
             assert format
@@ -46,7 +47,7 @@ def score(model: nn.Module, part: Part, calibration: Calibration, rule: Saliency
                 module = model.get_submodule(owner)
                 candidate = copied(module)
                 put(candidate, [name.rpartition(".")[2]], quantized)
-                total += _scorer(module, scoring, owner)(candidate)
+                total += _added_by(candidate, module, scoring.each_call(owner))
         return total
 
     @cache
@@ -55,11 +56,11 @@ def score(model: nn.Module, part: Part, calibration: Calibration, rule: Saliency
             return 0
         assert isinstance(part.layer, MixerLayer)
         smaller = reshaped(part.layer, Choice(d_state=d_state), fitting)
-        return _scorer(part.layer.module, scoring, part.name)(smaller.module)
+        return _added_by(smaller.module, part.layer.module, scoring.each_call(part.name))
 
     def of_removal() -> float:
-        calls = scoring.calls(part.name)
-        return sum(_added_kl(call.gradient, call.output) for call in calls if call.output is not None)
+        outputs = ((call.gradient, call.output) for call in scoring.each_call(part.name))
+        return sum(_added_kl(gradient, torch.zeros_like(y), y) for gradient, y in outputs if y is not None)
 
     return [
         of_removal() if choice.is_removed else of_state(choice.d_state) + of_format(choice.format)
@@ -84,7 +85,7 @@ def _expert_scorer(
         return 0 if shape == whole else of_module(module_of(pruned(layer, shape, saliency, rule)))
 
     @cache
-    def of_format(format: WeightFormat | None) -> float:
+    def of_format(format: Format | None) -> float:
         return of_module(module_of(quantized_layer(layer, format, fitting))) if format else 0
 
     def of_choice(choice: Choice) -> float:
@@ -100,14 +101,25 @@ def _site(layer: ExpertLayer) -> str:
 
 
 def _scorer(module: nn.Module, scoring: Calibration, name: str) -> Callable[[nn.Module], float]:
-    calls = [(call, first_of(module(*call.inputs)).float()) for call in scoring.calls(name)]
+    """Like `_added_by`, for many candidates: it keeps the module's own outputs."""
+    calls = [(call, first_of(module(*call.inputs))) for call in scoring.each_call(name)]
     return lambda candidate: sum(
-        _added_kl(call.gradient, first_of(candidate(*call.inputs)).float() - before) for call, before in calls
+        _added_kl(call.gradient, first_of(candidate(*call.inputs)), before) for call, before in calls
     )
 
 
-def _added_kl(gradient: Tensor | None, change: Tensor) -> float:
+def _added_by(candidate: nn.Module, module: nn.Module, calls: Iterable[Call]) -> float:
+    return sum(
+        _added_kl(call.gradient, *(first_of(version(*call.inputs)) for version in (candidate, module)))
+        for call in calls
+    )
+
+
+def _added_kl(gradient: Tensor | None, after: Tensor, before: Tensor) -> float:
     if gradient is None:  # the output does not reach the logits
         return 0
-    dots = torch.linalg.vecdot(gradient.float(), change.float().view(gradient.shape))
+    chunks = zip(
+        *(in_chunks(whole.reshape(gradient.shape)) for whole in (gradient, after, before)), strict=True
+    )
+    dots = torch.cat([torch.linalg.vecdot(g.float(), new.float() - old) for g, new, old in chunks])
     return float(dots.cpu().double().square().sum() / 2)  # Apple's GPUs have no float64

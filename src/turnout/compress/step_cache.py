@@ -3,37 +3,32 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import TypeAdapter
-from torch import nn
+from safetensors.torch import save
+from torch import Tensor, nn
 
-from turnout._files import replacing, write_text
+from turnout._files import open_tensors, replacing, write_text
 from turnout._progress import Stage, silently
 from turnout._version import __version__
 from turnout.compress.calibration import Calibration, Sites, calibrate
 from turnout.compress.candidates import Freedom
-from turnout.compress.recipes import (
-    Choice,
-    Recipe,
-    dense_formats,
-    pruned,
-    quantized_layer,
-    quantized_weight,
-    reshaped,
-)
+from turnout.compress.memory import release_freed_memory
+from turnout.compress.recipes import Choice, Recipe, dense_formats, pruned, reshaped
+from turnout.compress.rounding import Format, quantized_layer, quantized_weight
 from turnout.compress.saliency import Saliency, SaliencyRule, saliency_of
 from turnout.compress.search import Space
 from turnout.compress.sensitivity import sites_for_scoring
 from turnout.data.calibration import CalibrationText
 from turnout.data.windows import TrainingWindows
-from turnout.formats.layouts import WeightFormat
-from turnout.formats.quantized import QuantizedTensor, unfilled
-from turnout.model.running import device_of, language_model
+from turnout.formats.quantized import PackedWeights, unfilled
+from turnout.model.running import language_model
 from turnout.model.tensors import copied, put, saved_tensors
+from turnout.saved.spill import spilled
 from turnout.saved.weights import read_weights, write_weights
 from turnout.surgery.experts import ExpertLayer, expert_layers
 from turnout.surgery.mixers import mixer_layers
@@ -45,20 +40,16 @@ _SALIENCY = TypeAdapter(tuple[list[int], list[float], list[list[float]]])
 
 @dataclass
 class StepCache:
-    """Runs and caches each step. A result's path hashes all that it depends on, so none is ever stale."""
+    """Runs and caches each step. A result's path hashes all that it depends on, so none is ever stale.
+
+    A changed layer goes to a file as soon as it is made, and the model that is returned maps those files.
+    """
 
     folder: Path
     samples: CalibrationText
     rule: SaliencyRule = "sum"
     stage: Stage = silently
     _calibrations: list[tuple[nn.Module, Sites, Calibration]] = field(default_factory=list)
-
-    def bytes_to_come(self, model: nn.Module) -> int:
-        """A lower bound on the disk space still needed: the inputs of every layer's experts."""
-        tokens = sum(batch.numel() for batch in self.samples.calibration)
-        matrices = (layer.bank.w_in for layer in expert_layers(model))
-        needed = tokens * sum(w_in.shape[2] * w_in.dtype.itemsize for w_in in matrices)
-        return max(0, needed - sum(file.stat().st_size for file in self.folder.glob("*/*.safetensors")))
 
     def calibration(self, model: nn.Module, sites: Sites) -> Calibration:
         for known, saved, calibration in self._calibrations:
@@ -107,15 +98,19 @@ class StepCache:
         with self.stage("Changing the layers", len(layers)) as advance:
             for layer in layers:
                 choice = recipe[layer.name]
-                format = choice.format if quantizes else None
-                rounded = partial(self._quantized, format=format, calibration=calibration)
+                changed = layer
                 if saliencies and choice.shape:
-                    pruned(layer, choice.shape, saliencies[layer.name], self.rule, rounded).install(child)
-                else:
-                    rounded(layer).install(child)
+                    changed = pruned(layer, choice.shape, saliencies[layer.name], self.rule)
+                    self.spill(changed.block, layer.block)
+                if quantizes and choice.format:
+                    changed = self._quantized(changed, choice.format, calibration)
+                changed.install(child)
+                release_freed_memory()
                 advance(1)
         for mixer in mixer_layers(child) if saliencies else ():
-            reshaped(mixer, recipe.get(mixer.name, Choice()), calibration).install(child)
+            smaller = reshaped(mixer, recipe.get(mixer.name, Choice()), calibration)
+            self.spill(smaller.module, mixer.module)
+            smaller.install(child)
         return child
 
     def with_dense(self, model: nn.Module, recipe: Recipe, calibration: Calibration) -> nn.Module:
@@ -123,39 +118,64 @@ class StepCache:
             return model
         with self.stage("Quantising the dense weights", len(formats)) as advance:
             for weight, format in formats:
-                put(child, weight.names, quantized_weight(child, weight, format, calibration))
+                put(
+                    child,
+                    weight.names,
+                    spilled(quantized_weight(child, weight, format, calibration), self.folder),
+                )
+                release_freed_memory()
                 advance(1)
         return child
 
-    def _quantized(
-        self, layer: ExpertLayer, format: WeightFormat | None, calibration: Calibration
-    ) -> ExpertLayer:
-        if format != "int4":  # only GPTQ is slow enough to cache
-            return quantized_layer(layer, format, calibration) if format else layer
-        if not (path := calibration.folder / f"{layer.name}-{layer.d_hidden}.safetensors").exists():
+    def spill(self, changed: nn.Module, original: nn.Module) -> None:
+        """Move the tensors that a changed copy of a module does not share with it into temporary files."""
+        shared = {tensor for _, tensor in saved_tensors(original)}
+        for names, tensor in saved_tensors(changed):
+            if tensor not in shared:
+                put(changed, names, spilled(tensor.detach(), self.folder))
+
+    def _quantized(self, layer: ExpertLayer, format: Format, calibration: Calibration) -> ExpertLayer:
+        if format != "int4":  # only a search's GPTQ is worth caching
+            self.spill((rounded := quantized_layer(layer, format, calibration)).block, layer.block)
+            return rounded
+        kept = None if layer.kept is None else layer.kept.tolist()
+        digest = hashlib.sha256(repr((layer.d_hidden, kept)).encode()).hexdigest()[:16]
+        if not (path := calibration.folder / f"{layer.name}-{digest}.safetensors").exists():
             with replacing(path) as draft:
-                write_weights(draft, (layer := quantized_layer(layer, format, calibration)).bank.module)
-            return layer
+                write_weights(draft, quantized_layer(layer, format, calibration).bank.module)
         bank = layer.bank
         layer = layer.with_matrices(*(unfilled(weight, format) for weight in (bank.w_in, bank.w_out)))
-        read_weights(path, layer.bank.module, bank.w_in.device, None)
+        read_weights(path, layer.bank.module, bank.w_in.device, None)  # which maps the file
         return layer
 
     def healed(self, model: nn.Module, parent: nn.Module, settings: Distillation) -> nn.Module:
-        student = copied(model)
+        """Distil the parent into a copy of the model. The weights that training changed come from a file."""
         path = self._path(model, settings, self._path(parent).name).with_suffix(".safetensors")
-        if path.exists():
-            read_weights(path, student, device_of(model), None)
-            return student
+        if not path.exists():
+            self._heal(model, parent, settings, path)
+        with open_tensors(path) as file:
+            student, trained = copied(model), set(file.offset_keys())
+            for names, tensor in saved_tensors(student):
+                if names[0] in trained:
+                    put(student, names, file.get_tensor(names[0]).to(tensor.device))
+        return student
+
+    def _heal(self, model: nn.Module, parent: nn.Module, settings: Distillation, path: Path) -> None:
+        student = copied(model)
         texts, opening = self.samples.training, self.samples.opening
         longest = sum(map(len, texts)) - 1 + len(opening)
         windows = TrainingWindows(texts, min(settings.context, longest), settings.seed, opening)
         with self.stage("Healing", settings.steps) as advance:
             for _ in distill(student, [Lesson(windows, [Teacher(parent)])], settings):
                 advance(1)
+        frozen = {tensor for _, tensor in saved_tensors(model)}
+        trained = {
+            names[0]: tensor.detach().contiguous()
+            for names, tensor in saved_tensors(student)
+            if tensor not in frozen and not isinstance(tensor, PackedWeights)
+        }
         with replacing(path) as draft:
-            write_weights(draft, student)
-        return student
+            draft.write_bytes(save(trained))
 
     @torch.no_grad()
     def _path(self, model: nn.Module, *settings: object) -> Path:
@@ -167,9 +187,16 @@ class StepCache:
         for tokens in self.samples.training:
             digest.update(repr((len(tokens), _sampled(tokens))).encode())
         for names, tensor in saved_tensors(model):
-            values = (tensor.packed if isinstance(tensor, QuantizedTensor) else tensor).flatten()
-            digest.update(repr((names, tensor.shape, tensor.dtype, _sampled(values))).encode())
+            parts = tensor.stored() if isinstance(tensor, PackedWeights) else [tensor]
+            digest.update(repr((names, tensor.shape, tensor.dtype, [*map(_sampled_weights, parts)])).encode())
         return self.folder / digest.hexdigest()[:16]
+
+
+def _sampled_weights(weights: Tensor) -> list[float]:
+    """Read a few values. Flattening would copy weights that are transposed or strided."""
+    weights, count = torch.atleast_1d(weights), weights.numel()
+    places = np.unravel_index(np.arange(0, count, 1 + count // _SAMPLED_VALUES), weights.shape)
+    return weights[tuple(map(torch.from_numpy, places))].tolist()
 
 
 def _sampled(values: Any) -> list[float]:

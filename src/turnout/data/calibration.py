@@ -1,6 +1,6 @@
 """The text for compressing a model: calibration windows, tokens for distillation, and held-out windows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -19,12 +19,17 @@ _FEWEST_TOKENS = 4  # two windows, with something to predict in each
 
 @dataclass(frozen=True)
 class CalibrationText:
-    """Tokens for compression. `calibration` (at least two) and `held_out` are batches without padding."""
+    """Tokens for compression. `calibration` (at least two) and `held_out` are batches without padding.
+
+    Attributes:
+        domains: the name of each held-out batch's domain.
+    """
 
     calibration: list[Tensor]
     held_out: list[Tensor]
     training: list[Tokens]
     opening: Sequence[int] = ()
+    domains: Sequence[str] = ()
 
     @classmethod
     def read(
@@ -46,8 +51,9 @@ class CalibrationText:
         else:
             training, others = corpus.split()
         # The first token of each is the end of a document, or the last of the training text.
-        calibration, measured = _starts(training, max_tokens), _starts(others.values(), eval_tokens)
-        for name, parts in (("calibrate", calibration), ("measure", measured)):
+        calibration = list(_starts(dict(zip(corpus.domains, training, strict=True)), max_tokens).values())
+        measured = _starts(others, eval_tokens)
+        for name, parts in (("calibrate", calibration), ("measure", measured.values())):
             if (longest := max(map(len, parts))) < _FEWEST_TOKENS:
                 reason = f"it leaves {longest} tokens to {name} on, and that needs {_FEWEST_TOKENS}"
                 raise ValueError(f"the text is too short: {reason}")
@@ -55,15 +61,21 @@ class CalibrationText:
         half = sum(map(len, calibration)) // 2
         size = min(context, len(opening) + max(map(len, calibration)) // 2) if half < context else context
         batches = _batches(calibration, opening, size, min(_BATCH_TOKENS, half))
-        return cls(batches, _batches(measured, opening, context, _BATCH_TOKENS), training, opening)
+        named = [
+            (name, batch)
+            for name, part in measured.items()
+            for batch in _batches([part], opening, context, _BATCH_TOKENS)
+        ]
+        return cls(batches, [batch for _, batch in named], training, opening, [name for name, _ in named])
 
 
-def _starts(domains: Iterable[Tokens], count: int) -> list[Tokens]:
+def _starts(domains: Mapping[str, Tokens], count: int) -> dict[str, Tokens]:
     """Take `count` tokens from the domains' starts, skipping domains evenly if shares would be too short."""
-    parts = [tokens[1:] for tokens in domains]
+    names, parts = list(domains), [tokens[1:] for tokens in domains.values()]
     while len(parts) > 2 and count < _SHORTEST_SHARE * len(parts) and sum(map(len, parts[::2])) >= count:
-        parts = parts[::2]
-    return [part[:share] for part, share in zip(parts, shares(list(map(len, parts)), count), strict=True)]
+        names, parts = names[::2], parts[::2]
+    sizes = shares(list(map(len, parts)), count)
+    return {name: part[:size] for name, part, size in zip(names, parts, sizes, strict=True)}
 
 
 def _batches(parts: list[Tokens], opening: list[int], context: int, batch_tokens: int) -> list[Tensor]:

@@ -187,7 +187,7 @@ def _check_scales(scales: Tensor, packed: Tensor, block_shape: tuple[int, int]) 
         )
 
 
-def unfilled(weights: Tensor, format: WeightFormat) -> QuantizedTensor:
+def unfilled(weights: Tensor, format: str) -> QuantizedTensor:
     """Allocate an uninitialised `QuantizedTensor` like these weights, as `torch.empty_like` would."""
     *rows, width = weights.shape
     packed = torch.empty(*rows, layout_of(format).row_bytes(width), dtype=torch.uint8, device=weights.device)

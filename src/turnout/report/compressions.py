@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import plotly.graph_objects as go
+from rich.table import Column
 
 from turnout._files import write_text
 from turnout._folder import Folder
+from turnout._output import is_gguf
 from turnout._units import in_bytes
 from turnout.compress.metrics import BATCH, Figures
 from turnout.compress.outcome import LayerOutcome, Outcome
@@ -17,6 +19,7 @@ from turnout.report.drawing import BLUE, GREY, ORANGE, new_figure, render
 from turnout.report.printing import plain_console, printable, table
 
 _MOST_LISTED = 12
+DOMAIN_COLUMNS = ("domain", "tokens", "perplexity before", "after", "ratio", "KL")
 
 
 def figure_rows(outcome: Outcome) -> Iterator[tuple[str, str, str, str]]:
@@ -37,6 +40,22 @@ def figure_rows(outcome: Outcome) -> Iterator[tuple[str, str, str, str]]:
         if (after := getattr(outcome.after, name)) is not None:
             before = getattr(outcome.before, name)
             yield label, shown(before), shown(after), f"{after / before:.3f}×" if before else ""
+
+
+def domain_rows(outcome: Outcome) -> list[tuple[str, ...]]:
+    """List each domain's cells under `DOMAIN_COLUMNS`."""
+    rows: list[tuple[str, ...]] = []
+    for name, after in outcome.after.domains.items():
+        before = outcome.before.domains[name].perplexity
+        perplexities = (f"{before:,.3f}", f"{after.perplexity:,.3f}", f"{after.perplexity / before:.3f}×")
+        rows.append((printable(name), f"{after.tokens:,}", *perplexities, f"{after.kl:.4f}"))
+    return rows
+
+
+def format_name(layer: LayerOutcome) -> str:
+    if layer.format != "mixed":
+        return layer.format or "unquantised"
+    return "/".join(format or "unquantised" for format in layer.formats.values())
 
 
 def layer_rows(outcome: Outcome) -> list[tuple[str, LayerOutcome]]:
@@ -61,13 +80,15 @@ def notes(outcome: Outcome) -> Iterator[str]:
     yield f"{missed} {pruned if gone else 'None of those was pruned.'}"
 
 
-def show_compression(outcome: Outcome, folder: Path, as_json: bool) -> None:
-    page = Folder(folder).report.resolve()
+def show_compression(outcome: Outcome, out: Path, as_json: bool) -> None:
+    """Print the figures of the result at `out`. A GGUF file has no page beside it."""
+    page = None if is_gguf(out) else Folder(out).report.resolve()
     if as_json:
-        print(json.dumps({"out": str(folder), "report": str(page)} | outcome.model_dump(mode="json")))
+        paths = {"out": str(out)} | ({"report": str(page)} if page else {})
+        print(json.dumps(paths | outcome.model_dump(mode="json")))
         return
     console, shapes = plain_console(), Counter(map(_cells, outcome.layers))
-    layers = table("layer", "experts", "width", "k", "format", "unseen")
+    layers = table("layer", "experts", "width", "k", "format", Column("unseen", justify="right"))
     for label, layer in layer_rows(outcome):
         if len(shapes) > 1 or layer.unseen:
             layers.add_row(label, *_cells(layer), _listed(layer.unseen))
@@ -77,14 +98,22 @@ def show_compression(outcome: Outcome, folder: Path, as_json: bool) -> None:
     for row in figure_rows(outcome):
         figures.add_row(*row)
     console.print(layers, "", *map(printable, notes(outcome)), "", figures, "", sep="\n")
+    if rows := domain_rows(outcome):
+        domains = table(*DOMAIN_COLUMNS)
+        for cells in rows:
+            domains.add_row(*cells)
+        console.print(domains, "", sep="\n")
+    if not page:
+        print(f"Saved in {printable(str(out))}, which llama.cpp and turnout.load load")
+        return
     loader = "transformers" if outcome.loads_in_transformers else "turnout.load"
-    print(f"Saved in {printable(str(folder))}, which {loader} loads")
+    print(f"Saved in {printable(str(out))}, which {loader} loads")
     print(f"Report: {printable(str(page))}")
 
 
 def _cells(layer: LayerOutcome) -> tuple[str, ...]:
     experts = f"{len(layer.kept)}/{layer.parent_experts}"
-    return experts, str(layer.d_hidden), str(layer.top_k), layer.format or "unquantised"
+    return experts, str(layer.d_hidden), str(layer.top_k), format_name(layer)
 
 
 def _listed(experts: list[int]) -> str:
@@ -98,7 +127,10 @@ def write_compression_page(outcome: Outcome, folder: Path) -> None:
         title=printable(outcome.parent),
         outcome=outcome,
         figures=list(figure_rows(outcome)),
+        domain_columns=DOMAIN_COLUMNS,
+        domains=domain_rows(outcome),
         layers=layer_rows(outcome),
+        format_name=format_name,
         notes=list(notes(outcome)),
         kl_chart=_quality_against_size(outcome, "kl", "KL from the parent, nats per token"),
         perplexity_chart=_quality_against_size(outcome, "perplexity", "perplexity"),

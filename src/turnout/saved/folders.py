@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from turnout._files import open_tensors
 from turnout._folder import Folder
-from turnout._output import Output
+from turnout._output import Output, is_gguf
 from turnout._validation import FormatNumber, Settings, read_json
 from turnout._version import __version__
 from turnout.data.tokenizers import SavedTokenizer, restore_tokenizer
@@ -122,8 +122,8 @@ def simplest(source: SavedModel, model: nn.Module) -> tuple[SavedModel, Changes]
 def export(saved: SavedModel, output: Output) -> Exported:
     """Write a folder that stock transformers loads, or raise an error that says why it cannot."""
     meta_model, dtype = saved.meta_model(), saved.loading.chosen_dtype
-    if saved.quantized_formats:
-        meta_model = on_meta(meta_model, dtype or saved.dtype)
+    if saved.quantized_formats or is_gguf(saved.name):
+        meta_model = on_meta(meta_model, dtype or saved.stored_dtype)
     if simplest(saved, meta_model)[1]:
         reason = "no config describes its layer sizes"
         raise ValueError(f"transformers cannot load {saved.name}, because {reason}: use turnout.load")
@@ -184,13 +184,9 @@ def reload_checked(
         place_like(reloaded, model)
     for version in (model, reloaded):
         language_model(use_kernels(version)).drop_nothing()
-    check_same_logits(reloaded, model, probe)
-    return reloaded
-
-
-def check_same_logits(reloaded: nn.Module, model: nn.Module, probe: Tensor) -> None:
     if not (error := logit_error(reloaded, model, probe[:, :_PROBE_TOKENS])) <= _LARGEST_ERROR:
         raise ValueError(f"the model's logits differ by {error:.1%} once reloaded: do not use it")
+    return reloaded
 
 
 def save_checked(folder: Path, source: SavedModel, model: nn.Module, probe: Tensor) -> nn.Module:

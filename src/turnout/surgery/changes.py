@@ -49,12 +49,6 @@ class Changes(Settings):
     def between(cls, original: nn.Module, model: nn.Module) -> "Changes":
         before, after = expert_shapes(original), expert_shapes(model)
         experts = {name: shape for name, shape in after.items() if shape != before[name]}
-        d_states = {layer.name: layer.d_state for layer in mixer_layers(model)}
-        states = {
-            layer.name: d_states.get(layer.name)
-            for layer in mixer_layers(original)
-            if is_removed(model.get_submodule(layer.name)) or d_states[layer.name] != layer.d_state
-        }
         quantized = {
             names[0]: Quantization.model_validate(
                 {"format": tensor.format, "is_transposed": tensor.is_transposed}
@@ -62,7 +56,7 @@ class Changes(Settings):
             for names, tensor in saved_tensors(model)
             if isinstance(tensor, QuantizedTensor)
         }
-        return cls(experts=experts, states=states, quantized=quantized)
+        return cls(experts=experts, states=changed_states(original, model), quantized=quantized)
 
     def apply(self, meta_model: nn.Module) -> None:
         layers = {layer.name: layer for layer in expert_layers(meta_model)} if self.experts else {}
@@ -80,6 +74,16 @@ class Changes(Settings):
             if spec := self.quantized.get(names[0]):
                 rows = unfilled(tensor.mT if spec.is_transposed else tensor, spec.format)
                 put(meta_model, names, rows.mT if spec.is_transposed else rows)
+
+
+def changed_states(original: nn.Module, model: nn.Module) -> dict[str, int | None]:
+    """List each changed mixer's Mamba state, or None if it was removed."""
+    d_states = {layer.name: layer.d_state for layer in mixer_layers(model)}
+    return {
+        layer.name: d_states.get(layer.name)
+        for layer in mixer_layers(original)
+        if is_removed(model.get_submodule(layer.name)) or d_states[layer.name] != layer.d_state
+    }
 
 
 def expert_shapes(model: nn.Module) -> dict[str, ExpertShape]:

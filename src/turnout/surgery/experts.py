@@ -1,14 +1,18 @@
 """`ExpertLayer`: prune an MoE layer to fewer experts, fewer hidden units or a smaller top-k."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import chain
+from typing import Any, get_args
 
 import torch
 from jaxtyping import Int64
 from torch import Tensor, nn
 
+from turnout.formats.layouts import WeightFormat, layout_of
+from turnout.formats.quantized import PackedWeights, QuantizedTensor
 from turnout.layer.experts import ExpertBank
 from turnout.model.running import language_model
 from turnout.model.tensors import copied, put
@@ -18,13 +22,18 @@ from turnout.observe.layers import find_layers
 
 @dataclass(frozen=True, eq=False)
 class ExpertLayer:
-    """An MoE layer of any model. Each `with_` method returns a changed copy, for `install` to swap in."""
+    """An MoE layer of any model. Each `with_` method returns a changed copy, for `install` to swap in.
+
+    Attributes:
+        kept: after `with_experts`, each expert's number in the model in which the layer was found.
+    """
 
     name: str
     block: nn.Module
     top_k: int
     router_name: str
     templates: Callable[[int, int], nn.Module]  # builds the model on the meta device from (experts, top_k)
+    kept: Tensor | None = None
 
     @cached_property
     def bank(self) -> Bank:
@@ -41,6 +50,38 @@ class ExpertLayer:
     @property
     def d_hidden(self) -> int:
         return self.bank.w_out.shape[2]
+
+    @property
+    def is_packed(self) -> bool:
+        return any(isinstance(weights, PackedWeights) for weights in (self.bank.w_in, self.bank.w_out))
+
+    @property
+    def width_block(self) -> int:
+        """How many neighbouring hidden units must stay or go together, as they share a packed block."""
+        if not self.is_packed:
+            return 1
+        gate, up, down = self._projections()
+        for weights in (gate, up, down):
+            if isinstance(weights, QuantizedTensor) and not block_values(weights.format):
+                raise ValueError(
+                    f"the experts of {self.name} are in {weights.format}, and cannot lose hidden units "
+                    "without being rounded again: leave --keep-width out, or start from the unquantised model"
+                )
+        return block_values(down.format) if isinstance(down, QuantizedTensor) else 1
+
+    @property
+    def formats(self) -> dict[str, str | None]:
+        """The format of the "gate", "up" and "down" projections. None is unquantised."""
+        formats = [getattr(part, "format", None) for part in packed_parts(self.bank.w_in)] or [None]
+        up_and_down = {"up": formats[-1], "down": getattr(self.bank.w_out, "format", None)}
+        return (
+            up_and_down if self.bank.w_in.shape[1] == self.d_hidden else {"gate": formats[0], **up_and_down}
+        )
+
+    def _projections(self) -> tuple[Tensor, Tensor, Tensor]:
+        from turnout.hf.experts import projections_of
+
+        return projections_of(self.bank.module)
 
     @property
     def groups(self) -> int:
@@ -91,10 +132,13 @@ class ExpertLayer:
             for name, value in vars(part).items():
                 if name == "config" or (type(value) is int and name != "d_hidden"):
                     vars(block.get_submodule(path))[name] = value
-        return replace(self, block=block, top_k=top_k)
+        return replace(self, block=block, top_k=top_k, kept=kept if self.kept is None else self.kept[kept])
 
     def with_channels(self, kept: Int64[Tensor, "num_experts kept"]) -> "ExpertLayer":
-        """Return the layer with each expert pruned to its `kept` hidden units, in that order."""
+        """Return the layer with each expert pruned to its `kept` hidden units, in that order.
+
+        Of packed weights they must be whole blocks, of `width_block` units, which keep their bytes.
+        """
         if torch.equal(kept.cpu(), torch.arange(self.d_hidden).expand(len(kept), -1)):
             return self
         bank, block = self.bank, copied(self.block)
@@ -102,13 +146,18 @@ class ExpertLayer:
         if bank.w_in.shape[1] != self.d_hidden:
             pairs = torch.stack([2 * kept, 2 * kept + 1], -1).flatten(1)
             rows = pairs if bank.is_interleaved else torch.cat([kept, kept + self.d_hidden], 1)
-        pruned = [
-            bank.turned(bank.w_in.detach().take_along_dim(rows[:, :, None], 1)).contiguous(),
-            bank.turned(bank.w_out.detach().take_along_dim(kept[:, None], 2)).contiguous(),
-            *(bias.detach().gather(1, rows) for bias in bank.biases[:1] if bias is not None),
-        ]
-        for name, tensor in zip(bank.names, pruned, strict=False):
-            put(block, [f"experts.{name}"], tensor)
+        if self.is_packed:
+            from turnout.hf.experts import set_projections
+
+            gate, up, down = self._projections()
+            narrower = (_taken(gate, 1, kept), _taken(up, 1, kept), _taken(down, 2, kept))
+            set_projections(block.get_submodule("experts"), *narrower)
+        else:
+            axes = (2, 1) if bank.is_transposed else (1, 2)
+            for name, axis, index in zip(bank.names, axes, (rows, kept), strict=False):
+                put(block, [f"experts.{name}"], _taken(getattr(bank.module, name), axis, index))
+        if (bias := bank.biases[0]) is not None:
+            put(block, [f"experts.{bank.names[2]}"], bias.detach().gather(1, rows))
         if "d_hidden" in vars(block):
             vars(block)["d_hidden"] = kept.shape[1]
         return replace(self, block=block)
@@ -121,6 +170,42 @@ class ExpertLayer:
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(f"the experts of {self.name} cannot be pruned: {reason}")
+
+
+def _taken(matrices: Tensor, axis: int, index: Int64[Tensor, "num_experts kept"]) -> Tensor:
+    """Take each expert's own rows (axis 1) or columns (axis 2). Packed columns come in whole blocks."""
+    if not isinstance(matrices, QuantizedTensor):
+        shape = [index.shape[1] if number == axis else size for number, size in enumerate(matrices.shape)]
+        # `take_along_dim` would copy the expanded index, at 8 bytes for each weight.
+        return matrices.detach().gather(axis, index.unsqueeze(3 - axis).expand(shape))
+    if axis == 1:
+        return matrices.with_bytes(_taken(matrices.packed, 1, index))
+    values = block_values(matrices.format)
+    block_bytes = matrices.packed.shape[2] * values // matrices.width
+    columns = index[:, ::values, None] // values * block_bytes + torch.arange(
+        block_bytes, device=index.device
+    )
+    packed = _taken(matrices.packed, 2, columns.flatten(1))
+    return QuantizedTensor(
+        packed, matrices.format, index.shape[1], matrices.dtype, False, matrices.activations
+    )
+
+
+def block_values(format: str) -> int:
+    """The number of weights in a block of a GGUF type, or 0 for any other format."""
+    for values in () if format in (*get_args(WeightFormat), "fp8") else (1, 32, 64, 128, 256):
+        with suppress(ValueError):  # a row must hold whole blocks
+            layout_of(format).row_bytes(values)
+            return values
+    return 0
+
+
+def packed_parts(weights: Any) -> list[QuantizedTensor]:
+    """List the tensors of one format that weights are stored as: none if they are plain, or gate and up."""
+    if isinstance(weights, QuantizedTensor):
+        return [weights]
+    names = weights.__tensor_flatten__()[0] if issubclass(type(weights), PackedWeights) else []
+    return [getattr(weights, name) for name in names]
 
 
 def expert_layers(model: nn.Module) -> list[ExpertLayer]:

@@ -1,7 +1,7 @@
 """Find the weights of a model that can be quantised, and quantise them in place."""
 
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -12,7 +12,7 @@ from turnout.formats.quantized import QuantizedTensor
 from turnout.layer.experts import ExpertBank
 from turnout.model.running import use_kernels
 from turnout.model.tensors import put, saved_tensors
-from turnout.surgery.experts import expert_layers
+from turnout.surgery.experts import expert_layers, packed_parts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -84,8 +84,18 @@ def quantize(
 def set_activations(model: nn.Module, activations: Activations) -> None:
     """Set whether the model's integer weights are multiplied with unquantised or with int8 activations."""
     for names, tensor in saved_tensors(model):
-        if isinstance(tensor, QuantizedTensor):
-            put(model, names, tensor.with_activations(activations_for(tensor.format, activations)))
+        if parts := packed_parts(tensor):
+            # Parts that are stored apart, such as gate and up, read the same tokens.
+            is_allowed = all(activations_for(part.format, activations) == activations for part in parts)
+            changed = [part.with_activations(activations if is_allowed else "exact") for part in parts]
+            put(model, names, _with_parts(tensor, changed))
+
+
+def _with_parts(weights: Any, parts: list[QuantizedTensor]) -> Tensor:
+    if isinstance(weights, QuantizedTensor):
+        return parts[0]
+    names, description = weights.__tensor_flatten__()
+    return weights.__tensor_unflatten__(dict(zip(names, parts, strict=True)), description)
 
 
 def unsavable_by_transformers(model: Model) -> Model:

@@ -139,8 +139,9 @@ class Compression:
                 kept = saliencies[layer.name].best_experts(self.steps.rule, shape.num_experts, layer.groups)
                 self.kept[layer.name] = self.kept[layer.name][kept]
 
-    def layers(self) -> Iterator[LayerOutcome]:
-        for layer in expert_layers(self.model):
+    def layers(self, saved: nn.Module) -> Iterator[LayerOutcome]:
+        """Describe the layers of the reloaded result, whose formats may be GGUF's in place of `model`'s."""
+        for layer in expert_layers(saved):
             saliency = self._saliencies[layer.name]
             scores, counts = saliency.scores(self.steps.rule).tolist(), saliency.counts
             formats = set(layer.formats.values())
@@ -286,7 +287,7 @@ def finish(
         before=before,
         after=after,
         unhealed=next(iter(unhealed), None),
-        layers=list(done.layers()),
+        layers=list(done.layers(child)),
         states=changed_states(parent, child),
         dense=Counter(dense),
         frontier=done.frontier,

@@ -1,4 +1,4 @@
-"""Loading a model from a training run, a folder that Turnout or transformers wrote, a GGUF file or the Hub."""
+"""Loading a model from a training run, a folder of Turnout or transformers, a GGUF file or the Hub."""
 
 from os import PathLike, fspath
 from pathlib import Path

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 from gguf import GGUFReader
 from transformers import AutoModelForCausalLM
 
@@ -39,7 +40,8 @@ def contents(path):
 
 
 def test_an_export_is_what_the_converter_writes_and_llama_cpp_runs_it(case, tmp_path):
-    assert runs.turnout("export", case.folder, "--out", ours := tmp_path / "ours.gguf") == 0
+    ours = tmp_path / "ours.gguf"
+    assert runs.turnout("export", case.folder, "--out", ours) == 0
     (metadata, tensors), (their_metadata, their_tensors) = contents(ours), contents(case.theirs)
     assert tensors.keys() == their_tensors.keys()
     assert [name for name in tensors if tensors[name] != their_tensors[name]] == []
@@ -52,7 +54,11 @@ def test_an_export_is_what_the_converter_writes_and_llama_cpp_runs_it(case, tmp_
 
 
 def test_the_converters_file_gives_the_models_logits(case):
-    assert token_errors(logits(turnout.load(case.theirs)), case.expected).max() < 1e-4
+    model = turnout.load(case.theirs)
+    assert token_errors(logits(model), case.expected).max() < 1e-4
+    with torch.no_grad():
+        cache = model(TOKENS[:, :-1], use_cache=True).past_key_values
+        assert token_errors(model(TOKENS[:, -1:], past_key_values=cache).logits[0], case.expected[-1:]) < 1e-4
 
 
 def test_a_quantized_file_gives_llama_cpps_logits(case):
@@ -64,8 +70,8 @@ def test_a_quantized_file_gives_llama_cpps_logits(case):
 
 
 def test_exporting_a_gguf_file_changes_nothing(case, tmp_path):
-    assert runs.turnout("export", case.quantized, "--out", copy := tmp_path / "copy.gguf") == 0
-    assert copy.read_bytes() == case.quantized.read_bytes()
+    assert runs.turnout("export", case.quantized, "--out", tmp_path / "copy.gguf") == 0
+    assert (tmp_path / "copy.gguf").read_bytes() == case.quantized.read_bytes()
 
 
 def test_a_quantized_file_is_unpacked_for_stock_transformers(case, tmp_path):

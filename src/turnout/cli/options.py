@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+
+from turnout._output import is_gguf
 
 TEXT_HELP = "Files of text, JSON Lines, JSON or parquet, also compressed, or folders. Each is a domain."
 DEVICE_HELP = "auto, cpu, or an accelerator such as cuda:0."
@@ -14,8 +16,15 @@ MODEL_HELP = (
     "A folder that Turnout or transformers wrote, a GGUF file, a PEFT adapter, or a Hugging Face name."
 )
 
+
+def _folder(out: Path) -> Path:
+    if is_gguf(out):
+        raise BadParameter("this command writes a folder, which `turnout export` can turn into a GGUF file")
+    return out
+
+
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
-NewFolder = Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")]
+NewFolder = Annotated[Path, Option(metavar="DIR", callback=_folder, help="A new or empty folder.")]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="The same seed gives the same result.")]
 Offload = Annotated[
     Literal["cpu", "disk"] | None,

@@ -27,7 +27,12 @@ FLOAT_FORMATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloa
 
 
 def _float_layout(dtype: torch.dtype) -> Layout:
-    return Layout(lambda width: width * dtype.itemsize, lambda rows, _: rows.view(dtype), None, False, False)
+    def unpack(packed: Tensor, width: int) -> Tensor:
+        return packed.view(dtype).to(torch.float32, copy=True)
+
+    return Layout(
+        lambda width: width * dtype.itemsize, unpack, takes_int8_activations=False, has_kernel=False
+    )
 
 
 LAYOUTS: dict[str, Layout] = {

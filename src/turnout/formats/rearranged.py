@@ -12,33 +12,33 @@ from turnout.formats.quantized import PackedWeights, QuantizedTensor, aten
 class Reordered(PackedWeights):
     """A matrix whose rows (`axis` -2) or columns (-1) are stored permuted: `order[i]` is where i lies."""
 
-    inner: QuantizedTensor
+    matrix: QuantizedTensor
     order: Tensor
     axis: int
 
-    def __new__(cls, inner: QuantizedTensor, order: Tensor, axis: int) -> Self:
-        self = cls._shaped_like(torch.empty(inner.shape, device="meta"), inner.dtype, inner.device)
-        self.inner, self.order, self.axis = inner, order, axis
+    def __new__(cls, matrix: QuantizedTensor, order: Tensor, axis: int) -> Self:
+        self = cls._shaped_like(torch.empty(matrix.shape, device="meta"), matrix.dtype, matrix.device)
+        self.matrix, self.order, self.axis = matrix, order, axis
         return self
 
     def dequantize(self) -> Tensor:
-        return self.inner.dequantize().index_select(self.axis, self.order.to(self.device))
+        return self.matrix.dequantize().index_select(self.axis, self.order.to(self.device))
 
     def stored(self) -> list[Tensor]:
-        return self.inner.stored()
+        return self.matrix.stored()
 
     def map(self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "Reordered":
-        return Reordered(self.inner.map(change, dtype), self.order, self.axis)
+        return Reordered(self.matrix.map(change, dtype), self.order, self.axis)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[tuple[int, ...], int]]:
-        return ["inner"], (tuple(self.order.tolist()), self.axis)
+        return ["matrix"], (tuple(self.order.tolist()), self.axis)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, QuantizedTensor], description: Any, *_: Any) -> "Reordered":
-        return Reordered(inner["inner"], torch.tensor(description[0], device="cpu"), description[1])
+        return Reordered(inner["matrix"], torch.tensor(description[0], device="cpu"), description[1])
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Reordered({self.inner!r}, axis={self.axis})"
+        return f"Reordered({self.matrix!r}, axis={self.axis})"
 
 
 class Assembled(PackedWeights):
@@ -89,7 +89,7 @@ class Interleaved(Assembled):
 
 
 class KeysAndValues(Assembled):
-    """Latent attention's up-projection, stored as keys [heads, rank, d_key] and values [heads, d_value, rank]."""
+    """Latent attention's `kv_b_proj`, stored as [heads, rank, d_key] and [heads, d_value, rank]."""
 
     @staticmethod
     def shape_of(first: QuantizedTensor, second: QuantizedTensor) -> tuple[int, ...]:
@@ -113,7 +113,7 @@ Interleaved._on_packed = PackedWeights._on_packed | dict.fromkeys(
 def rows_of(weights: Tensor, rows: slice | Tensor) -> Tensor:
     """Select rows of each matrix. Those of a `QuantizedTensor` stay packed, and a slice of them is a view."""
     if isinstance(weights, Reordered) and weights.axis == -2:
-        return rows_of(weights.inner, weights.order[rows])
+        return rows_of(weights.matrix, weights.order[rows])
     if not isinstance(weights, QuantizedTensor) or weights.is_transposed:
         return weights[..., rows, :]
     packed = weights.packed[..., rows, :]

@@ -321,7 +321,7 @@ class DeepSeekV3(_SharedExperts):
     _LITE_DEPTHS = (26, 27)  # by which llama.cpp recognises a model whose queries have no latent
 
     def read(self, settings: Settings) -> dict[str, Any]:
-        config = super().read(settings) | {"num_nextn_predict_layers": 0}
+        config: dict[str, Any] = super().read(settings) | {"num_nextn_predict_layers": 0}
         rope = config["rope_parameters"]
         weight = round(10 * settings.get("rope.scaling.yarn_log_multiplier", float, 0), 6)
         if rope["rope_type"] != "default":
@@ -416,7 +416,13 @@ class Qwen35MoE(_PartlyRotary):
         "ssm.time_step_rank": "linear_num_value_heads",
     }
     fixed: ClassVar = {"attention_bias": False}
-    names: ClassVar = {"linear_attn.dt_bias": "ssm_dt.bias"}
+    names: ClassVar = {
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "fc.weight": "nextn.eh_proj.weight",
+        "pre_fc_norm_embedding.weight": "nextn.enorm.weight",
+        "pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
+        "norm.weight": "nextn.shared_head_norm.weight",
+    }
     _KINDS = ("full_attention", "linear_attention")
 
     def read(self, settings: Settings) -> dict[str, Any]:
@@ -449,7 +455,7 @@ class Qwen35MoE(_PartlyRotary):
         }
 
     def order(self, name: str, config: Any) -> Order | None:
-        """llama.cpp cycles through the key heads, where transformers keeps each one's value heads together."""
+        """llama.cpp's value heads cycle through the key heads, and transformers' are grouped by them."""
         keys, values = config.linear_num_key_heads, config.linear_num_value_heads
         if not name.startswith("linear_attn.") or (part := name.split(".")[1]) == "norm" or keys == values:
             return None
@@ -467,7 +473,7 @@ class Qwen35MoE(_PartlyRotary):
 
     @staticmethod
     def _is_offset(name: str) -> bool:
-        return name.endswith("norm.weight") and not name.startswith("linear_attn.")
+        return "norm" in name and not name.startswith("linear_attn.")
 
 
 _ALL = (GraniteMoE, Mixtral, Qwen2MoE, Qwen3MoE, OLMoE, GptOss, GLM4MoE, DeepSeekV2, DeepSeekV3, Qwen35MoE)

@@ -27,12 +27,6 @@ from turnout.surgery.changes import ExpertShape
 Rows = tuple[str, Tensor | Sequence[Tensor]]  # a type, and a tensor or each expert's matrix
 _EXPERT = re.compile(r"mlp\.experts\.(?:(\d+)\.)?(gate_up|gate|up|down)_proj(?:\.weight)?")
 _PER_EXPERT = re.compile(r"_exps\.|ffn_gate_inp\.|exp_probs_b")
-_QWEN_NAMES = {
-    "fc": "eh_proj",
-    "pre_fc_norm_embedding": "enorm",
-    "pre_fc_norm_hidden": "hnorm",
-    "norm": "shared_head.norm",
-}
 
 
 def from_gguf(parent: GGUFModel, shape: ExpertShape, groups: int) -> list[Planned]:
@@ -95,8 +89,8 @@ def _place(name: str, depth: int) -> tuple[int, str] | None:
         return int(match[1]), match[2]
     if match := re.fullmatch(r"(?:model\.)?mtp\.layers\.(\d+)\.(.*)", name):
         return depth + int(match[1]), match[2]
-    if match := re.fullmatch(r"(?:model\.)?mtp\.(\w+)\.(.*)", name):
-        return depth, f"{_QWEN_NAMES.get(match[1], match[1])}.{match[2]}"
+    if match := re.fullmatch(r"(?:model\.)?mtp\.(.*)", name):
+        return depth, match[1]
     return None
 
 

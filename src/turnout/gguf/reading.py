@@ -71,8 +71,9 @@ class GGUFModel:
         return {name: tensor for name, tensor in self.file.tensors.items() if name.startswith(layers)}
 
     def located(self, model: nn.Module) -> list[tuple[list[str], Link, list[Stored]]]:
-        """Find each tensor of the config's model in the file. Raise if any is missing, misshapen or left over."""
-        path, links, shapes = self.file.paths[0], [], {}
+        """Find the model's tensors in the file. Raise if any is missing, misshapen or left over."""
+        path, links = self.file.paths[0], []
+        shapes: dict[str, tuple[int, ...]] = {}
         for names, tensor in saved_tensors(model):
             found = link(self.family, self.config, names[0], tensor.dim(), self.file.tensors)
             assert found, names
@@ -80,7 +81,7 @@ class GGUFModel:
             wanted = file_shapes(found, tuple(tensor.mT.shape if is_turned else tensor.shape), self.config)
             shapes |= dict(zip(found.parts, wanted, strict=True))
             links.append((names, found))
-        tensors = {}
+        tensors: dict[str, Stored] = {}
         for name, stored in self.file.tensors.items():
             tensors |= {} if name in self.mtp_tensors else _unfused(name, stored, shapes)
         for name, shape in shapes.items():
@@ -124,8 +125,8 @@ class GGUFModel:
         types = {part.type for _, _, stored in located for part in stored} - FLOAT_FORMATS.keys()
         if not on_meta and (slow := sorted(type for type in types if not LAYOUTS[type].has_kernel)):
             warnings.warn(
-                f"Turnout has no kernel for {', '.join(slow)}, and unpacks such weights one expert at a time, "
-                "which is slow. The K types, such as Q2_K, run packed",
+                f"Turnout has no kernel for {', '.join(slow)}, and unpacks such weights one expert at a "
+                "time, which is slow. The K types, such as Q2_K, run packed",
                 stacklevel=1,
             )
 

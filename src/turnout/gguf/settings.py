@@ -78,9 +78,9 @@ class Settings:
     def check_all_read(self) -> None:
         for name, value in self._metadata.items():
             key = name.removeprefix(self._prefix)
-            if name.startswith((self._prefix, *_FOREIGN_PREFIXES)) and key not in self._read:
-                if (neutral := _NEUTRAL.get(key, ())) is not None and value not in neutral:
-                    raise self.unsupported(key)
+            is_unread = name.startswith((self._prefix, *_FOREIGN_PREFIXES)) and key not in self._read
+            if is_unread and (neutral := _NEUTRAL.get(key, ())) is not None and value not in neutral:
+                raise self.unsupported(key)
 
     def damaged(self, key: str) -> ValueError:
         return ValueError(f"{self._path} is damaged: {self._shown(key)} cannot be right. Download it again")

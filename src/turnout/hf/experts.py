@@ -12,7 +12,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from turnout._torch_internals import any_autocast_enabled
 from turnout.formats.foreign import GateAndUp, join_gate_up
-from turnout.formats.quantized import PackedWeights, QuantizedTensor
+from turnout.formats.quantized import PackedWeights
 from turnout.formats.rearranged import Interleaved, rows_of
 from turnout.hf.internals import apply_gate, has_default_gate, implementation_name, post_expert_norm
 from turnout.kernels.apply import apply_experts, apply_unfused
@@ -91,7 +91,7 @@ def projections_of(module: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def gate_and_up_rows(module: Any, d_hidden: int) -> tuple[slice, slice]:
-    """Say which rows of `w_in`, and which entries of its bias, belong to the gate and to the up projection."""
+    """Say which rows of `w_in` and of its bias belong to the gate, and which to the up projection."""
     if module.is_concatenated:
         return slice(d_hidden), slice(d_hidden, None)
     return slice(0, None, 2), slice(1, None, 2)
@@ -105,10 +105,8 @@ def set_projections(module: Any, gate: Tensor, up: Tensor, down: Tensor) -> None
     """
     bank = bank_of(module)
     if isinstance(gate, PackedWeights) or isinstance(up, PackedWeights):
-        w_in = join_gate_up(gate, up)
-        if bank.is_interleaved:
-            assert isinstance(gate, QuantizedTensor) and isinstance(up, QuantizedTensor)
-            w_in = Interleaved(gate, up)
+        joined: Any = join_gate_up(gate, up)
+        w_in = Interleaved(joined.gate, joined.up) if bank.is_interleaved else joined
     else:
         w_in = torch.stack([gate, up], 2 if bank.is_interleaved else 1).flatten(1, 2)
     for name, matrices in zip(bank.names, (w_in, down), strict=False):

@@ -54,8 +54,8 @@ def _reordered(x: Tensor, weight: Reordered, bias: Tensor | None) -> Tensor:
     """Permute the activations in place of the weights."""
     order = weight.order.to(x.device)
     if weight.axis == -1:
-        return linear(x.index_select(-1, order.argsort()), weight.inner, bias)
-    return linear(x, weight.inner, None if bias is None else bias[order.argsort()]).index_select(-1, order)
+        return linear(x.index_select(-1, order.argsort()), weight.matrix, bias)
+    return linear(x, weight.matrix, None if bias is None else bias[order.argsort()]).index_select(-1, order)
 
 
 def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from turnout._library import can_bypass_torch
 from turnout._torch_internals import count_flops, is_batched_gradient
 from turnout.formats.foreign import GateAndUp
-from turnout.formats.quantized import PackedWeights, QuantizedTensor
+from turnout.formats.quantized import PackedWeights
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.backend import BACKENDS, check_inputs
 from turnout.kernels.buffers import POOL
@@ -57,7 +57,7 @@ def _fused_kernel_can_read(inputs: Sequence[Tensor | None], activation: str) -> 
     for tensor in inputs:
         if not isinstance(tensor, PackedWeights):
             stored.append(tensor)
-        elif tensor.requires_grad or not can_read(tensor) or (isinstance(tensor, QuantizedTensor) and tensor.is_transposed):
+        elif tensor.requires_grad or not can_read(tensor) or getattr(tensor, "is_transposed", False):
             return False
         else:
             stored += tensor.stored()

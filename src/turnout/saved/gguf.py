@@ -14,12 +14,13 @@ from turnout._output import check_space
 from turnout.data.tokenizers import PretrainedTokenizer
 from turnout.formats.layouts import FLOAT_FORMATS
 from turnout.gguf.reading import GGUFModel
-from turnout.gguf.saving import Parent
+from turnout.gguf.tensors import Parent
 from turnout.gguf.tokenizer import end_tokens, tokenizer_from
 from turnout.hf.checkpoint import SHARD_BYTES
 from turnout.hf.quiet import quietly
 from turnout.model.running import use_kernels
 from turnout.saved.models import Exported, Loading, Saver, check_utf8
+from turnout.saved.offloading import placed
 from turnout.saved.transformers import SavedTransformersModel
 from turnout.surgery.quantize import unsavable_by_transformers
 
@@ -64,15 +65,16 @@ class SavedGGUF(SavedTransformersModel):
 
     def check_unquantized(self) -> None:
         raise ValueError(
-            f"{self.name} is a GGUF file, whose weights stay packed and cannot change: unpack it with `turnout "
-            "export --out DIR --dtype bfloat16`. `compress` takes it with --out FILE.gguf"
+            f"{self.name} is a GGUF file, whose weights stay packed and cannot change: unpack it with "
+            "`turnout export --out DIR --dtype bfloat16`. `compress` takes it with --out FILE.gguf"
         )
 
     def meta_model(self) -> nn.Module:
         return self._filled(on_meta=True)
 
     def load(self) -> nn.Module:
-        return use_kernels(unsavable_by_transformers(self._placed(self._filled(on_meta=False)))).eval()
+        model = placed(self._filled(on_meta=False), self.loading.chosen_device, self.loading.offload)
+        return use_kernels(unsavable_by_transformers(model)).eval()
 
     def load_for_changing(self) -> nn.Module:
         return self.load()
@@ -103,7 +105,7 @@ class SavedGGUF(SavedTransformersModel):
         """Unpack the weights, a tensor at a time, into a folder that stock transformers loads."""
         config = deepcopy(self.config)
         config.architectures = [type(self.structure).__name__]
-        config.dtype = dtype = self.loading.chosen_dtype or self._stored_dtype
+        config.dtype = dtype = self.loading.chosen_dtype or self.stored_dtype
         with quietly(f"cannot write {folder}"):
             for part in (config, self._generation_config(), self.tokenizer.original):
                 part.save_pretrained(folder)
@@ -112,5 +114,5 @@ class SavedGGUF(SavedTransformersModel):
         return Exported(config.model_type, 0.0, ["the MTP layers"] if self.gguf.mtp_tensors else [])
 
     @property
-    def _stored_dtype(self) -> torch.dtype:
-        return FLOAT_FORMATS[self.gguf.file.tensors["token_embd.weight"].type]
+    def stored_dtype(self) -> torch.dtype:
+        return FLOAT_FORMATS.get(self.gguf.file.tensors["token_embd.weight"].type, torch.bfloat16)

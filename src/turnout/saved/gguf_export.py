@@ -8,9 +8,10 @@ from torch import nn
 
 from turnout._output import Output, check_space
 from turnout.gguf.encoding import REPACKED, REQUANTIZED
-from turnout.gguf.saving import Parent, planned
+from turnout.gguf.saving import planned
+from turnout.gguf.tensors import Parent
 from turnout.hf.export import meta_model_of, new_tokenizer
-from turnout.model.running import logits_of, use_kernels
+from turnout.model.running import device_of, logits_of, use_kernels
 from turnout.model.tensors import dtype_of, put
 from turnout.saved.decoder import SavedDecoder
 from turnout.saved.gguf import SavedGGUF
@@ -44,12 +45,19 @@ def export_gguf(saved: SavedModel, output: Output) -> Exported:
         plan = planned(saved, model := use_kernels(saved.load_mapped(output.scratch)), dtype=dtype)
     plan.write(output.draft)
     reloaded = SavedGGUF.open_file(str(output.draft), replace(loading, dtype=dtype_of(model)))
-    error = _typical_error(reloaded.load(), model, saved)
+    error = checked_error(reloaded.load(), model, saved, dtype)
+    return Exported(reloaded.config.model_type, error, left_out + plan.left_out)
+
+
+@torch.no_grad()
+def checked_error(loaded: nn.Module, model: nn.Module, saved: SavedModel, dtype: torch.dtype | None) -> float:
+    """Raise unless a file, written in `dtype`, gives the logits of `model`, which was made from `saved`."""
+    error = _typical_error(loaded, model, saved)
     is_converted = any(format in REPACKED | REQUANTIZED for format in saved.quantized_formats)
     is_rounded = is_converted or {dtype_of(model), dtype or torch.float32} != {torch.float32}
     if not error <= (_LARGEST_ROUNDED_ERROR if is_rounded else _LARGEST_ERROR):
-        raise ValueError(f"the logits of {saved.name} differ by {error:.1%} as GGUF, so nothing was written")
-    return Exported(reloaded.config.model_type, error, left_out + plan.left_out)
+        raise ValueError(f"the logits of {saved.name} differ by {error:.1%} once loaded as GGUF")
+    return error
 
 
 def _loaded_decoder(saved: SavedDecoder) -> Any:
@@ -75,5 +83,7 @@ def _translated(saved: SavedDecoder, decoder: Any) -> tuple[_Translated, nn.Modu
 def _typical_error(model: nn.Module, reference: nn.Module, saved: SavedModel) -> float:
     """Measure the median token's relative logit error. Rounding gives a few tokens other experts."""
     tokens = torch.arange(min(_PROBE_TOKENS, saved.usual_context))[None] % saved.tokenizer.vocabulary
-    actual, expected = (logits_of(version, tokens)[0].float() for version in (model, reference))
+    actual, expected = (
+        logits_of(one, tokens.to(device_of(one)))[0].float().cpu() for one in (model, reference)
+    )
     return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)).median())

@@ -135,7 +135,7 @@ class SavedTransformersModel(SavedModel):
 
     @cached_property
     def gguf_parent(self) -> Any:
-        from turnout.gguf.saving import Parent  # only this needs the `gguf` package
+        from turnout.gguf.tensors import Parent  # only this needs the `gguf` package
 
         self.check_causal()
         return Parent(self.name, self.structure, self.tokenizer.original, ModelFolder(self.base).tensors())

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from turnout._output import Output
+from turnout._output import Output, is_gguf
 from turnout._progress import Advance, Stage
 from turnout.data.corpus import Corpus, Tokens
 from turnout.data.perplexity import evaluate
@@ -58,6 +58,8 @@ def teach(
     tokenizer = min(models, key=lambda saved: saved.tokenizer.vocabulary).tokenizer
     settings = replace(settings, vocabulary=tokenizer.vocabulary)
     check_memory(meta_model := student.meta_model(), student.loading.devices, settings)
+    if is_gguf(student.name):
+        student.check_unquantized()
     student.check_output(output.path, weight_bytes(meta_model))
     parts, held_out = Corpus.build(domains, tokenizer, output.scratch).split()
     groups = [[part] for part in parts] if weights is None else [parts]

@@ -12,7 +12,7 @@ from benchmarks.quantized import PAGE
 from benchmarks.tables import Table, replace_section
 from turnout.compress.candidates import Freedom
 from turnout.compress.metrics import qualities
-from turnout.compress.pipeline import Compression, Even, Search, planned
+from turnout.compress.pipeline import Compression, Even, Search
 from turnout.compress.search import Space
 from turnout.compress.sensitivity import sites_for_scoring
 from turnout.formats.fp8 import BLOCK
@@ -53,7 +53,10 @@ def compressed(bench: Bench, request: Even | Search, rule: str = "sum", steps: i
     )
     steps = bench.steps if rule == "sum" else replace(bench.steps, rule=rule)
     compression = Compression(bench.parent, steps, healing)
-    planned(bench.parent, request, healing)(compression)
+    if isinstance(request, Even):
+        compression.evenly(request)
+    else:
+        compression.search(request, Space.of(bench.parent, request.freedom))
     return compression.model
 
 

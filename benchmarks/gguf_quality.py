@@ -14,6 +14,11 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import turnout
 from benchmarks.granite import GRANITE
 from benchmarks.protocol import CONTEXT, HELD_OUT_CHARACTERS
 from turnout.data.text import find_domains
@@ -29,6 +34,17 @@ def logged(log: Path, *command: object) -> str:
         done = subprocess.run(list(map(str, command)), check=True, errors="replace", **pipes)
         log.write_text(f"{done.stdout}\n{time.perf_counter() - start:.0f} s", encoding="utf-8")
     return log.read_text(encoding="utf-8", errors="replace")
+
+
+@torch.no_grad()
+def perplexity(model: Path, base: Path) -> float:
+    """Measure as llama-perplexity does: on the tokens in its file, and on each window's second half."""
+    context, _, windows = np.fromfile(base, np.int32, 3, offset=8)
+    tokens = torch.from_numpy(np.fromfile(base, np.int32, context * windows, offset=20)).long()
+    loaded, half = turnout.load(model), context // 2
+    rows = tokens.view(windows, -1)
+    losses = [F.cross_entropy(loaded(row[None]).logits[0, half:-1], row[half + 1 :]) for row in rows]
+    return float(torch.stack(losses).mean().exp())
 
 
 def compare(name: str, text: str, options: argparse.Namespace) -> None:
@@ -62,6 +78,9 @@ def compare(name: str, text: str, options: argparse.Namespace) -> None:
             measured = llama("perplexity", f"{file.stem}.kl", "-m", file, "--kl-divergence", *reference)
             row = [file.stem, f"{file.stat().st_size / 1e6:.1f} MB"]
             row += ["KL {} ± {}".format(*re.findall(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)", measured)[0])]
+            if options.agreement:
+                in_llama_cpp = re.findall(r"Mean PPL\(Q\)\s+:\s+(\S+)", measured)[0]
+                row += [f"perplexity {in_llama_cpp}, and in Turnout {perplexity(file, base):.4f}"]
             if options.speed:
                 flags = ("-m", file, "-p", 0, "-n", 64, "-r", 3, "-t", options.threads, "-o", "jsonl")
                 line = re.findall(r"^\{.*", llama("bench", f"{file.stem}.bench", *flags), re.MULTILINE)[0]
@@ -77,6 +96,7 @@ def main() -> None:
     parser.add_argument("--text", action="append", choices=["prose", "code"], help="by default both")
     parser.add_argument("--max-tokens", type=int, default=8192, help="for calibration and for the imatrix")
     parser.add_argument("--threads", type=int, default=2, help="llama.cpp's")
+    parser.add_argument("--agreement", action="store_true", help="also run the files in Turnout")
     parser.add_argument("--speed", action="store_true", help="also time llama.cpp's decoding")
     parser.add_argument("--store", type=Path, default=Path("runs/gguf"))
     options = parser.parse_args()

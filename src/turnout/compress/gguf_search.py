@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import cast
 
 import torch
 from pydantic import TypeAdapter
@@ -21,7 +22,7 @@ from turnout.compress.gguf_space import GGUFSpace, Types, as_weights, projection
 from turnout.compress.gptq import dense_hessian, expert_hessians, lower_factor, rounded_to_gguf
 from turnout.compress.memory import release_freed_memory
 from turnout.compress.recipes import Choice, pruned
-from turnout.compress.rounding import quantized_weight
+from turnout.compress.rounding import Format, quantized_weight
 from turnout.compress.saliency import Saliency, routed_rows
 from turnout.compress.sensitivity import score
 from turnout.compress.step_cache import StepCache
@@ -32,6 +33,7 @@ from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import ExpertLayer, expert_layers
 from turnout.surgery.quantize import DenseWeight
 
+_SAMPLE = 4  # layers
 _NOISE = TypeAdapter(dict[str, Noise])
 
 
@@ -64,11 +66,10 @@ class GGUFCompression:
     def _noise(self) -> dict[str, Noise]:
         layers, weights = expert_layers(self.parent), self.space.dense_weights(self.parent)
         if not (path := self.calibration.folder / "noise.json").exists():
-            noise = {}
-            with self.steps.stage(
-                "Measuring each matrix's sensitivity", len(layers) + len(weights)
-            ) as advance:
-                for part in (*layers, *weights):
+            noise: dict[str, Noise] = {}
+            parts: list[ExpertLayer | DenseWeight] = [*layers, *weights]
+            with self.steps.stage("Measuring each matrix's sensitivity", len(parts)) as advance:
+                for part in parts:
                     noise |= self._of_layer(part) if isinstance(part, ExpertLayer) else self._of_weight(part)
                     release_freed_memory()
                     advance(1)
@@ -105,21 +106,27 @@ class GGUFCompression:
         return {weight.names[0]: total}
 
     def _best_shape(self, rounding: Mapping[ExpertShape, float]) -> ExpertShape:
-        """Add the KL of pruning to that of `rounding`, layer by layer, while a pruned shape can still win."""
-        whole, totals = self.space.shapes[0], dict(rounding)
-        layers = expert_layers(self.parent)
+        """Add the KL of pruning to that of `rounding`, layer by layer, for the shapes that can still win."""
+        whole, layers = self.space.shapes[0], expert_layers(self.parent)
+        pruning = {shape: 0.0 for shape in rounding if shape != whole}
+        # In an order that samples all depths early, so that the layers so far predict the rest.
+        stride = -(-len(layers) // _SAMPLE)
+        spread = [layer for first in range(stride) for layer in layers[first::stride]]
         with self.steps.stage("Weighing pruning against rounding", len(layers)) as advance:
-            for layer in layers:
+            for done, layer in enumerate(spread):
+                at_least = max(1, len(layers) / done / 2) if done >= _SAMPLE else 1  # half the prediction
                 to_beat = rounding.get(whole, math.inf)
-                totals = {shape: kl for shape, kl in totals.items() if kl < to_beat or shape == whole}
-                if shapes := [shape for shape in totals if shape != whole]:
-                    part = Part(layer.name, {Choice(shape=shape): Size(0, 0, 0) for shape in shapes}, layer)
-                    for shape, kl in zip(
-                        shapes, score(self.parent, part, self.calibration, self.steps.rule), strict=True
-                    ):
-                        totals[shape] += kl
-                    release_freed_memory()
+                pruning = {
+                    shape: kl for shape, kl in pruning.items() if rounding[shape] + at_least * kl < to_beat
+                }
+                part = Part(layer.name, {Choice(shape=shape): Size(0, 0, 0) for shape in pruning}, layer)
+                added = score(self.parent, part, self.calibration, self.steps.rule) if pruning else []
+                pruning = {shape: kl + more for (shape, kl), more in zip(pruning.items(), added, strict=True)}
+                release_freed_memory()
                 advance(1)
+        totals = {
+            shape: kl + pruning.get(shape, 0) for shape, kl in rounding.items() if shape in (whole, *pruning)
+        }
         return min(totals, key=totals.__getitem__)
 
     def apply(self, shape: ExpertShape, types: Types, saliencies: Mapping[str, Saliency]) -> nn.Module:
@@ -135,7 +142,8 @@ class GGUFCompression:
                 advance(1)
         with steps.stage("Rounding the dense weights", len(weights)) as advance:
             for weight in weights:
-                rounded = quantized_weight(child, weight, types[weight.names[0]], self.calibration)
+                format = cast(Format, types[weight.names[0]])
+                rounded = quantized_weight(child, weight, format, self.calibration)
                 put(child, weight.names, spilled(rounded, steps.folder))
                 release_freed_memory()
                 advance(1)

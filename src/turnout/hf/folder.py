@@ -72,7 +72,7 @@ class ModelFolder:
 
         MXFP4 and FP8 weights come as packed tensors, which hold their scales.
         """
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in self.weight_files() or filter(Path.exists, [Folder(self.path).set_aside]):
             is_pickle = file.suffix == ".bin"
             tensors |= torch.load(file, "cpu", weights_only=True, mmap=True) if is_pickle else load_file(file)

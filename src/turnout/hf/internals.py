@@ -159,7 +159,7 @@ def conversions_of(model: Any, names: Iterable[str]) -> list[Conversion]:
     """List what `from_pretrained` does with the tensors of these names, so that it can be done one by one."""
     steps = get_model_conversion_mapping(model)
     converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
-    converter_of = {pattern: step for step in converters for pattern in step.source_patterns}
+    converter_of: dict[Any, Any] = {pattern: step for step in converters for pattern in step.source_patterns}
     by_target: dict[str, dict[str | None, list[str]]] = {}
     for name, target, pattern in _matches(model, steps, names):
         by_target.setdefault(target, {}).setdefault(pattern, []).append(name)

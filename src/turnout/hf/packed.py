@@ -25,7 +25,7 @@ _OTHER_SCALES = re.compile(r".*[._](activation_scale|input_scale)|.*attn\.(\w+\.
 
 def quantization_of(config: Any) -> dict[str, Any]:
     """Find the quantisation settings in a config, or in the contents of its file. Most have none."""
-    found = next((part[key] for part in _parts(config) for key in _KEYS if part.get(key)), {})
+    found: Any = next((part[key] for part in _parts(config) for key in _KEYS if part.get(key)), {})
     settings = found.to_dict() if hasattr(found, "to_dict") else found
     return settings if isinstance(settings, dict) else {"quant_method": settings}
 

@@ -138,7 +138,11 @@ class SavedTransformersModel(SavedModel):
         from turnout.gguf.tensors import Parent  # only this needs the `gguf` package
 
         self.check_causal()
-        return Parent(self.name, self.structure, self.tokenizer.original, ModelFolder(self.base).tensors())
+        folder = ModelFolder(self.base)
+        if not Path(self.base).is_dir():
+            with quietly(f"cannot load {self.base}"):
+                folder.download_weights()
+        return Parent(self.name, self.structure, self.tokenizer.original, folder.tensors())
 
     def check_causal(self) -> None:
         if self.loader.__name__ not in ("AutoModelForCausalLM", "AutoModelForImageTextToText"):

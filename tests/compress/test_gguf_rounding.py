@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from turnout import MoE
 from turnout.compress import gguf_noise
 from turnout.compress.gptq import lower_factor, rounded_to_gguf
+from turnout.formats import quantize
 from turnout.formats.gguf_packing import GRIDS
+from turnout.kernels import torch_calls
 from turnout.observe.banks import Bank
 
 # The squared error of llama.cpp's own quantiser on normal values, given equal importance.
@@ -90,3 +92,10 @@ def test_the_estimate_for_int8_inputs_follows_an_outlier_s_block():
         assert noise.of_inputs(format) == pytest.approx(
             float((gradient * change).sum(1).square().sum() / 2), rel=0.15
         )
+
+
+def test_the_gradient_through_a_large_packed_head_is_taken_in_parts(monkeypatch):
+    monkeypatch.setattr(torch_calls, "_UNPACKED_AT_ONCE", 1000)
+    head, gradient = quantize(torch.randn(1, 100, 64), "int4"), torch.randn(5, 100)
+    result = torch_calls.packed_linear(gradient, head.mT, None, torch.tensor([5]))
+    assert squared_error(result, gradient @ head.dequantize()[0]) < 1e-10

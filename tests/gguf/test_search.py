@@ -10,6 +10,7 @@ import turnout as library
 from tests.hf.families import call, saved_model
 from tests.kernels.problems import relative_error
 from tests.runs import error_of, json_of, turnout
+from tests.saved.test_inheritance import tensors, with_mtp_layer
 from turnout.compress import gguf_search
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("workspace")]
@@ -41,7 +42,8 @@ def compress(capsys, model, budget, out, *flags):
     return result
 
 
-def test_bits_go_where_they_matter_and_a_packed_parent_shrinks_further(capsys):
+def test_bits_go_where_they_matter_and_a_packed_parent_shrinks_further(capsys, monkeypatch):
+    monkeypatch.setattr(gguf_search.gguf_noise, "_VALUES_AT_ONCE", 1 << 15)  # so q and k take several chunks
     model = parent(tie_word_embeddings=True)
     with torch.no_grad():
         model.model.layers[1].block_sparse_moe.experts.down_proj *= 0.03
@@ -60,6 +62,7 @@ def test_bits_go_where_they_matter_and_a_packed_parent_shrinks_further(capsys):
         name for name, tensor in after.items() if tensor.n_bytes == before[name].n_bytes and "_exps" in name
     ]
     assert same
+    assert all(tensor.n_bytes <= before[name].n_bytes for name, tensor in after.items())
     assert all((after[name].data == before[name].data).all() for name in same)
 
 
@@ -79,6 +82,16 @@ def test_a_tight_budget_prunes_the_experts_that_no_token_takes_and_resumes(capsy
     assert [layer["kept"] for layer in result["layers"]] == [[0, 2, 4, 6]] * 2
     assert Path("small.gguf").stat().st_size <= 700_000
     assert not list(Path().glob(".*"))
+
+
+def test_an_mtp_layer_is_rounded_and_counts_against_the_budget(capsys):
+    with_mtp_layer(moe_intermediate_size=32, n_group=1)
+    result = compress(capsys, "parent", 110_000, "small.gguf")
+    assert result["file_bytes"] == Path("small.gguf").stat().st_size
+    stored = next(t for t in gguf.GGUFReader("small.gguf").tensors if t.name == "blk.2.nextn.eh_proj.weight")
+    values = torch.from_numpy(gguf.dequantize(stored.data, gguf.GGMLQuantizationType.Q4_0))
+    assert relative_error(values, tensors("parent")["model.layers.2.eh_proj.weight"].float()) < 0.1
+    assert types("small.gguf")["blk.2.ffn_up_exps.weight"] == "Q4_0"
 
 
 def test_what_cannot_be_met_is_refused_before_any_work(capsys, monkeypatch):

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from turnout._folder import Folder
+from turnout._output import is_gguf
 from turnout._validation import read_json
 from turnout.audit.audit import Audit, Source
 from turnout.record.comparison import Comparison, compare
@@ -20,6 +21,8 @@ class _Printed(BaseModel):
 
 def saved_audits(a: Path, b: Path) -> list[Audit] | None:
     """Load two audits from record files or folders. None if neither has a record: both may be models."""
+    if is_gguf(a) or is_gguf(b):
+        return None
     files = [path if path.is_file() or path.suffix == ".json" else Folder(path).record for path in (a, b)]
     if not (any(file.is_file() for file in files) or ".json" in (a.suffix, b.suffix)):
         return None

@@ -56,6 +56,11 @@ class GGUFSearch:
     experts: Collection[str]
     dense: Collection[str]
 
+    @property
+    def mtp_type(self) -> str | None:
+        """The type for MTP layers. They never run in Turnout, so the search cannot measure them."""
+        return next((format for format in ("Q4_0", "Q8_0") if format in self.experts), None)
+
 
 @dataclass(frozen=True, eq=False)
 class Part:

@@ -17,7 +17,9 @@ from torch import Tensor
 from turnout.compress.gptq import lower_factor, rounded_to_gguf
 from turnout.formats.gguf_blocks import BLOCK_FORMATS
 from turnout.formats.quantized import PackedWeights
+from turnout.formats.rearranged import rows_of
 from turnout.observe.banks import Bank
+from turnout.surgery.experts import block_values
 
 _GROUP, _SUPER_BLOCK = 32, 256
 _INT8_VARIANCE = 1 / (12 * 127**2)  # of rounding to 8 bits, over the square of the block's peak
@@ -46,10 +48,8 @@ class Noise:
         return replace(self, weights=self.weights * share)
 
     def of_inputs(self, format: str | None) -> float:
-        if format is None:
-            return 0
-        is_wide = format in BLOCK_FORMATS and BLOCK_FORMATS[format].values > _GROUP
-        return self.block_inputs if is_wide else self.inputs
+        values = block_values(format) if format else 0
+        return self.block_inputs if values > _GROUP else self.inputs if values > 1 else 0
 
     def kl(self, format: str) -> float:
         return self.weights * _variance(format) + self.of_inputs(format)
@@ -98,7 +98,7 @@ def of_matrix(
         max(1, _VALUES_AT_ONCE // max(weight.shape[1], len(x))),
     )
     for first in range(0, len(weight), at_once):
-        rows = rows_of(weight, slice(first, first + at_once))
+        rows = in_float32(rows_of(weight, slice(first, first + at_once)))
         squares = _grouped(rows).square().sum(-1)
         by_output = gradient[:, first : first + at_once].float().square().T @ by_token
         total += (by_output * torch.stack([_squared_ranges(rows), squares, squares])).sum((1, 2))
@@ -114,15 +114,6 @@ def of_embedding(
         return Noise()
     ranges = _squared_ranges(F.embedding(tokens, weight).float())
     return Noise(float((_grouped(gradient.float()).square().sum(-1) * ranges).sum() / 2))
-
-
-def rows_of(weight: Float[Tensor, "outputs inputs"], rows: slice) -> Float[Tensor, "rows inputs"]:
-    """Return some rows in float32, without unpacking the others."""
-    if not isinstance(weight, PackedWeights):
-        return weight[rows].float()
-    if any(len(part) != len(weight) for part in weight.stored()):  # its scales cover several rows
-        return in_float32(weight)[rows]
-    return in_float32(weight.map(lambda part: part[rows]))
 
 
 def of_experts(bank: Bank, x: Tensor, experts: Tensor, gates: Tensor, gradient: Tensor) -> list[Noise]:

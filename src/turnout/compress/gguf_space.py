@@ -1,5 +1,6 @@
 """What a search for a GGUF file chooses: a type for each matrix, and one shape for all layers' experts."""
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,12 +18,13 @@ from turnout.compress.recipes import gguf_width_unit, share_of
 from turnout.formats.gguf_blocks import BLOCK_FORMATS
 from turnout.formats.gguf_packing import GRIDS
 from turnout.formats.quantized import PackedWeights, QuantizedTensor, stored_bytes
-from turnout.gguf.saving import planned
+from turnout.formats.rearranged import Reordered
+from turnout.gguf.saving import GGUFPlan, planned
 from turnout.hf.experts import projections_of, set_projections
 from turnout.model.tensors import copied, on_meta, put
 from turnout.saved.models import SavedModel
 from turnout.surgery.changes import ExpertShape
-from turnout.surgery.experts import ExpertLayer, expert_layers
+from turnout.surgery.experts import ExpertLayer, block_values, expert_layers
 from turnout.surgery.quantize import DenseWeight, dense_weights
 
 PROJECTIONS = ("gate", "up", "down")
@@ -51,13 +53,22 @@ class GGUFSpace:
     def parent(self) -> nn.Module:
         return self.source.meta_model()
 
+    def _planned(self, model: nn.Module) -> GGUFPlan:
+        with warnings.catch_warnings(action="ignore"):  # they would be about a file that is never written
+            return planned(self.source, model, mtp_type=self.request.mtp_type)
+
+    @cached_property
+    def _whole_bytes(self) -> int:
+        with warnings.catch_warnings(action="ignore"):
+            return planned(self.source, self.parent).bytes
+
     @cached_property
     def budget(self) -> int:
-        return self.request.limit(planned(self.source, self.parent).bytes)
+        return self.request.limit(self._whole_bytes)
 
     @cached_property
     def _quantizable(self) -> Collection[str]:
-        return planned(self.source, self.parent).quantizable
+        return self._planned(self.parent).quantizable
 
     def dense_weights(self, model: nn.Module) -> list[DenseWeight]:
         return [
@@ -84,11 +95,12 @@ class GGUFSpace:
             if first.fewest_experts <= count < whole.num_experts and runs_alone(first)
         }
         widths -= {0, whole.d_hidden}
-        # A family's config either has a setting for a size or lacks it, so one trial stands for all.
-        sizes = {"num_experts": sorted(counts, reverse=True), "d_hidden": sorted(widths, reverse=True)}
-        for name, values in sizes.items():
-            if values and not self._is_held(whole.model_copy(update={name: values[0]})):
-                values.clear()
+        sizes = {
+            name: [
+                size for size in sorted(values)[::-1] if self._is_held(whole.model_copy(update={name: size}))
+            ]
+            for name, values in (("num_experts", counts), ("d_hidden", widths))
+        }
         pairs = product([whole.num_experts, *sizes["num_experts"]], [whole.d_hidden, *sizes["d_hidden"]])
         return [ExpertShape(num_experts=count, d_hidden=width, top_k=whole.top_k) for count, width in pairs]
 
@@ -136,13 +148,13 @@ class GGUFSpace:
             result.set_submodule(layer.name, block)
         for weight in self.dense_weights(result):
             put(result, weight.names, _unfilled(weight.tensor, types.get(weight.names[0])))
-        return planned(self.source, result).bytes
+        return self._planned(result).bytes
 
     def smallest(self, shape: ExpertShape) -> Types:
         return {key: min(sizes, key=sizes.__getitem__) for key, sizes in self.sizes(shape).items()}
 
     def check(self) -> None:
-        whole = planned(self.source, self.parent).bytes
+        whole = self._whole_bytes
         if self.budget >= whole:
             raise ValueError(
                 f"the model is within its budget already, with {whole:,} bytes: `turnout export` writes it"
@@ -163,7 +175,7 @@ class GGUFSpace:
     ) -> tuple[Types, float] | None:
         """Choose the types with the least estimated KL within `room` bytes. Return them with that KL."""
         sizes = self.sizes(shape)
-        present = {key: getattr(matrix[0], "format", None) for key, matrix in self._matrices(shape)}
+        present = {key: _format_of(matrix[0]) for key, matrix in self._matrices(shape)}
         losses = [
             [noise[key].kl(format) if format else noise[key].of_inputs(present[key]) for format in formats]
             for key, formats in sizes.items()
@@ -179,6 +191,10 @@ class GGUFSpace:
         return types, sum(loss[pick] for loss, pick in zip(losses, chosen, strict=True))
 
 
+def _format_of(weights: Tensor) -> str | None:
+    return getattr(weights.matrix if isinstance(weights, Reordered) else weights, "format", None)
+
+
 def _sizes(weights: Tensor, shape: torch.Size, allowed: Collection[str]) -> Iterator[tuple[str | None, int]]:
     """Yield the types for a matrix pruned to `shape`. None comes first, if it may stay as it is."""
     present = stored_bytes(weights) * shape.numel() // weights.numel()
@@ -187,7 +203,7 @@ def _sizes(weights: Tensor, shape: torch.Size, allowed: Collection[str]) -> Iter
         for format in allowed
         if shape[-1] % GRIDS[format].block == 0
     }
-    is_in_blocks = getattr(weights, "format", None) in BLOCK_FORMATS
+    is_in_blocks = block_values(_format_of(weights) or "F32") > 1
     # An expert's gate and up projections must both be packed, or neither.
     if not sizes or is_in_blocks or (weights.dim() == 2 and not isinstance(weights, PackedWeights)):
         yield None, present

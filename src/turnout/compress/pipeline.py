@@ -172,6 +172,13 @@ class Job:
     cache_tokens: int
     memory: int | None
 
+    @property
+    def mtp_type(self) -> str | None:
+        """In a GGUF file, the type of the MTP layers that the model does not run."""
+        if isinstance(self.request, Even):
+            return self.request.format
+        return self.request.mtp_type if isinstance(self.request, GGUFSearch) else None
+
 
 def loaded_parent(source: SavedModel, scratch: Path | None = None) -> nn.Module:
     """Load a model to compress. Given a folder for temporary files, its weights stay memory-mapped."""
@@ -228,7 +235,7 @@ def forecast(source: SavedModel, job: Job, out: Path) -> Forecast:
         return Forecast(parent, weight_bytes(result), sites, 1, healing, not _packed_formats(result))
     from turnout.gguf.saving import planned
 
-    return Forecast(parent, planned(source, result).bytes, sites, 1, healing)
+    return Forecast(parent, planned(source, result, mtp_type=job.mtp_type).bytes, sites, 1, healing)
 
 
 def _packed_formats(model: nn.Module) -> dict[str, str]:
@@ -268,7 +275,9 @@ def finish(
     # In transformers' format, the longer header could take a search's result past its budget.
     is_even, probe = isinstance(job.request, Even), samples.held_out[0]
     with stage("Saving and checking", 1):
-        child = saved_and_reloaded(source, done.model, done.kept, output, probe, for_transformers=is_even)
+        child = saved_and_reloaded(
+            source, done.model, done.kept, output, probe, for_transformers=is_even, mtp_type=job.mtp_type
+        )
     models = [parent, child, *filter(None, [done.unhealed])]
     with stage("Measuring", sum(batch.numel() for batch in samples.held_out)) as advance:
         before, after, *unhealed = qualities(models, samples.held_out, advance, samples.domains)

@@ -16,7 +16,14 @@ from turnout.surgery.quantize import set_activations
 
 
 def saved_and_reloaded(
-    source: SavedModel, model: nn.Module, kept: Kept, output: Output, probe: Tensor, *, for_transformers: bool
+    source: SavedModel,
+    model: nn.Module,
+    kept: Kept,
+    output: Output,
+    probe: Tensor,
+    *,
+    for_transformers: bool,
+    mtp_type: str | None,
 ) -> nn.Module:
     """Write the output's draft, and return what a user would load from it, memory-mapped and checked."""
     if not is_gguf(output.path):
@@ -27,7 +34,7 @@ def saved_and_reloaded(
     from turnout.loading import open_model
     from turnout.saved.gguf_export import checked_error
 
-    (plan := planned(source, model, kept=kept)).write(output.draft)
+    (plan := planned(source, model, kept=kept, mtp_type=mtp_type)).write(output.draft)
     output.keep_on_failure()
     if plan.left_out:
         warnings.warn(f"the GGUF file leaves out {' and '.join(plan.left_out)}", stacklevel=1)

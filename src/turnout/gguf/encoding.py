@@ -52,7 +52,7 @@ def _encoded(rows: Tensor, type: str) -> Tensor:
         rows = _unpacked(rows)
     if type in FLOAT_FORMATS:
         return _cast(rows, FLOAT_FORMATS[type]).view(torch.uint8)
-    return torch.from_numpy(quants.quantize(rows.numpy(), GGMLQuantizationType[type]))
+    return torch.from_numpy(quants.quantize(rows.float().numpy(), GGMLQuantizationType[type]))
 
 
 def _unpacked(weights: PackedWeights) -> Tensor:

@@ -46,6 +46,19 @@ def from_gguf(parent: GGUFModel, shape: ExpertShape, groups: int) -> list[Planne
     return result + [tensor for layer in layers.values() for tensor in _pruned(layer, shape, groups)]
 
 
+def rounded(tensor: Planned, type: str | None) -> Planned:
+    """Plan an unquantised matrix in `type`, by rounding to nearest. Other tensors stay as they are."""
+    is_matrix = len(tensor.shape) > 1 and "gate_inp" not in tensor.name
+    if not (type and is_matrix and tensor.type in FLOAT_FORMATS) or tensor.shape[-1] % block_values(type):
+        return tensor
+
+    def produce() -> Iterator[Tensor]:
+        for piece in tensor.produce():
+            yield from encoded(piece.view(FLOAT_FORMATS[tensor.type]).reshape(-1, tensor.shape[-1]), type)
+
+    return Planned(tensor.name, type, tensor.shape, produce)
+
+
 def is_in(tensors: Mapping[str, Tensor], config: Any) -> bool:
     return any(_place(name, config.num_hidden_layers) for name in tensors)
 

@@ -57,6 +57,7 @@ def planned(
     *,
     kept: Mapping[str, Tensor] | None = None,
     dtype: torch.dtype | None = None,
+    mtp_type: str | None = None,
 ) -> GGUFPlan:
     """Plan the GGUF file of a model, or raise with the reason why there can be none. No weights are read.
 
@@ -66,6 +67,7 @@ def planned(
         kept: by MoE layer, the parent's index of each expert that pruning has left. With it, routers that
             were loaded in 16 bits get their float32 values back.
         dtype: of the unquantised matrices. By default each keeps its own, or that in a GGUF parent.
+        mtp_type: "Q4_0" or "Q8_0", to which the unquantised matrices of MTP layers are rounded.
     """
     parent = source.gguf_parent
     try:
@@ -78,7 +80,7 @@ def planned(
     left_out = ["the vision tower"] if any("visual." in name for name in parent.tensors) else []
     groups = max(settings.get("expert_group_count", 1), 1)
     if parent.gguf:
-        tensors += mtp.from_gguf(parent.gguf, shape, groups)
+        tensors += [mtp.rounded(draft, mtp_type) for draft in mtp.from_gguf(parent.gguf, shape, groups)]
         metadata, tensors = _as_in(parent.gguf, settings, tensors)
     else:
         float_type = FLOAT_TYPES[dtype or planner.embedding_dtype]
@@ -86,7 +88,7 @@ def planned(
             parent.tensors, family, parent.structure, shape, groups, float_type
         )
         if layers:
-            tensors += drafts
+            tensors += [mtp.rounded(draft, mtp_type) for draft in drafts]
             settings |= {"block_count": config.num_hidden_layers + layers, "nextn_predict_layers": layers}
             settings.get("attention.recurrent_layers", []).extend([False] * layers)
         elif mtp.is_in(parent.tensors, config):

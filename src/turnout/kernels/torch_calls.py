@@ -34,12 +34,24 @@ def packed_linear(rows: Tensor, weights: QuantizedTensor, bias: Tensor | None, e
     """Multiply by packed weights, dequantising one busy expert at a time. Activations stay unquantised."""
     out = rows.new_zeros(len(rows), weights.shape[1])
     outputs, inputs = weights.shape[1:]
-    step = outputs if weights.is_transposed else -(-_UNPACKED_AT_ONCE // inputs)
+    # A large matrix, such as a vocabulary's, is unpacked a few of its stored rows at a time.
+    count, width = (inputs, outputs) if weights.is_transposed else (outputs, inputs)
+    step = -(-_UNPACKED_AT_ONCE // width)
     for expert, group in enumerate(_group_slices(ends)):
-        for start in range(0, outputs if group.stop > group.start else 0, step):
-            part, matrix = slice(start, start + step), weights.map(itemgetter(expert))
-            weight = (matrix if step >= outputs else rows_of(matrix, part)).dequantize()
-            out[group, part] = F.linear(rows[group], weight, None if bias is None else bias[expert, part])
+        if group.stop == group.start:
+            continue
+        matrix, offset = weights.map(itemgetter(expert)), None if bias is None else bias[expert]
+        parts = [slice(start, start + step) for start in range(0, count, step)]
+        if len(parts) == 1:
+            out[group] = F.linear(rows[group], matrix.dequantize(), offset)
+        elif weights.is_transposed:
+            stored = weights._replace(is_transposed=False).map(itemgetter(expert))
+            total = sum((rows[group, part] @ rows_of(stored, part).dequantize()).float() for part in parts)
+            out[group] = total if offset is None else total + offset
+        else:
+            for part in parts:
+                weight = rows_of(matrix, part).dequantize()
+                out[group, part] = F.linear(rows[group], weight, None if offset is None else offset[part])
     return out
 
 

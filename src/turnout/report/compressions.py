@@ -84,7 +84,7 @@ def show_compression(outcome: Outcome, out: Path, as_json: bool) -> None:
     """Print the figures of the result at `out`. A GGUF file has no page beside it."""
     page = None if is_gguf(out) else Folder(out).report.resolve()
     if as_json:
-        paths = {"out": str(out)} | ({"report": str(page)} if page else {})
+        paths = {"out": str(out), **({"report": str(page)} if page else {"file_bytes": out.stat().st_size})}
         print(json.dumps(paths | outcome.model_dump(mode="json")))
         return
     console, shapes = plain_console(), Counter(map(_cells, outcome.layers))
@@ -104,7 +104,8 @@ def show_compression(outcome: Outcome, out: Path, as_json: bool) -> None:
             domains.add_row(*cells)
         console.print(domains, "", sep="\n")
     if not page:
-        print(f"Saved in {printable(str(out))}, which llama.cpp and turnout.load load")
+        size = f"{out.stat().st_size:,} bytes with its tokenizer and any MTP layers"
+        print(f"Saved in {printable(str(out))}, which llama.cpp and turnout.load load: {size}")
         return
     loader = "transformers" if outcome.loads_in_transformers else "turnout.load"
     print(f"Saved in {printable(str(out))}, which {loader} loads")

@@ -97,7 +97,7 @@ class Grid(NamedTuple):
         return torch.cat([field.to(torch.uint8) for field in fields], -1)
 
     def _extents(self, groups: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        """Each group's lowest value and range. Without a minimum, 0 and its value of the largest magnitude."""
+        """Return each group's lowest value and range. Without a minimum, these are 0 and its peak."""
         low, high = groups.amin(axis, keepdim=True), groups.amax(axis, keepdim=True)
         if self.has_minimum:
             return low.clamp_(max=0), high - low

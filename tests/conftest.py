@@ -84,6 +84,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.exhaustive)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # commands collect garbage before they move their result, and need not walk the libraries
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

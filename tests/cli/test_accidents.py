@@ -129,7 +129,7 @@ def test_a_compression_that_is_terminated_leaves_nothing(workspace):
     assert train("run", "--steps", 1) == 0
     before = sorted(workspace.rglob("*"))
     process = started("compress", "run", "prose.txt", "--bits", "int4", "--out", "small")
-    while not any(workspace.glob(".small.work.partial/*/batch-0.safetensors")):
+    while not any(workspace.glob(".small.work.partial/*/batch-0.records")):
         assert process.is_alive()
     process.terminate()
     assert status_of(process) == 128 + signal.SIGTERM

@@ -100,6 +100,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="a new one, for the model and the results")
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--max-tokens", type=int, default=1024)
+    parser.add_argument("--search", action="store_true", help="for bf16: search and round with GPTQ")
     options = parser.parse_args()
     torch.manual_seed(0)
     folder, tokens = options.folder, ("--max-tokens", options.max_tokens)
@@ -111,7 +112,8 @@ def main() -> None:
         measure("compress", parent, "--keep-experts", 0.5, *compress)
     else:
         write_folder(parent := folder / "parent", options.layers)
-        measure("compress", parent, "--budget", "30%", *compress)
+        request = ("--budget", "30%") if options.search else ("--keep-experts", 0.5, "--bits", 8)
+        measure("compress", parent, *request, *compress)
 
 
 if __name__ == "__main__":

@@ -287,6 +287,13 @@ def test_remote_code_runs_only_on_request(model, workspace, capsys, monkeypatch)
     assert {"own.py", "settings.py"} <= {file.name for file in (workspace / "run/transformers").iterdir()}
 
 
+def test_without_transformers_a_mistyped_folder_is_named(workspace, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "turnout.hf", None)
+    (workspace / "runs").mkdir()
+    assert "there is no folder runs/dmeo" in error_of(capsys, "generate", "runs/dmeo", "a")
+    assert "runs is not a model" in error_of(capsys, "generate", "runs", "a")
+
+
 def test_without_transformers_it_names_the_extra():
     code = "import sys; sys.modules['transformers'] = None; import turnout.__main__"
     result = subprocess.run([sys.executable, "-c", code, "audit", "a/b"], capture_output=True, text=True)

@@ -1,7 +1,11 @@
 """Loads a transformers model's config, class and tokenizer, by name or folder. No weights are read."""
 
+import re
+from collections.abc import Collection
+from copy import deepcopy
 from typing import Any
 
+import torch
 import transformers
 from transformers import AutoTokenizer
 
@@ -28,6 +32,28 @@ def loader_for(config: Any, preferred_classes: list[str], *, trust_remote_code: 
     if not built:
         raise ValueError(f"transformers cannot run a {config.model_type} model on text alone")
     return max(sorted(built, key=loaders.index), key=lambda loader: built[loader] in preferred_classes)
+
+
+def best_fit(
+    config: Any, preferred: list[str], tensor_names: Collection[str], name: str, trusted: bool
+) -> tuple[Any, Any]:
+    """Pick the Auto class whose model has the layers of these tensors. Return it, and the meta model.
+
+    A multimodal family has a class for text alone, whose layers have other names.
+    """
+    layers = {match[0] for key in tensor_names if (match := re.match(r".*?\.\d+(?=\.)", key))}
+    headless = class_built_by(transformers.AutoModel, config)
+    classes: list[list[Any]] = [preferred, [], config.architectures or [], [headless]]
+    best: tuple[int, Any, Any] = (-1, None, None)
+    for loader in dict.fromkeys(loader_for(config, names, trust_remote_code=trusted) for names in classes):
+        with quietly(f"cannot build {name}"), torch.device("meta"):
+            model = loader.from_config(deepcopy(config), trust_remote_code=trusted)
+        model.tie_weights()
+        if (found := len(layers.intersection(dict(model.named_modules())))) > best[0]:
+            best = (found, loader, model)
+        if found == len(layers):
+            break
+    return best[1:]
 
 
 def open_tokenizer(name: str, trust_remote_code: bool) -> Any:

@@ -4,6 +4,7 @@ Where a transformers config can describe the model, it is a transformers folder.
 have a name that transformers does not look for, so that it cannot load them as something else.
 """
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -72,6 +73,8 @@ def open_transformers(name: str, loading: Loading, tensor_names: Collection[str]
     try:
         import_module("turnout.hf")  # without the library, this names the extra to install
     except ModuleNotFoundError as error:
+        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).parent.exists():
+            raise  # it looks like a Hugging Face name
         if not Path(name).is_dir():
             advice = "If it is a Hugging Face name, install Turnout with its 'hf' extra"
             raise FileNotFoundError(f"there is no folder {name}. {advice}") from error

@@ -3,11 +3,8 @@
 import inspect
 import io
 import json
-import re
-import shutil
-import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,11 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from accelerate import big_modeling
-from accelerate.hooks import remove_hook_from_module
-from filelock import FileLock
 from torch import Tensor, nn
-from transformers import AutoModel, GenerationConfig
+from transformers import GenerationConfig
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils.hub import has_file
 
@@ -38,8 +32,9 @@ from turnout.observe.layers import find_layers, has_moe_layers
 from turnout.saved.devices import make_changeable
 from turnout.saved.mapped import MappedCheckpoint, cache_folder, mismatch
 from turnout.saved.models import Exported, Kept, Loading, SavedModel, Saver, check_utf8, slice_width
-from turnout.saved.offloading import MappedFile, placed, run_experts_on_cpu, stacked_names
+from turnout.saved.offloading import placed
 from turnout.saved.spill import unpacked_on_disk
+from turnout.saved.transformers_offloading import load_offloaded
 from turnout.surgery.changes import ExpertShape
 from turnout.surgery.experts import expert_layers
 from turnout.surgery.quantize import set_activations, unsavable_by_transformers
@@ -86,7 +81,7 @@ class SavedTransformersModel(SavedModel):
         named_dtype = config.dtype or config.get_text_config().dtype  # without one, the weights decide
         shapes = adapters.tensor_shapes(name) if adapter else {}
         preferred = adapters.adapted_classes(adapter, config) if adapter else []
-        loader, structure = _best_fit(config, preferred, shapes or tensor_names, base, trusted)
+        loader, structure = opening.best_fit(config, preferred, shapes or tensor_names, base, trusted)
         own_config = deepcopy(structure.config)  # of the text alone, if the class has no vision tower
         own_config.dtype = named_dtype
         adapted = deepcopy(own_config)
@@ -172,9 +167,8 @@ class SavedTransformersModel(SavedModel):
         return self._base._mapped(None) if self.packed_format else super().meta_model()
 
     def trainable_meta_model(self, device: torch.device) -> nn.Module:
-        return use_kernels(
-            super().trainable_meta_model(device)
-        )  # transformers' grouped GEMMs ignore autocast
+        # transformers' own grouped GEMMs ignore autocast.
+        return use_kernels(super().trainable_meta_model(device))
 
     def resized(self, shape: ExpertShape) -> Self:
         return replace(self, config=configs.resized(self.config, **shape.model_dump()))
@@ -288,8 +282,11 @@ class SavedTransformersModel(SavedModel):
             model = SavedModel.load(base)
         elif self.packed_format:
             model = base.load_mapped(cache_folder())
+        elif self.loading.offload:
+            self.check_sparse()
+            model = load_offloaded(base.structure, self.loading, base._from_pretrained)
         else:
-            model = base._load_offloaded() if self.loading.offload else base._from_pretrained()
+            model = base._from_pretrained()
         if needs_all:
             make_changeable(model, self.name)
         if self.loading.offload or all(parameter.is_cpu for parameter in model.parameters()):
@@ -317,27 +314,6 @@ class SavedTransformersModel(SavedModel):
         lacking = sorted(key for key in lacking if self.loading.needs_head or not key.startswith("lm_head."))
         if lacking:
             raise mismatch(self.base, lacking)
-        return model
-
-    def _load_offloaded(self) -> nn.Module:
-        """Load all but the experts, which are memory-mapped from the checkpoint or a converted copy."""
-        self.check_sparse()
-        banks = [f"{layer.name}.experts" for layer in expert_layers(self.structure)]
-        devices = dict(_device_map(self.structure, "", banks, self.loading.chosen_device))
-        with _scratch_for_mapping() as scratch:
-            with internals.replaced(big_modeling.logger, "disabled", True):  # it warns of meta tensors
-                model = self._from_pretrained(device_map=devices, offload_folder=scratch)
-            index = internals.offload_index(model.get_submodule(banks[0]))
-            remove_hook_from_module(model, recurse=True)
-            vars(model).pop("hf_device_map", None)
-            unloaded = [name for name, tensor in model.state_dict().items() if tensor.is_meta]
-            paths = {name: index[name]["safetensors_file"] for name in unloaded}
-            files = {path: MappedFile(Path(path)) for path in set(paths.values())}
-        on_disk = stacked_names(self.structure) if self.loading.offload == "disk" else []
-        for name, path in paths.items():
-            tensor = files[path].tensor(index[name]["weight_name"])
-            put(model, [name], tensor if name in on_disk else tensor.clone())
-        run_experts_on_cpu(model, {name: files[paths[name]] for name in on_disk})
         return model
 
     def check_output(self, out: Path, weight_bytes: int) -> None:
@@ -404,10 +380,8 @@ class SavedTransformersModel(SavedModel):
     def export(self, folder: Path, save: Saver) -> Exported:
         if self.quantized_formats:
             return self._export_unpacked(folder)
-        model, is_float32 = (
-            self._load_with_adapter(needs_all=True),
-            (self.loading.chosen_dtype or self.dtype).itemsize == 4,
-        )
+        model = self._load_with_adapter(needs_all=True)
+        is_float32 = (self.loading.chosen_dtype or self.dtype) == torch.float32
         probe = torch.arange(min(_PROBE_TOKENS, self.usual_context))[None] % self.tokenizer.vocabulary
         expected = logits_of(model, probe)[0].float()
         actual = logits_of(save(self, self._merged(model), probe), probe)[0].float()
@@ -437,55 +411,3 @@ class SavedTransformersModel(SavedModel):
         with quietly(f"cannot read the generation config of {self.base}"), any_encoding(), suppress(OSError):
             return GenerationConfig.from_pretrained(self.base)
         return None
-
-
-def _best_fit(
-    config: Any, preferred: list[str], tensor_names: Collection[str], name: str, trusted: bool
-) -> tuple[Any, Any]:
-    """Pick the Auto class whose model has the layers of these tensors. Return it, and the meta model.
-
-    A multimodal family has a class for text alone, whose layers have other names.
-    """
-    layers = {match[0] for key in tensor_names if (match := re.match(r".*?\.\d+(?=\.)", key))}
-    headless = internals.class_built_by(AutoModel, config)
-    classes: list[list[Any]] = [preferred, [], config.architectures or [], [headless]]
-    best: tuple[int, Any, Any] = (-1, None, None)
-    for loader in dict.fromkeys(
-        opening.loader_for(config, names, trust_remote_code=trusted) for names in classes
-    ):
-        with quietly(f"cannot build {name}"), torch.device("meta"):
-            model = loader.from_config(deepcopy(config), trust_remote_code=trusted)
-        model.tie_weights()
-        if (found := len(layers.intersection(dict(model.named_modules())))) > best[0]:
-            best = (found, loader, model)
-        if found == len(layers):
-            break
-    return best[1:]
-
-
-@contextmanager
-def _scratch_for_mapping() -> Iterator[str]:
-    """Yield a temporary folder on disk, whose files may stay mapped after the block.
-
-    Windows cannot delete such files, so a later call does. Elsewhere they last until they are unmapped.
-    """
-    home = cache_folder()
-    with FileLock(home / ".lock"):
-        try:
-            yield tempfile.mkdtemp(prefix="experts-", dir=home)
-        finally:
-            for folder in home.glob("experts-*"):
-                shutil.rmtree(folder, ignore_errors=True)
-
-
-def _device_map(
-    module: Any, path: str, on_disk: list[str], device: torch.device
-) -> Iterator[tuple[str, Any]]:
-    """Yield non-overlapping `device_map` entries: "disk" for the modules `on_disk`, `device` for the rest."""
-    if not any(name.startswith(path) and name != path[:-1] for name in on_disk):
-        yield path[:-1], "disk" if path[:-1] in on_disk else str(device)
-        return
-    for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-        yield path + name, str(device)
-    for name, child in module.named_children():
-        yield from _device_map(child, f"{path}{name}.", on_disk, device)

@@ -37,9 +37,7 @@ SLOW = re.compile(
     | test_outputs_gradients_norms_and_records_are_those_of_one_process\[shape[12]
     | test_with_fsdp\[.*shape[12]
     | test_other_rules_dtypes_and_modes.*compiled
-    | test_a_search_meets_its_budgets_and_its_model_runs_everywhere\[transformers
     | test_an_interrupted_search_leaves_no_model_and_resumes
-    | test_healing_brings_a_pruned_run_closer_to_its_parent\[flags1
     | test_the_sizes_that_the_search_counts_on_are_those_of_the_result\[(nemotron|qwen)
     | test_speculation_gives_the_greedy_text.*preset
     | test_generating_drops_nothing
@@ -63,6 +61,16 @@ SLOW = re.compile(
     | test_bits_do_not_depend_on_the_threads\[portable
     | test_quantiles_resolve_the_small_scores_of_many_experts
     | test_it_converges_to_the_geometric_or_the_arithmetic_mean\[forward
+    | test_a_search_meets_its_budgets_and_its_model_runs_everywhere
+    | test_an_impossible_budget_names_the_smallest_before_calibration
+    | test_a_transformers_model_trains_in_balance_resumes_and_exports
+    | test_a_run_under_a_name_that_is_not_utf8
+    | test_an_mtp_layer_loses_whole_hidden_units
+    | test_a_config_under_another_name_and_with_a_byte_order_mark
+    | test_a_link_to_a_folder_that_is_not_there_yet.*\[(distill|upcycle|train|audit)
+    | test_a_hybrid_can_lose_its_only_mamba
+    | test_healing_brings_a_pruned_run_closer_to_its_parent
+    | test_a_compressed_model_is_planned_as_it_is
     | test_an_unbiased_router_raises_nothing.*896
     """
 )
@@ -70,7 +78,9 @@ SLOW = re.compile(
 EXHAUSTIVE = re.compile(
     r"test_random_problems\[triton\]"
     r"|test_sliced_and_transposed_inputs\[triton-(33-1025|1025-7-torch.float32)"
-    r"|test_a_killed_rank_ends_the_job.*\[0-"
+    r"|test_a_killed_rank_ends_the_job.*\[(0-|1-2)"
+    r"|test_a_run_resumes_on_any_layout"
+    r"|test_every_candidate_with_sizes_past_its_blocks\[128 rows-[123]"
     r"|test_ranks_give_the_gradient_of_one_process\[4\]"
 )
 
@@ -86,6 +96,10 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # commands collect garbage before they move their result, and need not walk the libraries
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked
 
 
 @pytest.fixture(autouse=True)

@@ -16,5 +16,5 @@ sys.modules.setdefault("tests", ModuleType("tests")).__path__ = [str(ROOT / "tes
 if not find_spec("jaxtyping"):  # the source uses it only to write shapes in signatures
     sys.modules["jaxtyping"] = ModuleType("jaxtyping")
     vars(sys.modules["jaxtyping"]).update(
-        dict.fromkeys(("Bool", "Float", "Int32", "Int64", "Integer", "UInt8"), Annotated)
+        dict.fromkeys(("Bool", "Float", "Int32", "Int64", "Integer", "Shaped", "UInt8"), Annotated)
     )

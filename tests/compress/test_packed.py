@@ -115,7 +115,8 @@ def test_every_even_flag_together_and_then_again_on_the_result(family, dtype, ca
     parent(family, 128)
     flags = ("--keep-experts", 0.75, "--keep-width", 0.8, "--bits", 8, "--dense-bits", 4, "--dtype", dtype)
     printed = output_of(capsys, "compress", "parent", *QUICK, "--out", "first.gguf", *flags)
-    assert re.search(r"6/8 96 2 Q8_0 .*Saved in first.gguf, which llama.cpp and turnout.load load$", printed)
+    size = Path("first.gguf").stat().st_size
+    assert re.search(rf"6/8 96 2 Q8_0 .*Saved in first.gguf, which llama.cpp .*: {size:,} bytes", printed)
     flags = ("--keep-width", 0.7, "--bits", 4, "--dense-bits", 8, "--heal", 1)
     result = compress(capsys, "first.gguf", "second.gguf", *flags)
     assert 0 < result["after"]["kl"] < 0.5

@@ -60,7 +60,7 @@ AS_AVX512_VNNI = AS_AVX512._replace(name="as_avx512_vnni", flags=(*AS_AVX512.fla
 def builds():
     """Each takes minutes, so only the exhaustive tests have those that differ in single instructions."""
     runnable = runnable_variants()
-    usual = [(SANITIZED, name) for name in runnable if name in (runnable[0], "portable", "amx_model")]
+    usual = [(SANITIZED, name) for name in runnable if name in (runnable[0], "amx_model")]
     usual += [(FOR_ARM, "neon"), (FOR_ARM, "neon_dotprod")]
     others = [(SANITIZED, name) for name in runnable]
     if "avx2" in runnable:

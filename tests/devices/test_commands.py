@@ -92,6 +92,16 @@ def test_a_command(name, origin, ask):
         assert "aten::mm" in ran
 
 
+def test_a_gguf_file_is_searched_for_and_runs(ask, tmp_path):
+    saved_model(tmp_path / "parent", "granitemoe", intermediate_size=32)
+    with pretend("mps") as ran:
+        line = f"compress {tmp_path}/parent {TEXT} --eval-tokens 32 --budget 50% --out {tmp_path}/a.gguf"
+        assert ask("", line, "after", "kl") < 0.01
+        on_device = ask("", f"eval {tmp_path}/a.gguf {TEXT}", "loss")
+    assert "aten::mm" in ran
+    assert on_device == like(ask("", f"eval {tmp_path}/a.gguf {TEXT}", "loss"))
+
+
 @pytest.mark.parametrize("name", ["eval", "generate", "prune", "distill", "upcycle"])
 def test_a_device_map_over_two_gpus_and_the_cpu(name, ask, monkeypatch):
     (line, *path), expected = LINES[name], ask("transformers", *LINES[name])

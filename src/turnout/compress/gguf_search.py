@@ -22,7 +22,7 @@ from turnout.compress.gguf_space import GGUFSpace, Types, as_weights, projection
 from turnout.compress.gptq import dense_hessian, expert_hessians, lower_factor, rounded_to_gguf
 from turnout.compress.memory import release_freed_memory
 from turnout.compress.recipes import Choice, pruned
-from turnout.compress.rounding import Format, quantized_weight
+from turnout.compress.rounding import GPTQ_FORMATS, Format, quantized_weight
 from turnout.compress.saliency import Saliency, routed_rows
 from turnout.compress.sensitivity import score
 from turnout.compress.step_cache import StepCache
@@ -180,6 +180,8 @@ class GGUFCompression:
                 zip(projections, factors, formats, strict=True)
             ):
                 if format:
-                    packed = rounded_to_gguf(weights[chunk], None if format == "Q8_0" else factor, format)
+                    packed = rounded_to_gguf(
+                        weights[chunk], factor if format in GPTQ_FORMATS else None, format
+                    )
                     pieces.setdefault(str(number), []).append(packed.cpu())
         return {key: torch.cat(pieces.pop(key)) for key in list(pieces)}

@@ -17,7 +17,7 @@ from turnout.compress.milp import solve
 from turnout.compress.recipes import gguf_width_unit, share_of
 from turnout.formats.gguf_blocks import BLOCK_FORMATS
 from turnout.formats.gguf_packing import GRIDS
-from turnout.formats.quantized import PackedWeights, QuantizedTensor, stored_bytes
+from turnout.formats.quantized import PackedWeights, QuantizedTensor, stored_bytes, unfilled
 from turnout.formats.rearranged import Reordered
 from turnout.gguf.saving import GGUFPlan, planned
 from turnout.hf.experts import projections_of, set_projections
@@ -211,7 +211,4 @@ def _sizes(weights: Tensor, shape: torch.Size, allowed: Collection[str]) -> Iter
 
 
 def _unfilled(weights: Tensor, format: str | None) -> Tensor:
-    if format is None:
-        return weights
-    size = (*weights.shape[:-1], BLOCK_FORMATS[format].row_bytes(weights.shape[-1]))
-    return as_weights(torch.empty(size, dtype=torch.uint8, device="meta"), format, weights)
+    return unfilled(weights, format) if format else weights

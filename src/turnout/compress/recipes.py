@@ -1,7 +1,7 @@
 """Recipes, which map each part of a model to how it is pruned and quantised. Applying one makes a copy."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from torch import nn
 
@@ -120,14 +120,13 @@ def pruned(
     shape: ExpertShape,
     saliency: Saliency,
     rule: SaliencyRule,
-    rounded: Callable[[ExpertLayer], ExpertLayer] = lambda layer: layer,
 ) -> ExpertLayer:
-    """Prune experts, then hidden units. `rounded` then quantises what is left."""
+    """Prune experts, then hidden units."""
     kept = saliency.best_experts(rule, shape.num_experts, layer.groups)
     layer = layer.with_experts(kept, shape.top_k)
     if shape.d_hidden < layer.d_hidden:
         layer = layer.with_channels(saliency.best_units(shape.d_hidden, layer.width_block)[kept])
-    return rounded(layer)
+    return layer
 
 
 def reshaped(mixer: MixerLayer, choice: Choice, calibration: Calibration) -> MixerLayer:

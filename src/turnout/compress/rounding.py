@@ -1,4 +1,4 @@
-"""Quantising a layer's experts or a dense weight to one format: with GPTQ to 4 bits, else to nearest."""
+"""Quantising a layer's experts or a dense weight to one format: below 8 bits with GPTQ, else to nearest."""
 
 from collections.abc import Iterator
 from typing import Literal, TypeGuard, get_args

@@ -22,6 +22,7 @@ from turnout.gguf.families import Family
 from turnout.gguf.names import link
 from turnout.gguf.reading import GGUFModel, packed
 from turnout.hf.configs import sizes_of
+from turnout.hf.mtp import largest
 from turnout.surgery.changes import ExpertShape
 
 Rows = tuple[str, Tensor | Sequence[Tensor]]  # a type, and a tensor or each expert's matrix
@@ -123,12 +124,12 @@ def _pruned(layer: dict[str, Rows], shape: ExpertShape, groups: int) -> Iterator
         if count == shape.num_experts:
             return list(range(count))
         scores = [sum(float(stack[n].float().square().sum()) for stack in stacks) for n in range(count)]
-        chosen = _largest(torch.tensor(scores).view(groups, -1), shape.num_experts // groups)
+        chosen = largest(torch.tensor(scores).view(groups, -1), shape.num_experts // groups)
         return (chosen + torch.arange(groups)[:, None] * (count // groups)).flatten().tolist()
 
     @cache
     def blocks(expert: int) -> Tensor:
-        return _largest(down[expert].float().square().sum(0).view(-1, block).sum(1), shape.d_hidden // block)
+        return largest(down[expert].float().square().sum(0).view(-1, block).sum(1), shape.d_hidden // block)
 
     def produce(name: str, type: str, weights: Any) -> Iterator[Tensor]:
         if "_exps." not in name:
@@ -154,7 +155,3 @@ def _pruned(layer: dict[str, Rows], shape: ExpertShape, groups: int) -> Iterator
         elif "_exps." in name:
             sizes[1] = sizes[1] // width * shape.d_hidden
         yield Planned(name, type, tuple(sizes), partial(produce, name, type, weights))
-
-
-def _largest(scores: Tensor, count: int) -> Tensor:
-    return scores.argsort(descending=True, stable=True)[..., :count].sort().values

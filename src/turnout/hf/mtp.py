@@ -38,7 +38,7 @@ def pruned(tensors: dict[str, Tensor], before: MoESizes, after: MoESizes, groups
         )
         by_group = scores.view(groups, -1)
         starts = torch.arange(groups)[:, None] * by_group.shape[1]
-        kept = (_largest(by_group, after.num_experts // groups) + starts).flatten()
+        kept = (largest(by_group, after.num_experts // groups) + starts).flatten()
         experts = [_narrowed(experts[number], before.d_hidden, after.d_hidden) for number in kept.tolist()]
         for match in matches:
             del result[match.string]
@@ -82,7 +82,7 @@ def _narrowed(expert: dict[str, Tensor], before: int | None, after: int | None) 
     down = next(name for name, part in expert.items() if name.startswith(("down", "w2")) and part.dim() == 2)
     if not after or after == before or expert[down].shape[1] != before:
         return expert
-    units = _largest(expert[down].float().norm(dim=0), after)
+    units = largest(expert[down].float().norm(dim=0), after)
     narrowed = expert | {down: expert[down][:, units]}
     for name, part in expert.items():
         if not name.startswith(("down", "w2")):  # gate and up rows, apart or one above the other
@@ -90,5 +90,6 @@ def _narrowed(expert: dict[str, Tensor], before: int | None, after: int | None) 
     return narrowed
 
 
-def _largest(scores: Tensor, count: int) -> Tensor:
+def largest(scores: Tensor, count: int) -> Tensor:
+    """Return the indices of the `count` highest scores along the last axis, in ascending order."""
     return scores.argsort(descending=True, stable=True)[..., :count].sort().values

@@ -190,8 +190,8 @@ class SavedModel(ABC):
             set_activations(model, self.loading.activations)
         return model
 
-    def trainable_meta_model(self, device: torch.device) -> nn.Module:
-        """Build the model in float32 on the meta device, to be trained on `device`."""
+    def trainable_meta_model(self) -> nn.Module:
+        """Build the model in float32 on the meta device, to be trained."""
         self.changes.apply(model := self.build(torch.float32))
         return model
 

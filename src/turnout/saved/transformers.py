@@ -166,9 +166,9 @@ class SavedTransformersModel(SavedModel):
     def meta_model(self) -> nn.Module:
         return self._base._mapped(None) if self.packed_format else super().meta_model()
 
-    def trainable_meta_model(self, device: torch.device) -> nn.Module:
+    def trainable_meta_model(self) -> nn.Module:
         # transformers' own grouped GEMMs ignore autocast.
-        return use_kernels(super().trainable_meta_model(device))
+        return use_kernels(super().trainable_meta_model())
 
     def resized(self, shape: ExpertShape) -> Self:
         return replace(self, config=configs.resized(self.config, **shape.model_dump()))

@@ -164,7 +164,7 @@ def new_run(
             )
         if len(set(job.ranks.gather(corpus.fingerprint))) > 1:
             raise ValueError("the ranks read different texts: every machine needs the same files")
-        use_backend(model := source.trainable_meta_model(job.device), backend, job.device)
+        use_backend(model := source.trainable_meta_model(), backend, job.device)
         if origin:
             fill(model, origin, job.device)
         job.spread_experts(model, config)
@@ -231,7 +231,7 @@ def resumed_run(
             corpus = Corpus.build(domains, source.tokenizer, writable_folder(folder.path))
             if corpus.fingerprint != state.text_fingerprint:
                 raise ValueError("cannot resume: the text differs from the one that this run began with")
-        model = source.trainable_meta_model(job.device)
+        model = source.trainable_meta_model()
         use_backend(model, backend, job.device)
         model = materialized(job.spread_experts(model, config), job.device)
         job.place_experts(model)

@@ -1,9 +1,6 @@
 """`load_mapped` gives what transformers loads, from files and not from anonymous memory."""
 
-import re
 import shutil
-import threading
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,37 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.hf.families import MAIN, call, saved_model, with_experts_interface
+from tests.memory import anonymous_growth, on_linux
 from tests.saved.test_inheritance import TOKENS, WITH_ATTENTION, as_published, with_vision_tower
-from turnout.compress.memory import release_freed_memory
 from turnout.formats.quantized import quantize
 from turnout.loading import open_model
 from turnout.saved.models import Loading
 from turnout.saved.spill import spilled
 
 pytestmark = pytest.mark.usefixtures("workspace")
-on_linux = pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="it reads /proc")
 HERE = Path()
-
-
-@contextmanager
-def anonymous_growth():
-    """Yield a list that ends up with the most bytes by which anonymous memory has grown in the block."""
-
-    def now():
-        return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-    def sample():
-        while not done.wait(0.001):
-            peak[0] = max(peak[0], now() - start)
-
-    release_freed_memory()  # or the block could grow into it unseen
-    start, peak, done = now(), [0], threading.Event()
-    (sampler := threading.Thread(target=sample)).start()
-    try:
-        yield peak
-    finally:
-        done.set()
-        sampler.join()
 
 
 def file_behind(tensor):

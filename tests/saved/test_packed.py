@@ -12,10 +12,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import turnout as library
 from tests.hf.families import call, saved_model
 from tests.kernels.problems import relative_error
+from tests.memory import anonymous_growth, on_linux
 from tests.runs import error_of, json_of, train
 from tests.saved.test_inheritance import QUICK, TOKENS, settings, tensors, with_mtp_layer, with_vision_tower
 from tests.saved.test_loading import quantized_folder
-from tests.saved.test_mapped import anonymous_growth, on_linux
 from turnout.formats.quantized import PackedWeights, QuantizedTensor
 from turnout.loading import open_model
 from turnout.saved.models import Loading
@@ -207,14 +207,17 @@ def test_commands_run_it_without_dequantising(capsys, monkeypatch, kind):
 @on_linux
 @pytest.mark.slow
 def test_loading_and_unpacking_need_little_anonymous_memory(capsys):
-    as_mxfp4(hidden_size=256, intermediate_size=256, num_local_experts=32, num_hidden_layers=4)
-    weights = 4 * 32 * 3 * 256 * 256
-    assert open_model("parent", Loading("cpu")).scratch_bytes() == weights * 17 // 32
-    call(library.load("parent"), TOKENS)  # this imports what is needed
+    as_mxfp4()
+    call(library.load("parent"), TOKENS)  # these import what is needed
+    json_of(capsys, "export", "parent", "--out", "tiny", "--dtype", "float32")
+    as_mxfp4(hidden_size=128, intermediate_size=256, num_local_experts=128, num_hidden_layers=4)
+    packed_bytes = 4 * 128 * 3 * 128 * 256 * 17 // 32
+    assert open_model("parent", Loading("cpu")).scratch_bytes() == packed_bytes
     with anonymous_growth() as growth:
         call(library.load("parent"), TOKENS)
         json_of(capsys, "export", "parent", "--out", "unpacked", "--dtype", "float32")
-    assert growth[0] < weights * 17 // 32
+    # Unpacking an expert at a time takes an eighth of them, and a copy would take all.
+    assert growth[0] < packed_bytes / 2
 
 
 @pytest.mark.slow

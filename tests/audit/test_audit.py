@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -161,6 +162,7 @@ def test_domains_share_the_tokens(model, capsys):
 def test_memory_does_not_grow_with_the_text(model, workspace, capsys):
     def peak(lines):
         (workspace / "long.jsonl").write_text((json.dumps({"text": PROSE[:1000]}) + "\n") * lines)
+        gc.collect()  # so that each size meets the same collections
         tracemalloc.start()
         result = json_of(capsys, "audit", "model", "long.jsonl", "--max-tokens", 10**9)
         size = tracemalloc.get_traced_memory()[1]

@@ -5,38 +5,76 @@ import random
 import resource
 import signal
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.ranks import FORKS
+from tests.ranks import FORKS, TIME_OUT
 from tests.runs import error_of, metrics, tensors, train, turnout, untimed
 from turnout import load
 from turnout.train.checkpoint import Checkpoint
+from turnout.train.trainer import Trainer
 
 STEPS = ("--steps", 40, "--save-every", 1)
 NEW = ("train", "prose.txt", "--config", "tiny.toml", "--out", "broken", *STEPS)
 RESUME = ("train", "--out", "broken", "--resume")
 
 
-def _command(folder, arguments, largest_file):
+def _command(folder, arguments, largest_file, accident):
     os.chdir(folder)
     if largest_file is not None:  # a write past it fails halfway, as on a full disk
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if accident:
+        accident()
     sys.exit(turnout(*arguments))
 
 
-def started(*arguments, largest_file=None):
-    process = FORKS.Process(target=_command, args=(Path.cwd(), arguments, largest_file))
+def started(*arguments, largest_file=None, accident=None):
+    process = FORKS.Process(target=_command, args=(Path.cwd(), arguments, largest_file, accident))
     process.start()
     return process
 
 
+# A command sends these signals to itself: on a busy machine it could end before another process had.
+def _signal_in_third_step(signals, share):
+    """After this share of the function calls that the second step made, with its logging and saving."""
+    calls, step = [], Trainer.step
+
+    def count(*_):
+        calls[-1] += 1
+        if len(calls) > 2 and sum(calls[2:]) >= share * calls[1]:
+            sys.setprofile(None)
+            for number in signals:
+                signal.raise_signal(number)
+
+    def counted(*arguments):
+        calls.append(0)
+        if len(calls) == 2:
+            sys.setprofile(count)
+        return step(*arguments)
+
+    Trainer.step = counted
+
+
+def _signal_beside_file(signals, pattern, operations=1):
+    """Just before the last of that many file operations at which a new path of this pattern exists."""
+    seen, stale = [], set(Path().glob(pattern))
+
+    def count(event, _):
+        is_operation = event in ("open", "os.chmod", "os.rename", "shutil.rmtree")
+        if is_operation and len(seen) < operations and set(Path().glob(pattern)) - stale:
+            seen.append(event)
+            for number in signals if len(seen) == operations else ():
+                signal.raise_signal(number)
+
+    sys.addaudithook(count)
+
+
 def status_of(process):
-    process.join(120)
+    process.join(TIME_OUT)
     process.kill()
     return process.exitcode
 
@@ -55,22 +93,15 @@ def assert_ends_as_the_unbroken_run(workspace):
 def test_a_run_that_is_stopped_at_random_moments_and_in_saves(workspace, signals):
     chance, saved, folder = random.Random(0), 0, workspace / "broken"
     for attempt in range(6):
-        process = started(*(RESUME if attempt else NEW))
-        while not (folder / "checkpoint.safetensors").exists() or Checkpoint.open(folder).state.step <= saved:
-            assert process.is_alive()
-            time.sleep(0.001)
-        saved = Checkpoint.open(folder).state.step
-        if attempt % 2:
-            while not any(folder.glob(".checkpoint*")):
-                assert process.is_alive()
+        if attempt % 2:  # a save has written its draft, and has yet to chmod, sync or move it
+            draft = "broken/.checkpoint*/checkpoint.safetensors"
+            accident = partial(_signal_beside_file, signals, draft, 1 + attempt // 2)
         else:
-            time.sleep(chance.uniform(0, 0.02))
-        for number in signals:
-            os.kill(process.pid, number)
-            time.sleep(0.001)
+            accident = partial(_signal_in_third_step, signals, chance.uniform(attempt, attempt + 2) / 6)
+        process = started(*(RESUME if attempt else NEW), accident=accident)
         assert status_of(process) in (-signals[0], 128 + signals[0])
         before, saved = saved, Checkpoint.open(folder).state.step
-        assert before <= saved < 40
+        assert before + (0 if attempt % 2 else 2) <= saved < 40
     assert_ends_as_the_unbroken_run(workspace)
 
 
@@ -128,9 +159,7 @@ def test_a_truncated_checkpoint_is_named_and_nothing_is_changed(workspace, capsy
 def test_a_compression_that_is_terminated_leaves_nothing(workspace):
     assert train("run", "--steps", 1) == 0
     before = sorted(workspace.rglob("*"))
-    process = started("compress", "run", "prose.txt", "--bits", "int4", "--out", "small")
-    while not any(workspace.glob(".small.work.partial/*/batch-0.records")):
-        assert process.is_alive()
-    process.terminate()
+    accident = partial(_signal_beside_file, [signal.SIGTERM], ".small.work.partial/*/batch-0.records")
+    process = started("compress", "run", "prose.txt", "--bits", "int4", "--out", "small", accident=accident)
     assert status_of(process) == 128 + signal.SIGTERM
     assert sorted(workspace.rglob("*")) == before

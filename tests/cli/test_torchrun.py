@@ -127,7 +127,7 @@ def test_a_killed_rank_ends_the_job_and_resuming_repeats_the_unbroken_run(worksp
             time.sleep(0.01)
         ranks = sorted(map(int, Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()))
         os.kill(ranks[rank], number)
-        _, error = job.communicate(timeout=60)
+        _, error = job.communicate(timeout=TIME_OUT)
     assert job.returncode != 0
     assert ("which is saved" if number == signal.SIGINT else "lost contact with another") in error
     assert 5 <= Checkpoint.open(workspace / "broken").state.step < 60

@@ -2,13 +2,11 @@
 
 import ctypes
 import platform
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from struct import Struct
 
 import pytest
@@ -16,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.kernels.problems import LARGE_PROBLEMS, Problem, solve
+from tests.memory import anonymous_bytes_in_use, on_linux
 from turnout import MoE, _binding, apply_experts
 from turnout._library import _path, load_library
 from turnout.kernels import native_calls, shortcut
@@ -138,7 +137,7 @@ def test_a_batch_large_enough_for_recycled_memory_gives_the_bits_of_its_parts(dt
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@on_linux
 def test_memory_stays_flat_over_bfloat16_steps_of_varying_size():
     moe, x = MoE(512, 256, 4, 2, dtype=torch.bfloat16), torch.randn(700, 512, dtype=torch.bfloat16)
 
@@ -146,7 +145,7 @@ def test_memory_stays_flat_over_bfloat16_steps_of_varying_size():
         for tokens in sizes:
             moe(x[:tokens]).float().square().mean().backward()
             moe.zero_grad()
-        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+        return anonymous_bytes_in_use() / 2**20
 
     before = resident_mebibytes_after([700, 1, 350] * 3)
     assert resident_mebibytes_after(torch.randperm(700)[:500] + 1) - before < 30

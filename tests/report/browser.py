@@ -13,6 +13,7 @@ def opened(path):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_context(offline=True).new_page()
+        page.set_default_timeout(240_000)  # in milliseconds; the other worker may be compiling
         for event in ("pageerror", "dialog"):
             page.on(event, lambda what: events.append(what))
         page.on("request", lambda request: events.append(request.url))

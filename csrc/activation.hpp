@@ -23,6 +23,9 @@ TURNOUT_INLINE Vec exp_of_negative(Vec x) {
 
 TURNOUT_INLINE Vec magnitude(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 
+TURNOUT_INLINE Vec at_most(Vec x, float limit) { return x > limit ? splat(limit) : x; }
+TURNOUT_INLINE Vec clamped(Vec x, float limit) { return -at_most(-at_most(x, limit), limit); }
+
 struct Activated {
     Vec value, slope;
 };

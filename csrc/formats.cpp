@@ -45,19 +45,6 @@ constexpr Format kFormats[] = {
 
 constexpr int kBlockVectors = kBlock / kLanes;
 
-// Combines all lanes, and leaves the result in each.
-template <int Distance = kLanes / 2, class V, class Combine>
-TURNOUT_INLINE V across_lanes(V v, Combine combine) {
-    const V other = [&]<int... Lane>(std::integer_sequence<int, Lane...>) TURNOUT_INLINE_LAMBDA {
-        return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
-    }
-    (std::make_integer_sequence<int, kLanes>{});
-    if constexpr (Distance == 1)
-        return combine(v, other);
-    else
-        return across_lanes<Distance / 2>(combine(v, other), combine);
-}
-
 // The magnitude that a block's code of 127 stands for. It is found on the bits, so that NaN wins.
 TURNOUT_INLINE Vec full_scale(const Vec (&x)[kBlockVectors], bool for_8_bit_codes) {
     const auto larger = [](Ints a, Ints b) TURNOUT_INLINE_LAMBDA { return a > b ? a : b; };

@@ -6,7 +6,8 @@
 
 namespace turnout {
 
-template <class T>
+// T is the type of the weights and biases, and Io that of x and y.
+template <class T, class Io = T>
 class Forward {
     using Tokens = PackedTokens<T>;
     enum Stage { kGather, kUp, kDown };
@@ -28,7 +29,7 @@ class Forward {
     static constexpr Index kThreadBytes =
         kGemmScratch<T> + 2 * kLargestGroup * padded_stride<float>(kHiddenBlock) * 4;
 
-    static void compute(const Problem<T>& p, T* y) {
+    static void compute(const Problem<T>& p, Io* y) {
         Threads threads(p.threads, p.parallel_for);
         const Forward pass(p);
         Schedule(p, pass, threads).run(p.groups(kLargestGroup, FloatUnit<T>::kGroupUnit), y);
@@ -64,7 +65,7 @@ class Forward {
     void gather(const Task<Scratch>& task) const {
         const Tokens& x = task.scratch.x;
         x.pack(task.share.of(task.group.size(), x.token_unit()), {0, p_.d_model},
-               [&](Index t) { return p_.token_row(p_.x, task.group.pairs.begin + t); });
+               [&](Index t) { return p_.template token_row<Io>(p_.x, task.group.pairs.begin + t); });
     }
 
     void project_up(const Task<Scratch>& task) const {

@@ -7,7 +7,8 @@
 
 namespace turnout {
 
-template <class T>
+// T is the type of the weights, and Io that of x, the bias and y.
+template <class T, class Io = T>
 class Linear {
     using Op = Operand<T>;
     using Unit = FloatUnit<T>;
@@ -43,7 +44,7 @@ class Linear {
         }
     }
 
-    void multiply(T* y) const {
+    void multiply(Io* y) const {
         std::vector<Group>& groups = reused_list<Group>();
         for (Index e = 0; e < call_.groups; ++e)
             append_groups(groups, e, rows_of(e), kLargestGroup, Unit::kGroupUnit);
@@ -52,7 +53,7 @@ class Linear {
                          if (!packed) pack(piece.group, scratch);
                          multiply_piece(piece, scratch, memory, y);
                      });
-        std::fill(y + rows_of(call_.groups - 1).end * call_.outputs, y + call_.rows * call_.outputs, T{});
+        std::fill(y + rows_of(call_.groups - 1).end * call_.outputs, y + call_.rows * call_.outputs, Io{});
     }
 
     void gradient(const T* grad_y, T* grad_weights) const {
@@ -90,7 +91,7 @@ class Linear {
         return std::max(kInputUnit, call_.transposed ? weights_of(0).column_unit() : kOutputUnit);
     }
 
-    const T* x_row(Index row) const { return static_cast<const T*>(call_.x) + row * call_.inputs; }
+    const Io* x_row(Index row) const { return static_cast<const Io*>(call_.x) + row * call_.inputs; }
 
     // Each thread packs a group for itself, and keeps it for as long as its pieces are of that group.
     // That repeats a little work, but needs no barrier.
@@ -129,9 +130,9 @@ class Linear {
         for (Index r = 0; r < group.size(); ++r) copy_row(row_at(r), call_.inputs, scratch.rows.row(r));
     }
 
-    void multiply_piece(const Piece& piece, const Scratch& scratch, std::byte* memory, T* y) const {
+    void multiply_piece(const Piece& piece, const Scratch& scratch, std::byte* memory, Io* y) const {
         const Index expert = piece.group.expert, count = piece.group.size(), outputs = call_.outputs;
-        const T* bias = call_.bias ? static_cast<const T*>(call_.bias) + expert * outputs : nullptr;
+        const Io* bias = call_.bias ? static_cast<const Io*>(call_.bias) + expert * outputs : nullptr;
         const Range columns = piece.share.of(outputs, output_unit());
         const Weights weights = weights_of(expert);
         for (Index first = columns.begin; first < columns.end; first += kBlockColumns) {
@@ -146,7 +147,7 @@ class Linear {
                 scratch.packed.gemm_nt(weights.slice_rows(block), sums, next, memory);
             }
             for (Index r = 0; r < count; ++r) {
-                T* out = y + (piece.group.pairs.begin + r) * outputs;
+                Io* out = y + (piece.group.pairs.begin + r) * outputs;
                 for (Index c = block.begin; c < block.end; c += kLanes) {
                     Vec value = load(sums.row(r) + (c - first), block.end - c);
                     if (bias) value += load(bias + c, block.end - c);

@@ -27,6 +27,16 @@ void Passes<T>::linear_gradient(const TurnoutLinear& call, const void* grad_y, v
     Linear<T>(call).gradient(static_cast<const T*>(grad_y), static_cast<T*>(grad_weights));
 }
 
+template <class T>
+void Passes<T>::forward_float32(const TurnoutCall& call, float* y) {
+    Forward<T, float>::compute(Problem<T>(call), y);
+}
+
+template <class T>
+void Passes<T>::linear_float32(const TurnoutLinear& call, float* y) {
+    Linear<T, float>(call).multiply(y);
+}
+
 template struct Passes<TURNOUT_DTYPE>;
 
 }  // namespace turnout

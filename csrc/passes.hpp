@@ -2,6 +2,7 @@
 // which differ only in bfloat16 or in integer arithmetic share the rest.
 #pragma once
 
+#include "simd.hpp"
 #include "turnout.h"
 
 namespace turnout {
@@ -12,6 +13,17 @@ struct Passes {
     static void backward(const TurnoutCall& call, const void* grad_y, const TurnoutGradients& gradients);
     static void linear(const TurnoutLinear& call, void* y);
     static void linear_gradient(const TurnoutLinear& call, const void* grad_y, void* grad_weights);
+
+    // With weights of type T, and tokens and results in float32.
+    static void forward_float32(const TurnoutCall& call, float* y);
+    static void linear_float32(const TurnoutLinear& call, float* y);
 };
+
+// Calls body(T{}) for the element type that a valid dtype code names.
+template <class Body>
+TURNOUT_INLINE auto with_dtype(Index dtype, Body body) {
+    if (dtype == TURNOUT_FLOAT32) return body(float{});
+    return dtype == TURNOUT_BFLOAT16 ? body(BFloat16{}) : body(Float16{});
+}
 
 }  // namespace turnout

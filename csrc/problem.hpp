@@ -65,8 +65,9 @@ struct Problem : TurnoutCall {
     }
 
     // The row of a [tokens, d_model] array that belongs to a pair.
-    const T* token_row(const void* array, Index pair) const {
-        return static_cast<const T*>(array) + pairs[pair].token * d_model;
+    template <class Io = T>
+    const Io* token_row(const void* array, Index pair) const {
+        return static_cast<const Io*>(array) + pairs[pair].token * d_model;
     }
 
     float gate(Index pair) const { return gates[pairs[pair].slot]; }

@@ -44,10 +44,9 @@ inline float log_sum_exp(const float* logits, Index count) {
     const auto at = [&](Index i) TURNOUT_INLINE_LAMBDA {
         return lane_numbers < float(count - i) ? load(logits + i, count - i) : splat(-INFINITY);
     };
-    Vec largest = at(0), sum{};
-    for (Index i = kLanes; i < count; i += kLanes) largest = at(i) > largest ? at(i) : largest;
-    float peak = largest[0];
-    for (int lane = 1; lane < kLanes; ++lane) peak = std::max(peak, largest[lane]);
+    Vec peaks = at(0), sum{};
+    for (Index i = kLanes; i < count; i += kLanes) peaks = at(i) > peaks ? at(i) : peaks;
+    const float peak = largest(peaks);
     for (Index i = 0; i < count; i += kLanes) sum += exp_of_negative(at(i) - peak);
     return peak + std::log(total(sum));
 }

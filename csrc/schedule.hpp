@@ -47,7 +47,8 @@ class Schedule {
           thread_memory_(workspace_.per_thread.reserve(threads.count() * Pass::kThreadBytes)) {}
 
     // Runs all groups. Each token's sum goes to `out`, unless that is null.
-    void run(std::span<const Group> groups, T* out) {
+    template <class Out>
+    void run(std::span<const Group> groups, Out* out) {
         const Index d_model = problem_.d_model, stride = padded_stride<float>(d_model);
         const Matrix<float> sums = token_sums(out);
         std::vector<char>& started = reused_list<char>();
@@ -64,7 +65,7 @@ class Schedule {
         threads_.share_out(copy_work(sums.rows, d_model), [&](Share share) {
             const Range tokens = share.of(sums.rows);
             for (Index t = tokens.begin; t < tokens.end; ++t) {
-                if (kSumsInPlace && started[t]) continue;
+                if (kSumsInPlace<Out> && started[t]) continue;
                 for (Index c = 0; c < d_model; c += kLanes) {
                     store(out + t * d_model + c, started[t] ? load(sums.row(t) + c) : Vec{}, d_model - c);
                 }
@@ -79,11 +80,13 @@ class Schedule {
     static constexpr Index kWaveBytes = 2 << 20, kRoundBytes = 1 << 20;
 
     // 16-bit outputs are summed in float32 first, and rounded once.
-    static constexpr bool kSumsInPlace = std::is_same_v<T, float>;
+    template <class Out>
+    static constexpr bool kSumsInPlace = std::is_same_v<Out, float>;
 
-    Matrix<float> token_sums(T* out) const {
+    template <class Out>
+    Matrix<float> token_sums(Out* out) const {
         const Index rows = out ? problem_.tokens : 0;
-        if constexpr (kSumsInPlace) return {out, rows, problem_.d_model, problem_.d_model};
+        if constexpr (kSumsInPlace<Out>) return {out, rows, problem_.d_model, problem_.d_model};
         return reserve_rows(workspace_.token_sums, rows);
     }
 

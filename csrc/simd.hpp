@@ -217,6 +217,23 @@ TURNOUT_INLINE float total(Vec v) {
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+// Combines all lanes, and leaves the result in each.
+template <int Distance = kLanes / 2, class V, class Combine>
+TURNOUT_INLINE V across_lanes(V v, Combine combine) {
+    const V other = [&]<int... Lane>(std::integer_sequence<int, Lane...>) TURNOUT_INLINE_LAMBDA {
+        return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
+    }
+    (std::make_integer_sequence<int, kLanes>{});
+    if constexpr (Distance == 1)
+        return combine(v, other);
+    else
+        return across_lanes<Distance / 2>(combine(v, other), combine);
+}
+
+TURNOUT_INLINE float largest(Vec v) {
+    return across_lanes(v, [](Vec a, Vec b) TURNOUT_INLINE_LAMBDA { return a > b ? a : b; })[0];
+}
+
 TURNOUT_INLINE Bits zero_extend(Halves halves) {
 #if defined(__AVX512F__)
     return (Bits)_mm512_cvtepu16_epi32((__m256i)halves);

@@ -6,7 +6,8 @@
 
 #include "passes.hpp"
 #include "routing.hpp"
-#include "weights.hpp"
+#include "step.hpp"
+#include "validation.hpp"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -19,34 +20,6 @@
 
 namespace turnout {
 namespace {
-
-bool is_valid(const TurnoutWeights& weights, Index columns) {
-    if (weights.format < 0 || weights.format > Index(formats().size())) return false;
-    if (weights.format == 0) return !weights.scales;
-    const Format& format = formats()[weights.format - 1];
-    if (format.row_format != RowFormat::kFp8)
-        return !weights.scales && (format.has_ragged_rows || columns % format.block_values == 0);
-    return weights.scales && weights.block_rows > 0 && weights.block_columns > 0 &&
-           (weights.block_columns % kBlock == 0 || weights.block_columns >= columns);
-}
-
-bool is_valid(const TurnoutCall& call) {
-    return call.tokens >= 0 && call.top_k >= 0 && call.num_experts > 0 && call.d_model > 0 &&
-           call.d_hidden > 0 && call.activation >= 0 && call.activation < TURNOUT_ACTIVATION_COUNT &&
-           call.threads > 0 && call.parallel_for && is_valid(call.w_in, call.d_model) &&
-           is_valid(call.w_out, call.d_hidden) &&
-           (!call.w_up.data || (is_gated(call.activation) && is_valid(call.w_up, call.d_model)));
-}
-
-bool is_valid(const TurnoutLinear& call) {
-    return call.rows >= 0 && (call.ends ? call.groups > 0 : call.groups == 1) && call.inputs > 0 &&
-           call.outputs > 0 && call.threads > 0 && call.parallel_for &&
-           is_valid(call.weights, call.transposed ? call.outputs : call.inputs);
-}
-
-bool is_valid(const TurnoutRouting& r) {
-    return r.tokens >= 0 && r.top_k > 0 && r.top_k <= r.num_experts && r.threads > 0 && r.parallel_for;
-}
 
 template <class Arguments, class Body>
 int status_of(const Arguments& arguments, Body body) {
@@ -63,18 +36,17 @@ int status_of(const Arguments& arguments, Body body) {
     }
 }
 
-template <class Call, class Pass>
-int run(const Call& call, Pass pass) {
-    const int status = status_of(call, [&] {
-        switch (call.dtype) {
-            case TURNOUT_FLOAT32: return pass(Passes<float>{});
-            case TURNOUT_BFLOAT16: return pass(Passes<BFloat16>{});
-            case TURNOUT_FLOAT16: return pass(Passes<Float16>{});
-            default: throw Failure{TURNOUT_BAD_ARGUMENT};
-        }
-    });
+template <class Call, class Body>
+int run_and_trim(const Call& call, Body body) {
+    const int status = status_of(call, body);
     Workspace::of_this_thread().trim();
     return status;
+}
+
+template <class Call, class Pass>
+int run(const Call& call, Pass pass) {
+    if (!is_dtype(call.dtype)) return TURNOUT_BAD_ARGUMENT;
+    return run_and_trim(call, [&] { with_dtype(call.dtype, [&]<class T>(T) { pass(Passes<T>{}); }); });
 }
 
 #if defined(__x86_64__)
@@ -117,6 +89,10 @@ int turnout_linear(const TurnoutLinear* call, void* y) {
     return run(*call, [&](auto passes) { passes.linear(*call, y); });
 }
 
+int turnout_linear_float32(const TurnoutLinear* call, float* y) {
+    return run(*call, [&](auto passes) { passes.linear_float32(*call, y); });
+}
+
 int turnout_linear_gradient(const TurnoutLinear* call, const void* grad_y, void* grad_weights) {
     return run(*call, [&](auto passes) { passes.linear_gradient(*call, grad_y, grad_weights); });
 }
@@ -129,6 +105,14 @@ int turnout_tally(const TurnoutRouting* routing, double* sums) {
     return status_of(*routing, [&] { tally(*routing, sums); });
 }
 
+int turnout_block(const TurnoutBlock* call) {
+    return run_and_trim(*call, [&] { run_block(*call); });
+}
+
+int turnout_step(const TurnoutStep* step) {
+    return run_and_trim(*step, [&] { run_step(*step); });
+}
+
 int turnout_interface_version(void) { return TURNOUT_INTERFACE_VERSION; }
 
 int turnout_size_of(const char* struct_name) {
@@ -138,6 +122,10 @@ int turnout_size_of(const char* struct_name) {
     if (name == "TurnoutGradients") return sizeof(TurnoutGradients);
     if (name == "TurnoutLinear") return sizeof(TurnoutLinear);
     if (name == "TurnoutRouting") return sizeof(TurnoutRouting);
+    if (name == "TurnoutLayer") return sizeof(TurnoutLayer);
+    if (name == "TurnoutLayerState") return sizeof(TurnoutLayerState);
+    if (name == "TurnoutBlock") return sizeof(TurnoutBlock);
+    if (name == "TurnoutStep") return sizeof(TurnoutStep);
     return 0;
 }
 

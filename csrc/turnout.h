@@ -14,7 +14,7 @@ extern "C" {
 #define TURNOUT_API __attribute__((visibility("default")))
 #endif
 
-enum { TURNOUT_INTERFACE_VERSION = 5 };
+enum { TURNOUT_INTERFACE_VERSION = 6 };
 enum { TURNOUT_FLOAT32, TURNOUT_BFLOAT16, TURNOUT_FLOAT16 };
 enum {
     TURNOUT_SWIGLU,
@@ -27,7 +27,7 @@ enum {
 };
 enum { TURNOUT_OK, TURNOUT_BAD_EXPERT, TURNOUT_BAD_ARGUMENT, TURNOUT_NO_MEMORY, TURNOUT_NO_THREADS };
 
-/* The signature of torch_parallel_for. */
+/* The signature of torch_parallel_for. The range at `begin` must not have to wait for the others. */
 typedef int32_t (*TurnoutParallelFor)(int64_t begin, int64_t end, int64_t grain,
                                       void (*body)(int64_t, int64_t, void*), void* context);
 
@@ -87,6 +87,9 @@ typedef struct {
 
 TURNOUT_API int turnout_linear(const TurnoutLinear* call, void* y);
 
+/* The same with `x`, `bias` and `y` in float32, whatever the `dtype` of the weights. */
+TURNOUT_API int turnout_linear_float32(const TurnoutLinear* call, float* y);
+
 /* Writes [groups, outputs, inputs]. It reads neither the weights nor the bias. */
 TURNOUT_API int turnout_linear_gradient(const TurnoutLinear* call, const void* grad_y, void* grad_weights);
 
@@ -108,6 +111,126 @@ TURNOUT_API int turnout_choose(const TurnoutRouting* routing);
  * each of: counts, kept counts, probability sums, and how often an expert has the largest logit and
  * one of the `top_k` largest. */
 TURNOUT_API int turnout_tally(const TurnoutRouting* routing, double* sums);
+
+/* Whole blocks and layers, for inference. A model is described once, by pointers to its own weights.
+ * Activations are float32 throughout. A part whose data is null, or whose count is 0, is absent. */
+
+typedef struct {
+    const void* data; /* contiguous */
+    int64_t dtype;
+} TurnoutVector;
+
+typedef struct {
+    TurnoutVector weight;
+    double epsilon;
+} TurnoutNorm; /* RMSNorm */
+
+typedef struct {
+    TurnoutWeights weights; /* [outputs, inputs] for each expert, or [inputs, outputs] if transposed */
+    int64_t dtype;          /* of unquantised weights. The processor may round the inputs to it. */
+    int64_t transposed;
+} TurnoutMatrix;
+
+typedef struct {
+    TurnoutMatrix matrix;
+    TurnoutVector bias;
+    const int64_t* order; /* [outputs]: the matrix's row for each output, if they are stored permuted */
+} TurnoutProjection;
+
+typedef struct {
+    int64_t count, d_hidden, activation;
+    int64_t interleaved; /* whether gate and up alternate in b_in, and in a w_in that has both */
+    /* A limit above 0 gives gpt-oss's activation: g * sigmoid(alpha * g) * (u + 1), where the gate g is at
+     * most the limit, and so is the magnitude of the up value u. */
+    double alpha, limit;
+    TurnoutMatrix w_in, w_up, w_out; /* as in TurnoutCall */
+    TurnoutVector b_in, b_out;
+} TurnoutExperts;
+
+/* Scores are the softmax or the sigmoid of the logits. Experts are ranked by score plus selection bias,
+ * within the `top_groups` groups whose `group_top_k` (1 or 2) best have the largest sum. Gates are their
+ * scores, perhaps renormalised to sum to 1, times `scale`. */
+typedef struct {
+    int64_t top_k, sigmoid, renormalize, groups, top_groups, group_top_k;
+    double scale;
+    TurnoutProjection projection;
+    TurnoutVector selection_bias;
+} TurnoutRouter;
+
+/* A dense FFN is a shared expert alone. */
+typedef struct {
+    TurnoutRouter router;
+    TurnoutExperts routed, shared; /* there is at most one shared expert */
+    TurnoutProjection shared_gate; /* one output, whose sigmoid weighs the shared expert */
+} TurnoutFeedForward;
+
+/* Where a call's tokens go. Each may be null. */
+typedef struct {
+    const int64_t* dictated; /* [tokens, top_k]: the experts to take, or -1 for none */
+    float* logits;           /* written: [tokens, experts] */
+    int64_t* experts;        /* written: [tokens, top_k] */
+    float* gates;            /* written: [tokens, top_k] */
+} TurnoutRoutes;
+
+typedef struct {
+    int64_t tokens, d_model, threads;
+    TurnoutParallelFor parallel_for;
+    const TurnoutFeedForward* feed_forward;
+    const float* x; /* [tokens, d_model] */
+    float* y;       /* written: [tokens, d_model] */
+    TurnoutRoutes routes;
+} TurnoutBlock;
+
+TURNOUT_API int turnout_block(const TurnoutBlock* call);
+
+typedef struct {
+    int64_t heads, kv_heads, d_head;
+    int64_t window;          /* the keys that a query sees, its own included, or 0 for all */
+    int64_t norms_each_head; /* whether QK-norm takes each head alone, or all of a token's together */
+    double scale;            /* of the scores */
+    double clip;             /* if above 0, the largest magnitude of queries, keys and values */
+    TurnoutProjection query, key, value, output;
+    TurnoutNorm query_norm, key_norm;
+    TurnoutVector sinks; /* [heads]: a logit that joins each softmax */
+} TurnoutAttention;
+
+typedef struct {
+    TurnoutNorm attention_norm, feed_forward_norm;
+    TurnoutAttention attention;
+    TurnoutFeedForward feed_forward;
+    double residual_scale; /* of what the two add to the hidden state */
+} TurnoutLayer;
+
+/* A KV cache: [sequences, kv_heads, capacity, d_head] twice, with strides in elements. */
+typedef struct {
+    void *keys, *values;
+    int64_t dtype, sequence_stride, head_stride, position_stride;
+    int64_t first, capacity; /* the position of the first entry, and the room from there on */
+} TurnoutCache;
+
+typedef struct {
+    TurnoutCache cache;
+    TurnoutRoutes routes;
+} TurnoutLayerState;
+
+/* `length` new tokens of each sequence, after `past` earlier ones. */
+typedef struct {
+    int64_t sequences, length, past, d_model, depth;
+    /* RoPE turns feature i with feature i + rotary_pairs. `rotary_rows` is the number of tokens, or
+     * `length` if all sequences have the same positions. */
+    int64_t rotary_pairs, rotary_rows;
+    int64_t threads;
+    TurnoutParallelFor parallel_for;
+    const TurnoutLayer* layers;      /* [depth] */
+    const TurnoutLayerState* states; /* [depth] */
+    const TurnoutNorm* final_norm;   /* or null */
+    const float *cos, *sin;          /* [rotary_rows, rotary_pairs] */
+    const uint8_t* mask;             /* [sequences, past + length], 0 for padding; or null */
+    float* hidden;                   /* [sequences, length, d_model]: the embeddings, and then the result */
+} TurnoutStep;
+
+/* Runs the layers in one parallel region, and appends to their KV caches. */
+TURNOUT_API int turnout_step(const TurnoutStep* step);
 
 TURNOUT_API int turnout_interface_version(void);
 

@@ -12,7 +12,7 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
-#include "simd.hpp"
+#include "layouts.hpp"
 
 namespace turnout {
 
@@ -69,6 +69,7 @@ class Buffer {
 
 struct Workspace {
     Buffer sorted_pairs, token_sums, pair_results, per_group, per_thread;
+    Buffer layer_rows, router_rows, expert_rows;  // a step holds these while its GEMMs use the others
 
     // Each calling thread has its own, so calls from several threads never meet.
     static Workspace& of_this_thread() {
@@ -77,10 +78,20 @@ struct Workspace {
     }
 
     void trim() {
-        for (Buffer* buffer : {&sorted_pairs, &token_sums, &pair_results, &per_group, &per_thread})
+        for (Buffer* buffer : {&sorted_pairs, &token_sums, &pair_results, &per_group, &per_thread,
+                               &layer_rows, &router_rows, &expert_rows})
             buffer->offer_back_if_large();
     }
 };
+
+// Constructs Scratch(Carver&, arguments...) in a buffer of the size that it asks for.
+template <class Scratch, class... Arguments>
+Scratch carve(Buffer& buffer, const Arguments&... arguments) {
+    Carver measure;
+    Scratch(measure, arguments...);
+    Carver memory{buffer.reserve(measure.used)};
+    return Scratch(memory, arguments...);
+}
 
 // An empty list that keeps its capacity from call to call, so that a call allocates nothing once one of
 // its size has run. There is one for each type and calling thread, and asking again empties it.

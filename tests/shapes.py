@@ -17,6 +17,7 @@ from jaxtyping import AbstractArray, jaxtyped
 
 import turnout
 from turnout._torch_internals import is_observed
+from turnout.native import fast_path
 
 
 def shaped(annotation):
@@ -56,6 +57,7 @@ def install():
     for found in pkgutil.walk_packages(turnout.__path__, "turnout."):
         if not found.name.startswith(("turnout.__main__", "turnout.lib", "turnout.kernels.gpu")):
             import_module(found.name)
+    fast_path.KNOWN_CODE += (f"{__name__}.",)  # or no checked module would take the native step
     modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "turnout"]
     is_ours = lambda thing: getattr(thing, "__module__", "").startswith("turnout")  # noqa: E731
     classes = {

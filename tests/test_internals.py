@@ -267,6 +267,41 @@ def test_offload_index(tmp_path):
     ) == {"0.weight", "0.bias"}
 
 
+def test_module_contents_forward_hooks_and_the_converting_method():
+    module = nn.Sequential(nn.BatchNorm1d(1))
+    held = [list(vars(one)[name]) for one in (module, module[0]) for name in in_torch.MODULE_CONTENTS]
+    assert held[:4] == [[], [], ["0"], ["weight", "bias"]]
+    assert "running_mean" in held[4]
+    module.register_forward_pre_hook(print, with_kwargs=True)
+    module.register_forward_hook(repr)
+    assert [list(vars(module)[name].values()) for name in in_torch.FORWARD_HOOKS] == [[print], [repr]]
+    setattr(module[0], in_torch.CONVERTING_METHOD, (converted := []).append)
+    module.half()
+    assert converted
+
+
+@pytest.mark.parametrize("when", ["forward_pre", "forward"])
+def test_has_global_hooks(when):
+    with getattr(nn.modules.module, f"register_module_{when}_hook")(print):
+        assert in_torch.has_global_hooks()
+    assert not in_torch.has_global_hooks()
+
+
+def test_attention_implementation():
+    (model := tiny_model("mixtral")).set_attn_implementation("eager")
+    assert in_transformers.attention_implementation(model.config) == "eager"
+
+
+def test_is_output_recorder_and_is_recording_routers():
+    model, answers = tiny_model("mixtral"), []
+    router = model.model.layers[0].mlp.gate
+    router.register_forward_hook(lambda *_: answers.append(in_transformers.is_recording_routers()))
+    for wanted in (True, False):
+        model(torch.ones(1, 1).long(), output_router_logits=wanted)
+    assert answers == [True, False]
+    assert list(map(in_transformers.is_output_recorder, router._forward_hooks.values())) == [False, True]
+
+
 def test_every_name_has_a_test():
     tests = " ".join(name for name in globals() if name.startswith("test_"))
     for module in MODULES:

@@ -15,7 +15,7 @@ import torch
 
 from turnout._torch_internals import EXTENSION_FILE
 
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 6
 BAD_EXPERT, _NO_MEMORY = 1, 3  # statuses
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -38,6 +38,9 @@ _ARGUMENTS = {  # a packed struct goes in as a string of bytes
     "turnout_forward": [c_char_p, c_void_p],
     "turnout_backward": [c_char_p, c_void_p, c_char_p],
     "turnout_linear": [c_char_p, c_void_p],
+    "turnout_linear_float32": [c_char_p, c_void_p],
+    "turnout_block": [c_char_p],
+    "turnout_step": [c_char_p],
     "turnout_linear_gradient": [c_char_p, c_void_p, c_void_p],
     "turnout_choose": [c_char_p],
     "turnout_tally": [c_char_p, c_void_p],

@@ -22,6 +22,7 @@ VARIANTS = (
     *("amx", "avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2"),
     *("neon_dotprod", "neon", "portable", "amx_model"),
 )
+ROUNDING_VARIANTS = ("amx", "amx_model", "avx512_bf16")  # they round the inputs of bfloat16 weights
 VARIANT_VARIABLE = "TURNOUT_CPU_VARIANT"
 # For each AMX variant, the one that checks it and is its fallback. Processors with AMX run the
 # bfloat16 dot product of "avx512_bf16" no faster than two float32 multiply-adds.

@@ -24,6 +24,14 @@ EXTENSION_FILE = torch._C.__file__
 
 COMPILED_MODULE = "_orig_mod"  # the attribute in which torch.compile keeps the module that it wraps
 WRAPPER_ATTRIBUTES = (COMPILED_MODULE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+MODULE_CONTENTS = ("_parameters", "_buffers", "_modules")  # a module's dictionaries of these
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+CONVERTING_METHOD = "_apply"  # what `Module.to`, `float` and the like call on each module
+
+
+def has_global_hooks() -> bool:
+    """Whether a forward hook is registered for all modules."""
+    return bool(nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks)
 
 
 def is_transformed() -> bool:

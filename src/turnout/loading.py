@@ -54,7 +54,7 @@ def load(
     saved = open_model(fspath(model), loading)
     if activations is not None:
         check_activations(activations, saved.quantized_formats)
-    return saved.load()
+    return saved.load_for_inference()
 
 
 def load_tokenizer(model: str | PathLike[str], *, trust_remote_code: bool = False) -> ListTokenizer:

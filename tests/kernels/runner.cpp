@@ -4,9 +4,12 @@
 // each array led by its length in bytes. For each, standard output gets the status, then the results. Every
 // array is its own allocation of exactly its size, so that AddressSanitizer sees any step past its end.
 // Problem 3 asks whether the processor can run a variant, and 4 whether the last pass allocated memory.
+// Problem 5 is a decoding step or an MoE block: its structs and arrays, and then where their pointers point.
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <deque>
 #include <span>
 #include <thread>
 #include <vector>
@@ -64,7 +67,8 @@ int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, 
     return 0;
 }
 
-void answer(int status, std::span<const Array> results) {
+template <class Arrays = std::span<const Array>>
+void answer(int status, const Arrays& results) {
     std::fputc(status, stdout);
     for (const Array& array : results) {
         if (status == TURNOUT_OK && array.bytes > 0) std::fwrite(array.data, array.bytes, 1, stdout);
@@ -146,6 +150,26 @@ void solve_linear() {
     answer(status ? status : turnout_linear_gradient(&call, grad_y.data, out[1].data), out);
 }
 
+void solve_described() {
+    const bool is_step = Array::read_number(stdin);
+    std::deque<Array> arrays;
+    for (int64_t count = Array::read_number(stdin); count > 0; --count) arrays.emplace_back(stdin);
+    struct Pointer {
+        int64_t array, offset, target, target_offset;
+    };
+    const Array pointers(stdin);
+    for (const Pointer& p : std::span(static_cast<Pointer*>(pointers.data), pointers.bytes / sizeof(Pointer))) {
+        const char* target = static_cast<char*>(arrays[p.target].data) + p.target_offset;
+        std::memcpy(static_cast<char*>(arrays[p.array].data) + p.offset, &target, sizeof target);
+    }
+    const auto run = [&]<class Call>(int (*function)(const Call*)) {
+        Call* call = static_cast<Call*>(arrays[0].data);
+        call->parallel_for = parallel_for;
+        return function(call);
+    };
+    answer(is_step ? run(turnout_step) : run(turnout_block), arrays);
+}
+
 void tell_if_runnable() { answer(turnout_can_run(static_cast<char*>(Array(stdin).data)), {}); }
 
 void tell_if_allocated() { answer(allocations > 0, {}); }
@@ -161,6 +185,6 @@ int main() {
 #endif
     turnout_can_run("amx");  // it asks Linux for the tiles
     void (*const solvers[])() = {solve_experts, solve_routing, solve_linear, tell_if_runnable,
-                                 tell_if_allocated};
+                                 tell_if_allocated, solve_described};
     while (true) solvers[Array::read_number(stdin)]();
 }

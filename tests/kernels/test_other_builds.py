@@ -5,6 +5,7 @@ import shlex
 import struct
 import subprocess
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ from tests.kernels.problems import (
     relative_error,
 )
 from tests.kernels.strategies import linear_maps, problems
+from tests.native import problems as layers
+from tests.native.remote import calls_sent
 from tests.routers import exact_tally, routings
 from turnout._binding import DTYPE_CODES
 from turnout._library import load_library, runnable_variants
@@ -338,3 +341,39 @@ def test_a_bad_size_or_code_is_refused(runner, field, value):
     numbers = [0, *inputs["experts"].shape, *inputs["w_out"].shape, 0, 0, THREADS]
     numbers[field] = value
     assert exchange(runner, numbers, arrays_of(problem, inputs)) == 2
+
+
+def sent_to(runner, layer):
+    return calls_sent(layer, partial(exchange, runner), runner.stdout.read)
+
+
+@settings(max_examples=100)
+@given(problem=layers.problems(), threads=st.sampled_from([1, THREADS]))
+def test_random_decoder_layers(runner, set_threads, problem, threads):
+    set_threads(threads)
+    with sent_to(runner, layer := layers.Layer(problem)):
+        layer.check_step()
+        layer.check_block()
+
+
+@settings(max_examples=40)
+@given(problem=layers.problems())
+def test_decoder_layers_survive_any_bits(runner, set_threads, problem):
+    set_threads(THREADS)
+    layer = layers.Layer(problem)
+    for seed, tensor in enumerate([layer.x, *layer.tensors]):
+        if tensor.dtype != torch.bool:
+            tensor.copy_(noise_like(tensor, seed))
+    with sent_to(runner, layer):
+        _, choices = layer.step()
+    assert choices is None or -1 <= choices.experts.min() <= choices.experts.max() < problem.num_experts
+
+
+@pytest.mark.parametrize("number", [-2, 4, 2**62])
+def test_a_bad_dictated_expert_is_refused_before_it_is_used(runner, set_threads, number):
+    set_threads(THREADS)
+    layer = layers.Layer(layers.Problem(extras=frozenset({"dictated"})))
+    (choices := layer.new_choices()).dictated[0, -1, -1] = number
+    layer.new_choices = lambda: choices
+    with sent_to(runner, layer), pytest.raises(RuntimeError, match="status 1"):
+        layer.step()

@@ -40,7 +40,7 @@ def audit_model(
     with tokenized(domains, saved.tokenizer, context, max_tokens) as texts:
         sizes = [text.tokens for text in texts]
         on_progress(0, sum(sizes))
-        model = saved.load()
+        model = saved.load_for_inference()
         layers = find_layers(model)
         sampled = min(_MOST_SAMPLED_TOKENS, _MOST_SAMPLED_CHOICES // sum(layer.top_k for layer in layers))
         for text, room in zip(texts, shares(sizes, sampled), strict=True):

@@ -45,7 +45,7 @@ def evaluate(
     with progress_bar() as progress:
         task = progress.add_task("tokens,", total=min(available, max_tokens or available))
         result = perplexity.evaluate(
-            saved.load(),
+            saved.load_for_inference(),
             domains,
             context=context,
             opening=tokenizer.opening,

@@ -77,5 +77,8 @@ def check_activations(activations: str, formats: Sequence[str]) -> None:
 
 
 def activations_for(format: str, wanted: Activations) -> Activations:
-    """Return the activation precision to use: `wanted`, or "exact" if the format has no int8 GEMM."""
-    return wanted if layout_of(format).takes_int8_activations else "exact"
+    """Return the activation precision to use: `wanted`, or "exact" if the format has no int8 GEMM.
+
+    For BF16 weights "int8" allows less than it says: inputs may be rounded to bfloat16, as in llama.cpp.
+    """
+    return wanted if layout_of(format).takes_int8_activations or format == "BF16" else "exact"

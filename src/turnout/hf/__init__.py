@@ -7,9 +7,10 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from turnout.hf.experts import register_implementations
+from turnout.hf.fast_paths import speed_up
 from turnout.hf.trainer import balance
 from turnout.layer.linears import speed_up_linears
 
 register_implementations()
 
-__all__ = ["balance", "speed_up_linears"]
+__all__ = ["balance", "speed_up", "speed_up_linears"]

@@ -1,6 +1,6 @@
 """Reads a transformers MoE block's routing, by hooks on its router's output and its experts' input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from turnout.formats.precision import upcast
 from turnout.hf.internals import replaced, uses_turnout_experts
-from turnout.layer.tap import Tap
+from turnout.layer.tap import Tap, publish_to_all
+from turnout.observe.steps import along_length
 from turnout.routing.routing import NO_EXPERT, Routing
 
 REPLAYED = "_turnout_replayed"  # a block's attribute while a replayed pass runs
@@ -19,13 +20,62 @@ REPLAYED = "_turnout_replayed"  # a block's attribute while a replayed pass runs
 
 @dataclass(frozen=True)
 class Captured:
-    """A pass's raw routing tensors. Operating on them in a hook would break activation checkpointing."""
+    """A pass's raw routing tensors. Operating on them in a hook would break activation checkpointing.
+
+    They may be those of several blocks, stacked as [layers, tokens, ...]. `layers` then has each one's index.
+    """
 
     shape: tuple[int, ...]
     router_output: tuple[Tensor, ...]
     experts: Tensor
     gates: Tensor
     replayed: tuple[Tensor, Tensor | None] | None  # the experts and drops that `replay` dictated
+    layers: Mapping["Block", int] | None = None
+
+    def publish(self, model: nn.Module) -> None:
+        """Hand stacked tensors to all their `layers`, which is far cheaper than a slice for each."""
+        publish_to_all([block.tap for block in self.layers or ()], self, model)
+
+    def of_layer(self, block: "Block") -> "Captured":
+        if (layers := self.layers) is None:
+            return self
+        return self._from_each_tensor(self.shape, [self], lambda tensors: tensors[0][layers[block]], None)
+
+    def form(self) -> object:
+        outputs = self.router_output
+        layout = len(outputs), outputs and getattr(outputs[0], "ndim", None), self.experts.ndim
+        return self.shape, layout, self.replayed and self.replayed[1] is None, self.layers
+
+    def step_rows(self) -> int | None:
+        if len(self.shape) != 2 or self.shape[1] != 1:
+            return None
+        rows, axis = self.shape[0], int(self.layers is not None)
+        tensors = (*self.router_output, self.experts, self.gates)
+        return rows if all(isinstance(t, Tensor) and t.shape[axis:-1] == (rows,) for t in tensors) else None
+
+    def joined(self, steps: Sequence["Captured"]) -> "Captured":
+        shape = (self.shape[0], len(steps))
+        return self._from_each_tensor(shape, steps, lambda ts: along_length(ts).flatten(-3, -2), self.layers)
+
+    def _from_each_tensor(
+        self,
+        shape: tuple[int, ...],
+        captures: Sequence["Captured"],
+        make: Callable[[Sequence[Any]], Tensor],
+        layers: Mapping["Block", int] | None,
+    ) -> "Captured":
+        """Build a capture of this form. Each of its tensors is made from that tensor of all `captures`."""
+        experts, gates = make([one.experts for one in captures]), make([one.gates for one in captures])
+        # The logits are told from the gates by identity, where all experts are chosen.
+        outputs = tuple(
+            gates if output is self.gates else make([one.router_output[place] for one in captures])
+            for place, output in enumerate(self.router_output)
+        )
+        replayed = None
+        if self.replayed:
+            dictated, drops = zip(*(one.replayed for one in captures), strict=True)
+            replayed = make(dictated), None if drops[0] is None else make(drops)
+        return Captured(shape, outputs, experts, gates, replayed, layers)
 
 
 @dataclass(frozen=True)
@@ -112,6 +162,7 @@ class Block:
         return x, choices, gates.masked_fill(is_idle, 0)
 
     def read(self, captured: Captured) -> Routing:
+        captured = captured.of_layer(self)
         logits = upcast(self._logits(captured).reshape(-1, self.num_experts))
         experts, dropped = captured.replayed or self.choices(captured, logits)
         if experts.shape != (len(logits), self.top_k):

@@ -119,6 +119,10 @@ def fused_activation(module: Any) -> str | None:
         return None
     if module.has_gate and not has_default_gate(module):
         return None
-    function = module.act_fn
-    gated, ungated = _FUSED.get(type(function) if isinstance(function, nn.Module) else function, (None, None))
-    return gated if module.has_gate else ungated
+    return activation_name(module.act_fn, gated=module.has_gate)
+
+
+def activation_name(function: object, *, gated: bool) -> str | None:
+    """The kernel's name for this activation function, or for the GLU made from it. None if it has neither."""
+    names = _FUSED.get(type(function) if isinstance(function, nn.Module) else function, (None, None))
+    return names[0] if gated else names[1]

@@ -13,6 +13,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.generation import utils as generation
 from transformers.integrations.moe import _default_apply_gate
+from transformers.utils import output_capturing
 
 
 @contextmanager
@@ -46,6 +47,20 @@ def stopping_at_once() -> AbstractContextManager[object]:
     """Keep `generate` from taking one more step after all rows have ended, as it does on MPS."""
     deferring = getattr(generation, "DeferredStopCheck", None)  # older releases have none
     return patch.object(deferring, "is_supported", lambda *_, **__: False) if deferring else nullcontext()
+
+
+def attention_implementation(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def is_output_recorder(hook: object) -> bool:
+    """Whether this is a hook that transformers leaves on a module once it has been asked for its outputs."""
+    return getattr(hook, "__module__", None) == output_capturing.__name__
+
+
+def is_recording_routers() -> bool:
+    """Whether the pass that is running has been asked for the routers' logits."""
+    return "router_logits" in (output_capturing._active_collector.get() or ())
 
 
 def implementation_name(backend: str) -> str:

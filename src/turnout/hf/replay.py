@@ -18,7 +18,7 @@ from turnout.hf.internals import replaced
 from turnout.layer.script import Route, Script
 from turnout.routing.routing import NO_EXPERT
 
-_SCRIPT = "_turnout_script"
+_SCRIPT, _BEFORE_REPLAY = "_turnout_script", "_turnout_before_replay"
 
 
 def follow(block: Block, route: Route, stack: ExitStack) -> None:
@@ -30,8 +30,25 @@ def follow(block: Block, route: Route, stack: ExitStack) -> None:
     script.open(route)
     stack.callback(script.close)
     forward = torch.compiler.disable(partial(_replay_pass, block, script, block.module.forward))
+    vars(forward)[_BEFORE_REPLAY] = block.module.forward
     stack.enter_context(replaced(block.module, _SCRIPT, script))
     stack.enter_context(replaced(block.module, "forward", forward))
+
+
+def script_of(module: nn.Module) -> Script | None:
+    """Return the routes that an MoE block is replaying, if any."""
+    return vars(module).get(_SCRIPT)
+
+
+def without_replay(forward: Any) -> Any:
+    """Return the `forward` that a block had before `replay` replaced it."""
+    while (earlier := getattr(forward, _BEFORE_REPLAY, None)) is not None:
+        forward = earlier
+    return forward
+
+
+def is_replay_hook(hook: object) -> bool:
+    return getattr(hook, "__module__", None) == __name__
 
 
 def _replay_pass(block: Block, script: Script, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -44,7 +44,7 @@ def _quantized(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     if any_autocast_enabled() and (dtype := autocast_dtype(x)):
         x, weight = autocast_cast(x, dtype), autocast_cast(weight, dtype)
         bias = None if bias is None else autocast_cast(bias, dtype)
-    is_native = _fits(x, weight, bias) and native_calls.can_read(weight)
+    is_native = _fits(x, weight, bias) and native_calls.can_multiply(weight)
     if is_native and not _needs_gradient(x, bias) and can_bypass_torch((x, *weight.stored(), bias)):
         return native_calls.linear(x, weight, bias, None)
     return _as_one_group(NATIVE if is_native else TORCH, x, weight, bias)

@@ -16,7 +16,7 @@ from turnout._binding import (
     WEIGHTS,
     check_status,
 )
-from turnout._library import load_library
+from turnout._library import ROUNDING_VARIANTS, load_library
 from turnout.formats.foreign import GateAndUp
 from turnout.formats.layouts import FLOAT_FORMATS, layout_of
 from turnout.formats.quantized import QuantizedTensor
@@ -80,16 +80,16 @@ def linear(x: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor | None)
         transposed = weights.is_transposed
     else:
         transposed = weights.stride(-1) != 1 and weights.stride(-2) == 1
-    matrices, _alive = _pack_weights(weights.mT if transposed else weights)
+    matrices, _alive = pack_weights(weights.mT if transposed else weights)
     x, bias = x.contiguous(), None if bias is None else bias.contiguous()
     y = x.new_empty((*x.shape[:-1], outputs))
-    library = load_library()
+    library, stored_dtype = load_library(), FLOAT_FORMATS.get(getattr(weights, "format", ""), x.dtype)
     call = LINEAR.pack(
         x.numel() // inputs,
         groups[0] if groups else 1,
         inputs,
         outputs,
-        DTYPE_CODES[x.dtype],
+        DTYPE_CODES[stored_dtype],
         transposed,
         torch.get_num_threads(),
         library.parallel_for,
@@ -98,7 +98,9 @@ def linear(x: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor | None)
         matrices,
         0 if bias is None else bias.data_ptr(),
     )
-    check_status(library.functions.turnout_linear(call, y.data_ptr()))
+    functions = library.functions
+    function = functions.turnout_linear if stored_dtype == x.dtype else functions.turnout_linear_float32
+    check_status(function(call, y.data_ptr()))
     return y
 
 
@@ -111,8 +113,18 @@ def can_read(weights: Tensor) -> bool:
     return layout_of(weights.format).has_kernel or FLOAT_FORMATS.get(weights.format) == weights.dtype
 
 
+def can_multiply(weights: QuantizedTensor) -> bool:
+    """Whether `linear` takes these weights. Unlike the fused pass, it reads 16-bit ones for float32 tokens."""
+    if can_read(weights):
+        return True
+    if weights.format not in FLOAT_FORMATS or weights.dtype != torch.float32:
+        return False
+    rounds_inputs = weights.format == "BF16" and load_library().variant in ROUNDING_VARIANTS
+    return not (rounds_inputs and weights.activations == "exact")
+
+
 def packed_linear(rows: Tensor, weights: QuantizedTensor, bias: Tensor | None, ends: Tensor) -> Tensor:
-    return (linear if can_read(weights) else torch_calls.packed_linear)(rows, weights, bias, ends)
+    return (linear if can_multiply(weights) else torch_calls.packed_linear)(rows, weights, bias, ends)
 
 
 def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
@@ -140,7 +152,7 @@ def _pack(
 ) -> tuple[bytes, object]:
     """Build the C struct TurnoutCall. Also return the tensors that must outlive it."""
     x, experts, gates = x.contiguous(), experts.contiguous(), gates.float().contiguous()
-    (packed_in, stored_in), (packed_out, stored_out) = _pack_weights(w_in), _pack_weights(w_out)
+    (packed_in, stored_in), (packed_out, stored_out) = pack_weights(w_in), pack_weights(w_out)
     b_in = None if b_in is None else b_in.contiguous()
     b_out = None if b_out is None else b_out.contiguous()
     call = CALL.pack(
@@ -162,13 +174,13 @@ def _pack(
     return call, (x, experts, gates, stored_in, stored_out, b_in, b_out)
 
 
-def _pack_weights(weights: Tensor) -> tuple[bytes, object]:
+def pack_weights(weights: Tensor) -> tuple[bytes, object]:
     """Build a TurnoutWeights struct (two for `GateAndUp`). Also return the tensors that must outlive it."""
     if isinstance(weights, GateAndUp):
-        (gate, stored_gate), (up, stored_up) = _pack_weights(weights.gate), _pack_weights(weights.up)
+        (gate, stored_gate), (up, stored_up) = pack_weights(weights.gate), pack_weights(weights.up)
         return gate + up, (stored_gate, stored_up)
     if isinstance(weights, QuantizedTensor) and weights.format in FLOAT_FORMATS:
-        weights = weights.packed.view(weights.dtype)
+        weights = weights.packed.view(FLOAT_FORMATS[weights.format])
     rows = weights.packed if isinstance(weights, QuantizedTensor) else weights
     rows = rows if rows.stride(-1) == 1 else rows.contiguous()
     location = (rows.data_ptr(), rows.stride(0), rows.stride(-2))

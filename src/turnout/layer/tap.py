@@ -4,6 +4,7 @@ It is shaped for `torch.compile`: a hook added after compilation never fires, an
 list recompiles at every call. A flag and a linked list compile twice in all, open and closed.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -75,6 +76,28 @@ class Tap:
             entry, head = head
             entries.append(entry)
         return entries[::-1]
+
+
+def push_to_all(taps: Iterable[Tap], entry: object) -> None:
+    """Push one entry to each open tap. Taps with the same log go on sharing it, so it is read only once."""
+    is_compiling, before = torch.compiler.is_compiling(), None
+    after: tuple[Any, ...] = ()
+    for tap in taps:
+        if not tap.is_open:
+            continue
+        if is_compiling:  # which would depend on the identity of the heads
+            tap.push(entry)
+            continue
+        if tap.head is not before:
+            before, after = tap.head, (entry, tap.head)
+        tap.head = after
+
+
+def publish_to_all(taps: Iterable[Tap], routing: Any, layer: nn.Module) -> None:
+    """Publish one adapter's dataclass for several layers, from code that is not compiled."""
+    if not in_backward():
+        kind = IN_FUNCTION if in_autograd_function() else _FIRST
+        push_to_all(taps, (routing, torch.is_grad_enabled(), kind, layer.training))
 
 
 @torch.library.custom_op("turnout::kind_of_pass", mutates_args=())

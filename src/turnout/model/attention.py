@@ -31,6 +31,11 @@ class Rotation:
     ) -> Float[Tensor, "batch length heads width"]:
         return torch.addcmul(x * self._cos, x.roll(x.shape[-1] // 2, -1), self._signed_sin).to(x.dtype)
 
+    def of_pairs(self) -> tuple[Float[Tensor, "rows length pairs"], Float[Tensor, "rows length pairs"]]:
+        """Return the cosine and the sine of the angle by which each pair of features turns."""
+        pairs = self._cos.shape[-1] // 2
+        return self._cos[..., 0, pairs:], self._signed_sin[..., 0, pairs:]
+
 
 class RotaryMixer(Mixer[AttentionCache]):
     """Base of attention layers, with RoPE on `d_rotary` features and `cached_values` cached per token."""

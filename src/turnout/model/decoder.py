@@ -12,6 +12,7 @@ from turnout.model.block import Block
 from turnout.model.kv_cache import Cache, DecoderCache
 from turnout.model.mtp import MTPModule, of_previous
 from turnout.model.norm import Norm
+from turnout.native.fast_path import ATTRIBUTE, is_plain_inference
 from turnout.routing.rebuilding import restore_unsaved
 from turnout.routing.routing import check_mask
 
@@ -78,7 +79,11 @@ class Decoder(nn.Module):
         if tokens.dim() != 2:
             raise ValueError(f"tokens must be [batch, length], got {list(tokens.shape)}")
         residual = cast(Block, self.blocks[0]).mixer_residual
-        x = residual.expand(self._embedded(tokens, mask))
+        x, path = self._embedded(tokens, mask), vars(self).get(ATTRIBUTE, False)
+        is_native = path and mask is None and is_plain_inference()
+        if is_native and (hidden := path.forward(self, x, cache)) is not None:
+            return hidden
+        x = residual.expand(x)
         for layer, block in enumerate(self.blocks):
             x = self._run(block, x, mask, cache=None if cache is None else cache.layers[layer])
         return residual.collapse(x)

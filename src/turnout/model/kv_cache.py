@@ -116,13 +116,18 @@ class GlobalCache(AttentionCache):
 
     def extend(self, entries: Tensor, counts: Counts) -> tuple[Tensor, Position]:
         batch, length, *shape = entries.shape
-        if self._stored is None:
-            self._stored = entries.new_zeros(batch, self.capacity, *shape)  # a masked NaN would still spread
+        stored = self.storage(entries, (batch, self.capacity, *shape))
         if isinstance(self.position, Tensor):
-            self._stored[_rows(entries), positions_from(self.position, length, entries.device)] = entries
+            stored[_rows(entries), positions_from(self.position, length, entries.device)] = entries
         else:
-            self._stored[:, self.position : self.position + length] = entries
-        return self._stored[:, : self.length + length], 0
+            stored[:, self.position : self.position + length] = entries
+        return stored[:, : self.length + length], 0
+
+    def storage(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Return the tensor of all entries. The first call allocates it, with this shape."""
+        if self._stored is None:
+            self._stored = like.new_zeros(shape)  # a masked NaN would still spread
+        return self._stored
 
     def _forget(self, tokens: int) -> None:
         pass

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from turnout._torch_internals import in_autograd_function
-from turnout.layer.tap import Tap
+from turnout.layer.tap import Tap, push_to_all
 from turnout.routing.routing import Routing, with_padding
 
 
@@ -80,9 +80,7 @@ class MaskHook:
         # Inside a reentrant checkpoint a layer cannot tell whether its caller has turned gradients off.
         is_off = not (torch.compiler.is_compiling() or torch.is_grad_enabled() or in_autograd_function())
         call = ModelCall(self.mask_of(arguments, [*args, *kwargs.values()]), is_off)
-        for tap in self.taps:
-            if tap.is_open:  # a copy of a watched model keeps this hook
-                tap.push(call)
+        push_to_all(self.taps, call)  # a copy of a watched model keeps this hook, but its taps are closed
 
 
 def columns_of_call(mask: object, inputs: Sequence[object]) -> object:

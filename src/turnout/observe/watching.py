@@ -2,33 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Integer
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from turnout._torch_internals import in_autograd_function, side_effects_in_checkpoints
 from turnout.layer.tap import IN_FUNCTION, REPEAT
 from turnout.observe.layers import WatchedLayer, find_layers, unwrapped
 from turnout.observe.masks import MaskHook, ModelCall, check_attention_mask, sequence_numbers, without_padding
 from turnout.observe.routes import Routes
+from turnout.observe.steps import Pass, StepJoiner
 from turnout.observe.tally import layer_record, measure_detail, tally
 from turnout.record.layer import Detail
 from turnout.record.record import Record, Stage
 from turnout.routing.routing import NO_EXPERT, Routing, with_padding
-
-
-class Pass(NamedTuple):
-    """One layer's forward pass."""
-
-    routing: Any  # a `Routing` once `Seen._read` has read it. Before that, it may be an adapter's capture.
-    attention_mask: object
-    in_training_mode: bool
-    grad_was_enabled: bool
-    under_no_grad: bool  # False in a reentrant checkpoint's first pass, though that has no gradients either
-    gates_node: Node | None  # the autograd node through which the task's gradient reaches the router
 
 
 class Seen:
@@ -50,8 +39,7 @@ class Seen:
     @property
     def routings(self) -> dict[str, list[Routing]]:
         """Each layer's name, and its `Routing` in every pass, oldest first."""
-        pairs = zip(self._layers, self._passes(), strict=True)
-        return {layer.name: [self._read(layer, run).routing for run in passes] for layer, passes in pairs}
+        return {layer.name: routings for layer, routings in self._routings(join_steps=False)}
 
     def record(self, *, detail: bool = False) -> Record:
         """Sum the routing statistics of every pass in this process.
@@ -59,7 +47,7 @@ class Seen:
         `detail` adds statistics on near-tied expert scores, and on the balance within each sequence.
         """
         layers = []
-        for layer, routings in zip(self._layers, self.routings.values(), strict=True):
+        for layer, routings in self._routings(join_steps=not detail):
             sums = tally(routings, layer.num_experts, torch.device("cpu")).tolist()
             extra = sum(map(self._detail, routings), Detail()) if detail else None
             layers.append(layer_record(layer.name, layer, sums, detail=extra))
@@ -68,9 +56,10 @@ class Seen:
     def routes(self) -> Routes:
         """Return each token's experts, for `replay`. Passes are concatenated along the sequence dimension."""
         experts, dropped = {}, {}
-        for name, passes in self.routings.items():
+        for layer, passes in self._routings(join_steps=True):
             if not passes:
                 continue
+            name = layer.name
             if len({routing.experts.shape[:-2] for routing in passes}) > 1:
                 raise ValueError(f"layer {name!r} ran on batches of different sizes: watch each batch alone")
             if any(routing.experts.dim() == 2 and len(routing.experts) > 1 for routing in passes[1:]):
@@ -84,6 +73,13 @@ class Seen:
                 dropped[name] = kept != experts[name]
         return Routes(experts, dropped)
 
+    def _routings(self, *, join_steps: bool) -> Iterator[tuple[WatchedLayer, list[Routing]]]:
+        """Read one layer at a time. With `join_steps`, consecutive decoding steps may come as one pass."""
+        # A mask that was given describes the tokens of a single pass.
+        join_steps, join = join_steps and self._mask is None and self._unpadded is None, StepJoiner()
+        for layer, passes in zip(self._layers, self._passes(), strict=True):
+            yield layer, [self._read(layer, run).routing for run in (join(passes) if join_steps else passes)]
+
     def _detail(self, routing: Routing) -> Detail:
         knows_sequences = self._sequence_ids is not None or routing.experts.dim() > 2
         sequences = sequence_numbers(routing, self._sequence_ids) if knows_sequences else None
@@ -94,20 +90,29 @@ class Seen:
 
     def _catch_up(self) -> None:
         """Log what the layers have published since the last call, in time proportional to that alone."""
+        news: dict[tuple[int, int], tuple[list[Pass], ModelCall]] = {}  # layers may share their entries
+        heads = [layer.tap.head for layer in self._layers]
         for index, head in enumerate(self._heads):
-            tap = self._layers[index].tap
-            self._heads[index] = tap.head
-            for entry in tap.entries_since(head):
-                if isinstance(entry, ModelCall):
-                    self._calls[index] = entry
-                    continue
-                (routing, has_grad, kind, is_training), call = entry, self._calls[index]
-                if kind != REPEAT:
-                    is_reentrant = bool(kind == IN_FUNCTION) and not (
-                        call.under_no_grad or self._under_no_grad
-                    )
-                    modes = (is_training, has_grad, not (has_grad or is_reentrant))
-                    self._log[index].append(Pass(routing, call.attention_mask, *modes, routing.gates.grad_fn))
+            if (key := (id(head), id(heads[index]))) not in news:
+                entries = self._layers[index].tap.entries_since(head)
+                news[key] = self._as_passes(entries, self._calls[index])
+            passes, self._calls[index] = news[key]
+            self._log[index] += passes
+        self._heads = heads if self._heads else []
+
+    def _as_passes(self, entries: list[Any], call: ModelCall) -> tuple[list[Pass], ModelCall]:
+        """Give each pass the mask of the model's call before it. Also return the last call."""
+        passes = []
+        for entry in entries:
+            if isinstance(entry, ModelCall):
+                call = entry
+                continue
+            routing, has_grad, kind, is_training = entry
+            if kind != REPEAT:
+                is_reentrant = bool(kind == IN_FUNCTION) and not (call.under_no_grad or self._under_no_grad)
+                no_grad, node = not (has_grad or is_reentrant), routing.gates.grad_fn
+                passes.append(Pass(routing, call.attention_mask, is_training, has_grad, no_grad, node))
+        return passes, call
 
     def _finish(self) -> None:
         self._catch_up()

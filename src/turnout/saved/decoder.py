@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from turnout.formats.quantized import PackedWeights
 from turnout.model.config import DecoderConfig
 from turnout.model.decoder import Decoder
+from turnout.model.native import use_native_step
+from turnout.model.running import use_kernels
 from turnout.model.tensors import put, saved_tensors
 from turnout.saved.models import Exported, Kept, SavedModel, Saver, slice_width
 from turnout.surgery.changes import ExpertShape
@@ -30,6 +32,10 @@ class SavedDecoder(SavedModel):
     def build(self, dtype: torch.dtype | None = None) -> Decoder:
         with torch.device("meta"):
             return Decoder(self.config, self.tokenizer.vocabulary).to(dtype or self.dtype)
+
+    def load_for_inference(self) -> nn.Module:
+        use_native_step(model := self.load())  # `turnout.hf` would need transformers
+        return use_kernels(model) if self.loading.chosen_device.type == "cpu" else model
 
     def parameters_per_rank(self, ranks: int) -> int:
         return self.config.parameters(self.tokenizer.vocabulary, ranks=ranks)

@@ -213,6 +213,15 @@ class SavedModel(ABC):
             use_kernels(unsavable_by_transformers(model) if self.changes else model)
         return model.eval()
 
+    def load_for_inference(self) -> nn.Module:
+        """Load the model with all its fast paths attached."""
+        from turnout.hf.fast_paths import attach_fast_paths
+
+        model = self.load()
+        if self.loading.chosen_device.type == "cpu" or self.loading.offload:
+            attach_fast_paths(use_kernels(model))
+        return model
+
     def load_for_changing(self) -> nn.Module:
         """Load the model with any adapter merged in, and all its weights in memory."""
         return self.load()

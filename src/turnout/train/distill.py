@@ -65,7 +65,7 @@ def teach(
     groups = [[part] for part in parts] if weights is None else [parts]
     windows = [TrainingWindows(group, settings.context, settings.seed, tokenizer.opening) for group in groups]
 
-    trained, *frozen = (student.load_for_changing(), *(saved.load() for saved in teachers))
+    trained, *frozen = (student.load_for_changing(), *(saved.load_for_inference() for saved in teachers))
     for model in (trained, *frozen):
         language_model(model).drop_nothing()
     teams = [[Teacher(model)] for model in frozen] if weights is None else [[*map(Teacher, frozen, weights)]]

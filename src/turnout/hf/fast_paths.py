@@ -1,0 +1,116 @@
+"""`speed_up`: turn on every fast path that applies to a model, and say what that did."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from turnout._library import load_library, missing_kernel
+from turnout.hf.native.blocks import BlockPath, form_of
+from turnout.hf.native.classes import intercept
+from turnout.hf.native.decoders import family_of
+from turnout.hf.native.listeners import is_overridden, watchers
+from turnout.hf.native.step import StepPath
+from turnout.layer.linears import KernelLinear
+from turnout.model.decoder import Decoder
+from turnout.model.native import use_native_step
+from turnout.model.running import use_kernels
+from turnout.native.fast_path import ATTRIBUTE
+
+_STEP, _BLOCKS, _EXPERTS, _LINEARS = "decoding step", "MoE blocks", "experts", "linear layers"
+
+
+@dataclass(frozen=True, repr=False)
+class Account:
+    """What `speed_up` did. Printing it gives one line for each fast path.
+
+    Attributes:
+        applied: what each fast path that is on does, by its name.
+        skipped: why each of the others is not.
+    """
+
+    applied: dict[str, str]
+    skipped: dict[str, str]
+
+    def __repr__(self) -> str:
+        lines = [f"on   {name}: {text}" for name, text in self.applied.items()]
+        return "\n".join(lines + [f"off  {name}: {text}" for name, text in self.skipped.items()])
+
+
+def attach_fast_paths(model: nn.Module) -> None:
+    """Give the model's decoders and MoE blocks their native paths. Each is checked at its first use."""
+    for module in model.modules():
+        if isinstance(module, Decoder):
+            use_native_step(module)
+        elif family_of(module):
+            intercept(module, StepPath())
+        elif form_of(module):
+            intercept(module, BlockPath())
+
+
+def speed_up(model: nn.Module) -> Account:
+    """Turn on every fast path that applies to a transformers, PEFT or Turnout model, in place.
+
+    On the CPU and without gradients, a whole decoding step or prefill then runs as one native call, or else
+    each MoE block does. Both are first checked against the model's own forward pass. They read the weights
+    where they lie, and step aside for any call that they could not serve exactly, such as one with a hook.
+
+    Returns:
+        An account, which prints what was done, what was not, and why.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"speed_up takes a torch.nn.Module, got {type(model).__name__}")
+    if not any(parameter.is_cpu for parameter in model.parameters()):
+        return Account({}, {"all": "these fast paths are for the CPU, and the model has no weights there"})
+    attach_fast_paths(use_kernels(model))
+    if missing := missing_kernel():
+        return Account({_EXPERTS: "on torch's own operations"}, {"native code": missing})
+    account, modules = Account({}, {}), list(model.modules())
+    decoders = [module for module in modules if isinstance(module, Decoder) or family_of(module)]
+    obstacles = Counter(map(_obstacle, decoders))
+    if decoders and obstacles[""] == len(decoders):
+        account.applied[_STEP] = "one native call for all layers, which matches the model's own forward pass"
+    else:
+        account.skipped[_STEP] = (
+            _reasons(obstacles) or f"the kernel does not know the layers of {_name(model)}"
+        )
+        _account_for_blocks(account, modules)
+    kernel = f"on the {load_library().variant} kernel"
+    if banks := sum(hasattr(module, "is_concatenated") or hasattr(module, "w_out") for module in modules):
+        account.applied[_EXPERTS] = f"those of {banks} layers, {kernel}, also in training"
+    else:
+        account.skipped[_EXPERTS] = "the model has none that use transformers' experts interface"
+    account.applied[_LINEARS] = f"{sum(type(module) is KernelLinear for module in modules)}, {kernel}"
+    return account
+
+
+def _account_for_blocks(account: Account, modules: list[nn.Module]) -> None:
+    blocks = [module for module in modules if isinstance(getattr(module, "experts", None), nn.Module)]
+    obstacles = Counter(map(_obstacle, blocks))
+    if native := obstacles[""]:
+        account.applied[_BLOCKS] = (
+            f"{native} of {len(blocks)}, each one native call, checked against its own code"
+        )
+    if reasons := _reasons(obstacles):
+        account.skipped[f"other {_BLOCKS}" if native else _BLOCKS] = reasons
+
+
+def _obstacle(module: nn.Module) -> str:
+    """Say why the module's fast path would decline every call as things stand, or return ""."""
+    if (path := vars(module).get(ATTRIBUTE)) is None:
+        return f"the kernel does not know {type(module).__name__}"
+    if (prepared := path.prepare(module)) is None:
+        return str(path.obstacle)
+    guard, _ = prepared
+    if watchers(guard.hooks) is None or any(map(is_overridden, guard.attributes)):
+        return "a part of it has a hook, or a forward of its own, which must run"
+    return ""
+
+
+def _reasons(obstacles: Counter[str]) -> str:
+    return "; ".join(filter(None, obstacles))
+
+
+def _name(model: Any) -> str:
+    return getattr(getattr(model, "config", None), "model_type", type(model).__name__)

@@ -1,0 +1,1 @@
+"""The native fast paths of transformers models: whole decoding steps, and single MoE blocks."""

@@ -1,0 +1,53 @@
+"""Putting a fast path in front of a transformers module's `forward`, by giving it a subclass.
+
+A `forward` set on the instance would stay bound to the original in the copies that DataParallel makes.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from torch import nn
+
+from turnout._torch_internals import CONVERTING_METHOD, rebind_hooked_forward
+from turnout.native.fast_path import ATTRIBUTE, FastPath, is_plain_inference
+
+
+def intercept(module: nn.Module, path: FastPath[Any]) -> None:
+    """Make the module try `path.forward(module, args, kwargs)` first. That returns None to decline."""
+    vars(module).setdefault(ATTRIBUTE, path)
+    module.__class__ = _subclass_of(stock_class(module))
+    rebind_hooked_forward(module)
+
+
+def stock_class(module: nn.Module) -> type[nn.Module]:
+    kind = type(module)
+    return kind.__bases__[0] if hasattr(vars(kind).get("forward"), "replaces") else kind
+
+
+def _new(stock: type[nn.Module]) -> nn.Module:
+    return object.__new__(_subclass_of(stock))
+
+
+@cache
+def _subclass_of(stock: type[nn.Module]) -> type[nn.Module]:
+    @wraps(stock.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        path = is_plain_inference() and vars(self).get(ATTRIBUTE)
+        output = path.forward(self, args, kwargs) if path else None
+        return stock.forward(self, *args, **kwargs) if output is None else output
+
+    def convert(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if path := vars(self).get(ATTRIBUTE):
+            path.forget()
+        return getattr(stock, CONVERTING_METHOD)(self, *args, **kwargs)
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Callable[..., nn.Module], tuple[Any, ...], Any]:
+        return _new, (stock,), self.__getstate__()
+
+    vars(forward)["replaces"] = stock
+    methods = {"forward": forward, CONVERTING_METHOD: convert, "__reduce_ex__": reduce}
+    # transformers looks models up by the name and module of their class.
+    return type(
+        stock.__name__, (stock,), {"__module__": stock.__module__, "__doc__": stock.__doc__, **methods}
+    )

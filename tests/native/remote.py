@@ -1,0 +1,58 @@
+"""Running a native step or block in the runner of tests/kernels, by sending it every array of the call."""
+
+import ctypes
+import struct
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+from turnout.native import calls, structs
+
+
+def _as_tensor(data):
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+@contextmanager
+def calls_sent(layer, exchange, read):
+    """Send the layer's calls through exchange(numbers, tensors), and read(size) the arrays that come back."""
+
+    def send(is_step, call, described, unknown=()):
+        """Each region is (address, bytes). Only those in `described` hold pointers."""
+        storages = {(s.data_ptr(), s.nbytes()) for t in layer.tensors if (s := t.untyped_storage()).nbytes()}
+        regions = [*described, *storages, *unknown]
+        images = [call, *(ctypes.string_at(*region) for region in regions)]
+        pointers = [
+            (image, 8 * place, 1 + target, word - start)
+            for image in range(1 + len(described))
+            for place, (word,) in enumerate(struct.iter_unpack("q", images[image]))
+            for target, (start, size) in enumerate(regions)
+            if start <= word < start + size
+        ]
+        status = exchange((5, is_step, len(images)), (*map(_as_tensor, images), torch.tensor(pointers)))
+        for number, image in enumerate(() if status else images):
+            changed = read(len(image))
+            if number > len(described) and changed != image:
+                ctypes.memmove(regions[number - 1][0], changed, len(changed))
+        return status
+
+    def step(call):
+        fields = structs.STEP.unpack(call)
+        depth, (layers, states, norm) = fields[4], fields[9:12]
+        sizes = (depth * ctypes.sizeof(structs.Layer), depth * (structs.CACHE.size + structs.ROUTES.size))
+        described = [*zip((layers, states), sizes, strict=True), (norm, ctypes.sizeof(structs.Norm))]
+        return send(True, call, [region for region in described if all(region)])
+
+    def block(call):
+        tokens, d_model, _, _, described, _, y, _ = structs.BLOCK.unpack(call)
+        return send(
+            False, call, [(described, ctypes.sizeof(structs.FeedForward))], [(y, 4 * tokens * d_model)]
+        )
+
+    library = SimpleNamespace(
+        functions=SimpleNamespace(turnout_step=step, turnout_block=block), parallel_for=0
+    )
+    with patch.object(calls, "load_library", lambda: library):
+        yield

@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 from tests.model.parts import small_decoder
 from turnout.model import Sampler
 from turnout.model.config import MIXERS
-from turnout.model.generate import next_token_probs
+from turnout.model.sampling import next_token_probs
 
 
 def drawn(sampler, prompt, count):

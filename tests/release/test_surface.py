@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 import typer
 
 from turnout.cli.app import app
+from turnout.hf.fast_paths import Account
 from turnout.observe.watching import Seen
 from turnout.saved.tokenizers import ListTokenizer
 
@@ -18,7 +19,12 @@ MODULES = [
     "turnout",
     *(f"turnout.{one}" for one in ("formats", "hf", "model", "parallel", "plan", "routers")),
 ]
-RESULTS = {"turnout.watch": Seen, "turnout.load_tokenizer": ListTokenizer}  # these have the members
+# These have the members.
+RESULTS = {
+    "turnout.watch": Seen,
+    "turnout.load_tokenizer": ListTokenizer,
+    "turnout.hf.speed_up": Account({}, {}),
+}
 COMMANDS = typer.main.get_command(app).commands
 MEMBERS = {
     name: re.findall(r"`(\w+)`", members)

@@ -12,6 +12,7 @@ import typer
 from turnout._version import __version__
 from turnout.cli import (
     audit,
+    chat,
     compare,
     compress,
     distill,
@@ -26,7 +27,7 @@ from turnout.cli import (
     upcycle,
 )
 from turnout.cli.signals import handlers_restored
-from turnout.report.printing import printable
+from turnout.report.printing import say
 
 TRACEBACK_VARIABLE = "TURNOUT_TRACEBACK"
 _HF_EXTRA = ("accelerate", "gguf", "peft", "tokenizers", "transformers")
@@ -40,6 +41,7 @@ app.command("score")(score.score)
 app.command("compare")(compare.compare)
 app.command("plan")(plan.plan)
 app.command("generate")(generate.generate)
+app.command("chat")(chat.chat)
 app.command("eval")(evaluate.evaluate)
 app.command("compress")(compress.compress)
 app.command("upcycle")(upcycle.upcycle)
@@ -69,15 +71,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            warnings.showwarning = lambda message, *_, **__: say("warning", message)
             return typer.main.get_command(app).main(arguments, "turnout", standalone_mode=False) or 0
     except typer.TyperException as error:
-        _say("error", error.format_message())
+        say("error", error.format_message())
         return error.exit_code
     except Exception as error:
         if os.environ.get(TRACEBACK_VARIABLE):
             raise
-        _say("error", _cause(error))
+        say("error", _cause(error))
         return 1
 
 
@@ -90,7 +92,3 @@ def _cause(error: Exception) -> str:
         case ValueError() | OSError() | MemoryError() | FloatingPointError() if str(error):
             return str(error)
     return f"{type(error).__name__}: {error} (set {TRACEBACK_VARIABLE}=1 for the traceback)"
-
-
-def _say(level: str, message: object) -> None:
-    print(f"{level}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)

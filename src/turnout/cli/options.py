@@ -1,5 +1,6 @@
 """Arguments that mean the same in every command."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -66,7 +67,22 @@ FailOn = Annotated[
     Literal["info", "warning", "critical"] | None,
     Option(help=f"Exit with status {FINDINGS_STATUS} if a finding has this level or a worse one."),
 ]
+System = Annotated[
+    str | None, Option(metavar="TEXT", help="The system prompt. By default the chat template's own, if any.")
+]
+Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
+TopP = Annotated[float, Option(help="Nucleus sampling: the probability mass to draw from.")]
+TopTokens = Annotated[
+    int | None, Option(min=1, metavar="K", help="Draw only from the K likeliest tokens. By default from all.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+
+
+def check_sampling(temperature: float, top_p: float) -> None:
+    if not 0 <= temperature < math.inf:
+        raise ValueError(f"--temperature must be a finite number of at least 0, got {temperature}")
+    if not 0 < top_p <= 1:
+        raise ValueError(f"--top-p must be above 0 and at most 1, got {top_p}")
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -66,3 +67,30 @@ def deferred_signals() -> Iterator[list[int]]:
         signal.signal(number, note)
     yield received
     _restore(previous)
+
+
+@dataclass
+class Interrupt:
+    """Whether Ctrl-C has come. While `is_deferred`, the first one is only noted here."""
+
+    has_come: bool = False
+    is_deferred: bool = False
+
+
+@contextmanager
+def caught_interrupt() -> Iterator[Interrupt]:
+    """Let Ctrl-C end a `with` block, and not the program."""
+    interrupt = Interrupt()
+
+    def note(number: int, frame: object) -> None:
+        acts_now, interrupt.has_come = interrupt.has_come or not interrupt.is_deferred, True
+        if acts_now:
+            raise KeyboardInterrupt
+
+    with handlers_restored():
+        try:
+            if callable(_handlers().get(signal.SIGINT)):  # a shell's background job ignores it
+                signal.signal(signal.SIGINT, note)
+            yield interrupt
+        except KeyboardInterrupt:
+            interrupt.has_come = True

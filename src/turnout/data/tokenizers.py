@@ -117,23 +117,46 @@ class PretrainedTokenizer:
                 turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in chat.messages
             ]
             return self.encode_chat(replace(chat, messages=turns))
-        for role in sorted(roles - self._written_roles):  # many templates skip a role without a word
+        self._check_roles(chat)
+        text = self._rendered(chat)
+        tokens, opening = self.encode(text), list(self.opening)
+        return tokens[len(opening) :] if tokens[: len(opening)].tolist() == opening else tokens
+
+    def encode_prompt(self, chat: Chat) -> NDArray[np.integer]:
+        """Tokenise a chat and the start of the next answer, with today's date. Nothing goes before it."""
+        self._check_roles(chat)
+        if not len(tokens := self.encode(self._rendered(chat, as_prompt=True))):
+            raise ValueError(f"{chat.place}: the chat template of {self._name} writes nothing for it")
+        return tokens
+
+    def end_of_turn(self) -> int | None:
+        """Find the special token that the chat template puts after an answer. Some configs leave it out."""
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
+        after = self._rendered(Chat(turns, None, "the conversation")).partition(_MARK)[2]
+        first = self.encode(after.lstrip())[:1].tolist()
+        added = self.original.added_tokens_decoder
+        return next((token for token in first if token in added and added[token].special), None)
+
+    def _check_roles(self, chat: Chat) -> None:
+        """Raise if the template would skip one of the chat's roles, as many do without a word."""
+        for role in sorted({turn["role"] for turn in chat.messages} - self._written_roles):
             marked = [turn | {"content": _MARK} if turn["role"] == role else turn for turn in chat.messages]
             if _MARK not in self._rendered(replace(chat, messages=marked)):
                 raise ValueError(
                     f"{chat.place}: the chat template of {self._name} would drop its {role} turn"
                 )
             self._written_roles.add(role)
-        text = self._rendered(chat)
-        tokens, opening = self.encode(text), list(self.opening)
-        return tokens[len(opening) :] if tokens[: len(opening)].tolist() == opening else tokens
 
-    def _rendered(self, chat: Chat) -> str:
+    def _rendered(self, chat: Chat, *, as_prompt: bool = False) -> str:
         try:
             template = self.original.get_chat_template(tools=chat.tools)
-            template = _FIXED_DATE + template if "strftime_now" in template else template
+            template = _FIXED_DATE + template if "strftime_now" in template and not as_prompt else template
             return self.original.apply_chat_template(
-                chat.messages, tools=chat.tools, chat_template=template, tokenize=False
+                chat.messages,
+                tools=chat.tools,
+                chat_template=template,
+                add_generation_prompt=as_prompt,
+                tokenize=False,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             reason = f"the chat template of {self._name} refuses it: {error}"

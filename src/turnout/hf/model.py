@@ -1,18 +1,18 @@
 """`LanguageModel` for the models of transformers, with or without a PEFT adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 
 from turnout._sizes import CacheGrowth
 from turnout.hf.configs import resized
-from turnout.hf.internals import build_like, replaced, stopping_at_once
+from turnout.hf.decoding import Decoding
+from turnout.hf.internals import build_like
 from turnout.hf.kv_cache import measured_growth
 from turnout.model.generate import Speculation, TokenChooser
-from turnout.model.interface import AttentionShape, Completion, LanguageModel
+from turnout.model.interface import AttentionShape, LanguageModel, Sampling, Session
 
 
 class TransformersModel(LanguageModel):
@@ -22,6 +22,11 @@ class TransformersModel(LanguageModel):
     def embedding(self) -> nn.Embedding:
         return self.module.get_input_embeddings()
 
+    @property
+    def end_tokens(self) -> set[int]:
+        ends = self.module.generation_config.eos_token_id  # a chat model may have several
+        return set(ends if isinstance(ends, list) else [ends]) - {None}
+
     def config_json(self) -> str:
         return self.module.config.to_json_string()
 
@@ -30,40 +35,12 @@ class TransformersModel(LanguageModel):
         return [self.wrapped(input_ids=tokens, attention_mask=mask, use_cache=False).logits.to(tokens.device)]
 
     def generate(self, prompts: Tensor, count: int, chooser: TokenChooser) -> None:
-        """Decode with transformers' `generate`, which knows each family's KV cache."""
-        plain = GenerationConfig(max_new_tokens=count, do_sample=False, use_cache=True)
-        model = self.module.get_base_model() if hasattr(self.module, "peft_config") else self.module
-        # The model's own settings would fill in any that are left out, such as a penalty or an end token.
-        # In transformers 5.17 its own load-balancing loss fails beside a KV cache.
-        config = model.config.get_text_config()
-        with (
-            replaced(model, "generation_config", plain),
-            replaced(config, "output_router_logits", False),
-            stopping_at_once(),
-        ):
-            hooks = {"logits_processor": [_Choosing(chooser)], "stopping_criteria": [_Stopping(chooser)]}
-            model.generate(prompts, attention_mask=torch.ones_like(prompts), **hooks)
+        Decoding(self.module).generate(prompts, count, chooser)
 
-    def complete(self, prompt: Sequence[int], settings: Completion) -> tuple[list[int], Speculation]:
-        context, count = settings.longest_context, settings.max_tokens
-        if settings.drafts:
+    def session(self, sampling: Sampling) -> Session:
+        if sampling.drafts:
             raise ValueError("--drafts needs a model that Turnout trained with multi-token prediction")
-        if context and len(prompt) >= context:
-            raise ValueError(f"the prompt has {len(prompt):,} tokens; the model takes at most {context:,}")
-        model_ends = self.module.generation_config.eos_token_id  # a chat model may have several
-        ends = {settings.end_token, *(model_ends if isinstance(model_ends, list) else [model_ends])}
-
-        def is_end(token: Tensor) -> bool:
-            settings.on_token()
-            return int(token) in ends
-
-        generator = torch.Generator().manual_seed(settings.seed)
-        chooser = TokenChooser(
-            generator, temperature=settings.temperature, top_p=settings.top_p, should_stop=is_end
-        )
-        count = min(count, context - len(prompt)) if context else count
-        self.generate(torch.tensor([prompt], device=self.device), count, chooser)
-        return [int(token) for token in chooser.columns], Speculation(0)
+        return _TransformersSession(self.module, self.device, sampling)
 
     def enable_activation_checkpointing(self) -> None:
         enable = getattr(self.module, "activation_checkpointing_enable", None)  # renamed since 5.17
@@ -97,17 +74,21 @@ class TransformersModel(LanguageModel):
         return build_like(self.module, resized(self.module.config, num_experts=num_experts, top_k=top_k))
 
 
-class _Choosing(LogitsProcessor):
-    def __init__(self, chooser: TokenChooser) -> None:
-        self._chooser = chooser
+class _TransformersSession(Session):
+    has_limit = True
 
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
-        return torch.zeros_like(scores).scatter_(1, self._chooser(scores), 1)
+    def __init__(self, module: Any, device: torch.device, sampling: Sampling) -> None:
+        self._decoding, self._device, self._sampling = Decoding(module), device, sampling
+        self._generator = torch.Generator().manual_seed(sampling.seed)
+        self.speculation = Speculation(0)
 
+    def complete(self, prompt: Sequence[int], count: int, should_stop: Callable[[int], bool]) -> None:
+        def stops_at(tokens: Tensor) -> bool:
+            self.reused, self.prefilled = self._decoding.reused, len(prompt) - self._decoding.reused
+            return should_stop(int(tokens))
 
-class _Stopping(StoppingCriteria):
-    def __init__(self, chooser: TokenChooser) -> None:
-        self._chooser = chooser
-
-    def __call__(self, input_ids: Any, *_: Any, **__: Any) -> Any:
-        return torch.full((len(input_ids),), self._chooser.has_stopped, device=input_ids.device)
+        temperature, top_p, top_k = self._sampling.temperature, self._sampling.top_p, self._sampling.top_k
+        chooser = TokenChooser(
+            self._generator, temperature=temperature, top_p=top_p, top_k=top_k, should_stop=stops_at
+        )
+        self._decoding.generate(torch.tensor([prompt], device=self._device), count, chooser)

@@ -13,6 +13,7 @@ from turnout._sizes import check_sizes
 from turnout.layer.moe import MoE
 from turnout.model.decoder import Decoder
 from turnout.model.mtp import MTPModule
+from turnout.model.sampling import draw_token, next_token_probs
 
 Draw = Callable[[Tensor], tuple[int, Tensor]]  # samples from logits: a token, and its distribution
 
@@ -48,18 +49,28 @@ class Sampler:
     Args:
         temperature: 0 always takes the likeliest token.
         top_p: nucleus sampling: draw from the fewest tokens that hold this share of the probability.
+        top_k: draw from this many of the likeliest tokens. It applies before `top_p`.
         drafts: speculative decoding: this many MTP modules each propose a token, and one pass checks them.
             The text has the same distribution. `speculation` counts what is accepted.
     """
 
     def __init__(
-        self, model: Decoder, *, temperature: float = 1.0, top_p: float = 1.0, seed: int = 0, drafts: int = 0
+        self,
+        model: Decoder,
+        *,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        drafts: int = 0,
+        top_k: int | None = None,
     ) -> None:
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be a finite number of at least 0, got {temperature}")
         if not 0 < top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
         check_sizes(drafts=drafts, least=0)
+        if top_k is not None:
+            check_sizes(top_k=top_k)
         if drafts > len(model.mtp):
             raise ValueError(
                 f"each draft needs a multi-token prediction module, and the model has {len(model.mtp)}: "
@@ -69,7 +80,7 @@ class Sampler:
             raise ValueError(
                 "drafts would compete for capacity and change the text: call model.drop_nothing()"
             )
-        self._model, self._temperature, self._top_p = model, temperature, top_p
+        self._model, self._temperature, self._top_p, self._top_k = model, temperature, top_p, top_k
         self._generator = torch.Generator().manual_seed(seed)
         self.speculation = Speculation(drafts)
 
@@ -121,25 +132,12 @@ class Sampler:
         return self._draw(probs), probs
 
     def _probs(self, logits: Tensor) -> Tensor:
-        return next_token_probs(logits.cpu().double(), self._temperature, self._top_p)
+        return next_token_probs(logits.cpu().double(), self._temperature, self._top_p, self._top_k)
 
     def _draw(self, weights: Tensor) -> int:
+        if self._temperature == 0:  # one token has all the weight, and `multinomial` draws noise for each
+            return int(weights.argmax())
         return int(torch.multinomial(weights, 1, generator=self._generator))
-
-
-def next_token_probs(
-    logits: Float[Tensor, "*tokens vocabulary"], temperature: float, top_p: float
-) -> Float[Tensor, "*tokens vocabulary"]:
-    if not logits.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite: try float32")
-    if temperature == 0:
-        return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1)
-    probs = ((logits - logits.amax(-1, keepdim=True)).double() / temperature).softmax(-1)
-    if top_p == 1:
-        return probs
-    ranked, order = probs.sort(descending=True, stable=True)
-    ranked[..., 1:].masked_fill_(ranked.cumsum(-1)[..., :-1] >= top_p, 0)
-    return probs.scatter_(-1, order, ranked / ranked.sum(-1, keepdim=True))
 
 
 class Drafter:
@@ -191,18 +189,21 @@ class TokenChooser:
         *,
         temperature: float = 1.0,
         top_p: float = 1.0,
+        top_k: int | None = None,
         vocabulary: int | None = None,
         should_stop: Callable[[Tensor], object] = lambda tokens: False,
     ) -> None:
-        self._generator, self._temperature, self._top_p = generator, temperature, top_p
+        self._generator, self._temperature, self._top_p, self._top_k = generator, temperature, top_p, top_k
         self._vocabulary, self._should_stop = vocabulary, should_stop
         self.columns: list[Tensor] = []
         self.has_stopped = False
 
     def __call__(self, logits: Float[Tensor, "batch vocabulary"]) -> Int64[Tensor, "batch 1"]:
-        probs = next_token_probs(logits[:, : self._vocabulary].cpu(), self._temperature, self._top_p)
-        is_greedy = self._temperature == 0
-        tokens = probs.argmax(-1, True) if is_greedy else probs.multinomial(1, generator=self._generator)
+        rows = logits.detach().cpu().float().numpy()[:, : self._vocabulary]
+        drawn = [
+            draw_token(row, self._generator, self._temperature, self._top_p, self._top_k) for row in rows
+        ]
+        tokens = torch.tensor(drawn, dtype=torch.int64)[:, None]
         self.has_stopped = bool(self._should_stop(tokens[:, 0]))
         if not self.has_stopped:
             self.columns.append(tokens)

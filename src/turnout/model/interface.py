@@ -1,5 +1,6 @@
 """`LanguageModel`: one interface to a loaded language model, from Turnout, transformers or elsewhere."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -14,17 +15,32 @@ from turnout.observe.layers import unwrapped
 
 
 @dataclass(frozen=True)
-class Completion:
-    """Generation settings for one prompt. `drafts=None` drafts a token per multi-token prediction module."""
+class Sampling:
+    """How tokens are drawn. `drafts=None` drafts a token per multi-token prediction module."""
 
-    max_tokens: int
-    end_token: int
-    longest_context: int | None
     temperature: float
     top_p: float
+    top_k: int | None
     seed: int
-    drafts: int | None
-    on_token: Callable[[], object]
+    drafts: int | None = None
+
+
+class Session(ABC):
+    """Generates from one prompt after another. Where the model allows, they share a KV cache.
+
+    Attributes:
+        reused: how many of the last prompt's tokens were in the KV cache.
+        prefilled: how many of them the model had to read.
+    """
+
+    has_limit: ClassVar[bool]  # whether the text must end with the model's context
+    speculation: Speculation
+    reused = 0
+    prefilled = 0
+
+    @abstractmethod
+    def complete(self, prompt: Sequence[int], count: int, should_stop: Callable[[int], bool]) -> None:
+        """Draw up to `count` tokens, and pass each to `should_stop`, until that returns true."""
 
 
 class AttentionShape(NamedTuple):
@@ -64,6 +80,11 @@ class LanguageModel:
     def trained_context(self) -> int | None:
         return None
 
+    @property
+    def end_tokens(self) -> set[int]:
+        """The tokens that end a text or a turn, according to the model's own settings."""
+        return set()
+
     def config_json(self) -> str:
         raise NotImplementedError
 
@@ -77,8 +98,7 @@ class LanguageModel:
         """Decode with a KV cache until the chooser has `count` tokens for each row, or stops."""
         raise NotImplementedError
 
-    def complete(self, prompt: Sequence[int], settings: Completion) -> tuple[list[int], Speculation]:
-        """Generate from one prompt until the end-of-document token or `max_tokens`."""
+    def session(self, sampling: Sampling) -> Session:
         raise NotImplementedError
 
     def drop_nothing(self) -> None:

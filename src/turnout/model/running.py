@@ -1,8 +1,8 @@
 """Running Turnout and transformers language models, and `LanguageModel` for Turnout's own decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from itertools import islice, takewhile
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -15,8 +15,8 @@ from turnout.kernels.backends import check_backend_name
 from turnout.layer.experts import ExpertBank
 from turnout.layer.linears import speed_up_linears
 from turnout.model.decoder import Decoder
-from turnout.model.generate import Sampler, Speculation, TokenChooser
-from turnout.model.interface import AttentionShape, Completion, LanguageModel
+from turnout.model.generate import Sampler, TokenChooser
+from turnout.model.interface import AttentionShape, LanguageModel, Sampling, Session
 from turnout.model.mixer import Mixer, NoMixer
 from turnout.observe.layers import unwrapped
 
@@ -125,18 +125,12 @@ class DecoderModel(LanguageModel):
     def generate(self, prompts: Tensor, count: int, chooser: TokenChooser) -> None:
         cache, unread = self.module.new_cache(prompts.shape[1] + count), prompts
         while len(chooser.columns) < count and not chooser.has_stopped:
-            unread = chooser(self.module(unread, cache=cache)[:, -1])
+            last = self.module.hidden_states(unread, None, cache)[:, -1]
+            unread = chooser(self.module.head(self.module.norm(last)))
 
-    def complete(self, prompt: Sequence[int], settings: Completion) -> tuple[list[int], Speculation]:
-        def goes_on(token: int) -> bool:
-            settings.on_token()
-            return token != settings.end_token
-
+    def session(self, sampling: Sampling) -> Session:
         self.drop_nothing()  # under a capacity limit, a short prompt would have many tokens dropped
-        drafts = len(self.mtp_modules) if settings.drafts is None else settings.drafts
-        temperature, top_p, seed = settings.temperature, settings.top_p, settings.seed
-        sampler = Sampler(self.module, temperature=temperature, top_p=top_p, seed=seed, drafts=drafts)
-        return list(islice(takewhile(goes_on, sampler(prompt)), settings.max_tokens)), sampler.speculation
+        return _DecoderSession(self.module, sampling)
 
     def drop_nothing(self) -> None:
         self.module.drop_nothing()
@@ -168,3 +162,18 @@ class DecoderModel(LanguageModel):
     def rebuilt(self, num_experts: int, top_k: int) -> Decoder:
         config = self.module.config.model_copy(update={"num_experts": num_experts, "top_k": top_k})
         return Decoder(config, self.module.head.out_features)
+
+
+class _DecoderSession(Session):
+    """It keeps no KV cache between prompts, since a decoder has no chat template."""
+
+    has_limit = False  # the sampler drops the oldest tokens
+
+    def __init__(self, model: Decoder, sampling: Sampling) -> None:
+        drafts = len(model.mtp) if sampling.drafts is None else sampling.drafts
+        self._sampler = Sampler(model, **vars(sampling) | {"drafts": drafts})
+        self._context, self.speculation = model.config.context, self._sampler.speculation
+
+    def complete(self, prompt: Sequence[int], count: int, should_stop: Callable[[int], bool]) -> None:
+        self.prefilled = min(len(prompt), self._context)
+        any(map(should_stop, islice(self._sampler(prompt), count)))

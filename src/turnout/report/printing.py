@@ -1,5 +1,6 @@
 """The console and tables that every command prints with. They never treat users' text as markup."""
 
+import sys
 import unicodedata
 
 from rich import box
@@ -19,6 +20,11 @@ def printable(text: str, keep: str = "") -> str:
         )
 
     return "".join(ascii(c)[1:-1] if is_control(c) and c not in keep else c for c in text)
+
+
+def say(level: str, message: object) -> None:
+    """Print an error or a warning as one line on standard error."""
+    print(f"{level}: {printable(' '.join(str(message).splitlines()))}", file=sys.stderr)
 
 
 def plain_console(*, stderr: bool = False) -> Console:

@@ -1,11 +1,13 @@
 """Every command that runs a model works on a pretend GPU, and gives what it gives on the CPU."""
 
+import io
 from functools import reduce
 from operator import getitem
 
 import pytest
 import typer.main
 
+from tests.cli.test_chat import save_chat_model
 from tests.devices.pretend import MEMORY, pretend
 from tests.hf.families import saved_model
 from tests.runs import PROSE, TINY, json_of, turnout
@@ -78,7 +80,7 @@ def like(figure):
 
 
 def test_no_command_is_left_out():
-    tried = {line.split()[0] for line, *_ in LINES.values()} | {"plan", "info"}
+    tried = {line.split()[0] for line, *_ in LINES.values()} | {"plan", "info", "chat"}
     assert set(typer.main.get_command(app).commands) - tried == {"score", "report", "export"}  # on the CPU
 
 
@@ -89,6 +91,22 @@ def test_a_command(name, origin, ask):
     for kind in ("cuda", "mps"):
         with pretend(kind) as ran:
             assert ask(origin, *LINES[name]) == like(expected)
+        assert "aten::mm" in ran
+
+
+def test_a_chat_keeps_its_cache(ask, tmp_path, monkeypatch, capsys):
+    def answers():
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\nAnd\n"))
+        assert turnout("chat", tmp_path, "--max-tokens", 4) == 0
+        return capsys.readouterr()
+
+    save_chat_model(tmp_path)
+    expected = answers().out
+    for kind in ("cuda", "mps"):
+        with pretend(kind) as ran:
+            output = answers()
+        assert output.out == expected
+        assert "from the KV cache" in output.err
         assert "aten::mm" in ran
 
 

@@ -1,3 +1,4 @@
+import io
 import re
 import runpy
 import shlex
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import turnout
+from tests.cli.test_chat import TEMPLATE
 from tests.hf.families import byte_tokenizer, saved_model, tiny_model
 from tests.kernels.problems import Problem, assert_agree, exact, solve
 from tests.routers import Stack
@@ -227,6 +229,7 @@ SHORTER = {
     "compare": "--context 32 --max-tokens 256",
     "compress": "--context 32 --max-tokens 256 --eval-tokens 64",
     "generate": "--max-tokens 4",
+    "chat": "--max-tokens 4",
 }
 WITH_COMMANDS = [
     page.relative_to(ROOT).as_posix()
@@ -237,9 +240,11 @@ WITH_COMMANDS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_COMMANDS)
-def test_a_page_s_commands_run(workspace, page):
+def test_a_page_s_commands_run(workspace, page, monkeypatch):
     for name, family in (("sparse_model", "granitemoe"), ("before", "mixtral"), ("after", "mixtral")):
         saved_model(workspace / name, family, max_position_embeddings=512)
+    (workspace / "sparse_model/chat_template.jinja").write_text(TEMPLATE)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi"))
     saved_model(workspace / "dense_model", "llama", max_position_embeddings=512)
     (workspace / "code").mkdir()
     for name in ("notes.txt", "other.txt", "code/main.py"):

@@ -1,9 +1,11 @@
 """`--json` prints the keys that the reference lists."""
 
+import io
 import json
 import re
 from pathlib import Path
 
+from tests.cli.test_chat import save_chat_model
 from tests.release.test_surface import COMMANDS, REFERENCE
 from tests.runs import json_of
 
@@ -14,6 +16,7 @@ CALLS = {
     "report run": None,
     "eval run prose.txt --max-tokens 32": None,
     "generate run a --max-tokens 1": None,
+    "chat assistant --max-tokens 1": None,
     "export run --out exported": None,
     "info": None,
     "audit run prose.txt --max-tokens 32 --out audit": "audit/record.json",
@@ -26,7 +29,9 @@ CALLS = {
 }
 
 
-def test_every_command(workspace, capsys):
+def test_every_command(workspace, capsys, monkeypatch):
+    save_chat_model("assistant")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi"))
     (workspace / "log.csv").write_text("0.8,0.2\n")
     json_of(capsys, *TRAIN.split(), "--preset", "dense", "--out", "dense")
     listed = {name: set() for name in COMMANDS}

@@ -70,7 +70,7 @@ class Attention {
         Index partials = 0, work = 0;
         for (const Unit& unit : units) {
             partials += unit.queries.size() * unit.blocks.size();
-            work += (unit.queries.size() + 2) * visible(unit, unit.queries).size() * layer_.d_head / kLanes;
+            work += gemm_work(unit.queries.size(), visible(unit, unit.queries).size(), 2 * layer_.d_head);
         }
         const Index count = units.size();
         Threads threads(host.threads, host.parallel_for);

@@ -66,6 +66,21 @@ TURNOUT_NOINLINE void dequantize(const Weights& weights, Range columns, Matrix<O
     }
 }
 
+// The same into contiguous rows, which have no padding to write past their end.
+inline void dequantize_rows(const Weights& weights, float* out) {
+    alignas(kLineBytes) float block[kDequantizedRows][kSpan];
+    for (Index r = 0; r < weights.rows; r += kDequantizedRows) {
+        const Range rows = Range{0, weights.rows}.block(r, kDequantizedRows);
+        for (Index c = 0; c < weights.columns; c += kSpan) {
+            const Range span = Range{0, weights.columns}.block(c, kSpan);
+            dequantize(weights.slice_rows(rows), span,
+                       Matrix<float>{block[0], rows.size(), span.size(), kSpan});
+            for (Index i = 0; i < rows.size(); ++i)
+                std::copy_n(block[i], span.size(), out + (r + i) * weights.columns + c);
+        }
+    }
+}
+
 // Packs a block of weights of any format as the operand whose rows are summed over. `rows` starts on a
 // whole word, and `scratch` has room for kDequantizedRows of `columns`.
 template <class T, class Op, Index Width, Index StepUnit>

@@ -154,14 +154,15 @@ TURNOUT_NOINLINE void gemv_runs(const Weights& runs, const TokenBlock* token_blo
     // Each run is prefetched once in two blocks. Scales at the end of a row are needed at its start.
     constexpr Index kBlockBytes = F::row_bytes(kSpan) / (kSpan / kBlock);
     const Index lead = kRunLookahead + (F::kScalesFollowCodes ? runs.row_bytes : 0);
-    for (Index line = 0; line < lead; line += kLineBytes) prefetch_rows<kLanes>(runs.data, line, stride);
+    for (Index line = 0; line < lead; line += kLineBytes)
+        prefetch_rows<kLanes, kRunLevel>(runs.data, line, stride);
     for (Index r = 0; r < run; ++r) {
         const Rows rows{runs.row(r), stride};
         const TokenBlock* token = token_blocks;
         Vec sums[1][1] = {{splat(start)}};
         Index ahead = lead, other_half = kLanes / 2 * stride;
         F::unpack_columns(rows, columns, {0, columns}, [&](const CodeBlock& block) TURNOUT_INLINE_LAMBDA {
-            prefetch_rows<kLanes / 2>(rows.data, ahead, stride);
+            prefetch_rows<kLanes / 2, kRunLevel>(rows.data, ahead, stride);
             ahead += kBlockBytes + other_half, other_half = -other_half;
             multiply_block<scheme_of<F>()>({block}, token++, sums);
         });

@@ -116,26 +116,36 @@ TURNOUT_NOINLINE void multiply_strip(const TokenQuads<Op>& tokens, const Matrix<
 
 constexpr Index kGemvDepth = kLineBytes / sizeof(BFloat16);
 
-// One token times kLanes runs of rows. In `multiply_strip` it would fill one quad of each vector, and casting
-// would take longer than reading. Here each quad has another row, and the sums have the same order as there.
-inline void gemv_bfloat16(const TokenQuads<float>& token, Matrix<const BFloat16> runs, float* out) {
+// One token times kLanes runs of rows. In `multiply_strip` it would fill one quad of each vector, and so
+// take longer than reading. Here each quad has another row, and the sums have the same order as there.
+template <class Op>
+void gemv_bfloat16(const TokenQuads<Op>& token, Matrix<const BFloat16> runs, float* out) {
+    constexpr Index kDepth = kNtDepth * kPerWord<Op>;
     const Index run = runs.rows / kLanes, stride = run * runs.stride * sizeof(BFloat16);
     for (Index r = 0; r < run; ++r) {
         Vec totals;
-        for (Index k = 0; k < runs.columns; k += kNtDepth) {
+        for (Index k = 0; k < runs.columns; k += kDepth) {
             Vec sums[4] = {};
-            for (Index line = k; line < std::min(k + kNtDepth, runs.columns); line += kGemvDepth) {
-                prefetch_rows<kLanes>(runs.row(r) + line, kRunLookahead, stride);
+            for (Index line = k; line < std::min(k + kDepth, runs.columns); line += kGemvDepth) {
+                prefetch_rows<kLanes, kRunLevel>(runs.row(r) + line, kRunLookahead, stride);
+                // A line is read at one go: the runs may all lie in the same set of L1.
                 TURNOUT_UNROLL
-                for (Index c = 0; c < kGemvDepth; c += 8) {
-                    const auto* from = reinterpret_cast<const std::byte*>(runs.row(r) + line + c);
-                    const Vec low = broadcast<4>(token.at(0, line + c)),
-                              high = broadcast<4>(token.at(0, line + c + 4));
+                for (int i = 0; i < 4; ++i) {
+                    const std::byte* from =
+                        opaque(reinterpret_cast<const std::byte*>(runs.row(r) + line) + i * stride);
                     TURNOUT_UNROLL
-                    for (int i = 0; i < 4; ++i) {
-                        const Vec eights = load_quads(from + i * stride, 4 * stride);
-                        sums[i] =
-                            fma(half_of_quads<1>(eights), high, fma(half_of_quads<0>(eights), low, sums[i]));
+                    for (Index c = 0; c < kGemvDepth; c += 8) {
+                        const Vec eights = load_quads(from + c * sizeof(BFloat16), 4 * stride);
+                        const auto features = [&](Index first) TURNOUT_INLINE_LAMBDA {
+                            return broadcast<4>(
+                                reinterpret_cast<const float*>(token.at(0, line + c + first)));
+                        };
+                        if constexpr (kPerWord<Op> == 2) {
+                            sums[i] = multiply_add<Op>(eights, features(0), sums[i]);
+                        } else {
+                            sums[i] = fma(half_of_quads<0>(eights), features(0), sums[i]);
+                            sums[i] = fma(half_of_quads<1>(eights), features(4), sums[i]);
+                        }
                     }
                 }
             }
@@ -326,7 +336,7 @@ class VectorUnit {
     // Returns the first row that it has left over.
     static Index multiply_streamed(const Tokens& tokens, const Weights& weights, Matrix<float> out,
                                    Matrix<Op> copy) {
-        if constexpr (std::is_same_v<T, BFloat16> && std::is_same_v<Op, float>) {
+        if constexpr (std::is_same_v<T, BFloat16>) {
             if (tokens.tokens == 1 && weights.columns % kGemvDepth == 0)
                 return for_each_set_of_runs(weights, kLanes, [&](Range rows) {
                     gemv_bfloat16(tokens, weights.unquantised<T>().slice_rows(rows), out.data + rows.begin);

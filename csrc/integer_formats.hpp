@@ -20,6 +20,9 @@ struct Rows {
     Rows operator+(Index offset) const { return {data + offset, stride}; }
     // The four words at `offset`. All 16 bytes must belong to the row, even if fewer are used.
     TURNOUT_INLINE FourColumns words(Index offset) const { return load_columns(data + offset, stride); }
+    TURNOUT_INLINE EightColumns eight_words(Index offset) const {
+        return load_eight_columns(data + offset, stride);
+    }
 };
 
 // A copy of a row's last bytes, padded with zeros, from which whole words can be read.
@@ -30,15 +33,6 @@ struct PaddedRows {
         for (int r = 0; r < kLanes; ++r) std::memcpy(bytes[r], rows.data + r * rows.stride, count);
     }
     Rows rows() const { return {bytes[0], kBlock}; }
-};
-
-// 32 bytes of each row.
-struct EightColumns {
-    FourColumns halves[2];
-
-    TURNOUT_INLINE EightColumns(Rows rows, Index offset)
-        : halves{rows.words(offset), rows.words(offset + 16)} {}
-    TURNOUT_INLINE Bits operator[](int c) const { return halves[c / 4][c % 4]; }
 };
 
 // A block whose word w has the codes code_at(w).
@@ -92,7 +86,7 @@ struct BlockFormat {
 // float16 d, 32 signed bytes.
 struct Q8_0 : BlockFormat<Q8_0, 32, 34, 32, 255> {
     static TURNOUT_INLINE void unpack(Rows block, auto emit) {
-        const EightColumns bytes(block, 2);
+        const EightColumns bytes = block.eight_words(2);
         emit(centred_block(TURNOUT_CODES(bytes[w] ^ each_byte(128)), from_float16(block.words(0)[0]), 128));
     }
 };
@@ -193,7 +187,7 @@ struct Q2_K : BlockFormat<Q2_K, 256, 84, 16, 3> {
         const Bits factors = block.words(68)[3];
         const Vec d = from_float16(factors), minus_dmin = -from_float16(factors >> 16);
         for (int half = 0; half < 2; ++half) {
-            const EightColumns bytes(block, 16 + 32 * half);
+            const EightColumns bytes = block.eight_words(16 + 32 * half);
             TURNOUT_UNROLL
             for (int j = 0; j < 4; ++j) {
                 const Bits fields = scales[2 * half + j / 2] >> j % 2 * 16;
@@ -209,11 +203,11 @@ struct Q2_K : BlockFormat<Q2_K, 256, 84, 16, 3> {
 // 32 bytes of third bits, 64 bytes of 2-bit codes as in Q2_K, 16 scales of 6 bits in 12 bytes, float16 d.
 struct Q3_K : BlockFormat<Q3_K, 256, 110, 16, 7> {
     static TURNOUT_INLINE void unpack(Rows block, auto emit) {
-        const EightColumns third(block, 0);
+        const EightColumns third = block.eight_words(0);
         const FourColumns fields = block.words(92);  // the scales are words 1 to 3
         const Vec d = from_float16(block.words(94)[3] >> 16);
         for (int half = 0; half < 2; ++half) {
-            const EightColumns bytes(block, 32 + 32 * half);
+            const EightColumns bytes = block.eight_words(32 + 32 * half);
             TURNOUT_UNROLL
             for (int j = 0; j < 4; ++j) {
                 const Bits scales = byte_field(fields[1 + j / 2], 4 * half, 15) |
@@ -237,9 +231,9 @@ class KScales {
           scales_{byte_field(head[1], 0, 63), byte_field(head[3], 0, 15) | byte_field(head[1], 2, 48)},
           minima_{byte_field(head[2], 0, 63), byte_field(head[3], 4, 15) | byte_field(head[2], 2, 48)} {}
 
-    // Block j of the eight.
-    TURNOUT_INLINE CodeBlock block(int j, auto code_at) const {
-        return code_block(code_at, d_ * byte_of(scales_[j / 4], j % 4),
+    // Block j of the eight, whose codes are multiples of `step`.
+    TURNOUT_INLINE CodeBlock block(int j, auto code_at, int step = 1) const {
+        return code_block(code_at, d_ * (1.f / step) * byte_of(scales_[j / 4], j % 4),
                           minus_dmin_ * byte_of(minima_[j / 4], j % 4));
     }
 
@@ -252,10 +246,14 @@ class KScales {
 struct Q4_K : BlockFormat<Q4_K, 256, 144, 32, 15> {
     static TURNOUT_INLINE void unpack(Rows block, auto emit) {
         const KScales scales(block.words(0));
+        TURNOUT_UNROLL
         for (int j = 0; j < 8; j += 2) {
-            const EightColumns bytes(block, 16 + 16 * j);
+            const EightColumns bytes = block.eight_words(16 + 16 * j);
             emit(scales.block(j, TURNOUT_CODES(byte_field(bytes[w], 0, 15))));
-            emit(scales.block(j + 1, TURNOUT_CODES(byte_field(bytes[w], 4, 15))));
+            // Where whole bytes are multiplied at no cost, the high nibbles need not be shifted down.
+            constexpr int kShift = kSumsBytesIn16Bits || kReadsCodesAsSigned ? 4 : 0;
+            emit(scales.block(j + 1, TURNOUT_CODES(byte_field(bytes[w], kShift, 0xf0 >> kShift)),
+                              16 >> kShift));
         }
     }
 };
@@ -264,9 +262,9 @@ struct Q4_K : BlockFormat<Q4_K, 256, 144, 32, 15> {
 struct Q5_K : BlockFormat<Q5_K, 256, 176, 32, 31> {
     static TURNOUT_INLINE void unpack(Rows block, auto emit) {
         const KScales scales(block.words(0));
-        const EightColumns fifth(block, 16);
+        const EightColumns fifth = block.eight_words(16);
         for (int j = 0; j < 8; j += 2) {
-            const EightColumns bytes(block, 48 + 16 * j);
+            const EightColumns bytes = block.eight_words(48 + 16 * j);
             emit(scales.block(
                 j, TURNOUT_CODES(byte_field(bytes[w], 0, 15) | byte_field(fifth[w] >> j, -4, 16))));
             emit(scales.block(
@@ -281,9 +279,10 @@ struct Q6_K : BlockFormat<Q6_K, 256, 210, 16, 63> {
     static TURNOUT_INLINE void unpack(Rows block, auto emit) {
         const FourColumns scales = block.words(192);
         const Vec d = from_float16(block.words(194)[3] >> 16);
+        TURNOUT_UNROLL
         for (int half = 0; half < 2; ++half) {
-            const EightColumns low[2] = {{block, 64 * half}, {block, 64 * half + 32}},
-                               high(block, 128 + 32 * half);
+            const EightColumns low[2] = {block.eight_words(64 * half), block.eight_words(64 * half + 32)};
+            const EightColumns high = block.eight_words(128 + 32 * half);
             TURNOUT_UNROLL
             for (int j = 0; j < 4; ++j) {
                 const Bits four_scales = scales[2 * half + j / 2];
@@ -311,7 +310,7 @@ struct Int8 : BlockFormat<Int8, 32, 32, 32, 255> {
     static TURNOUT_INLINE void unpack_columns(Rows rows, Index width, Range columns, Emit emit) {
         const Vec scale = row_scales(rows, width);
         const auto unpack = [&](Rows block) TURNOUT_INLINE_LAMBDA {
-            const EightColumns bytes(block, 0);
+            const EightColumns bytes = block.eight_words(0);
             emit(centred_block(TURNOUT_CODES(bytes[w] ^ each_byte(128)), scale, 128));
         };
         Index c = columns.begin;

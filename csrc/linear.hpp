@@ -13,6 +13,8 @@ class Linear {
     using Op = Operand<T>;
     using Unit = FloatUnit<T>;
 
+    static constexpr Index kFewRows = 2;
+
     // One group of rows times one share of its outputs.
     struct Piece {
         Group group;
@@ -27,7 +29,7 @@ class Linear {
         Scratch(Carver& memory, const Linear& linear, Index count)
             : packed(memory, linear.call_.transposed ? 0 : count, linear.weights_of(0), linear.weights_of(0)),
               rows(memory.matrix<Op>(linear.call_.transposed ? count : 0, linear.call_.inputs)),
-              sums(memory.matrix<float>(count, kBlockColumns)) {}
+              sums(memory.matrix<float>(count, linear.block_columns(count))) {}
     };
 
     struct GradientScratch {
@@ -87,8 +89,13 @@ class Linear {
                                 : Weights::of<T>(call_.weights, e, call_.outputs, call_.inputs);
     }
 
+    // Few rows wait for memory, which is faster in long runs.
+    Index block_columns(Index rows) const {
+        return rows <= kFewRows && !call_.transposed ? 4096 : kBlockColumns;
+    }
+
     Index output_unit() const {
-        return std::max(kInputUnit, call_.transposed ? weights_of(0).column_unit() : kOutputUnit);
+        return call_.transposed ? std::max(kInputUnit, weights_of(0).column_unit()) : kOutputUnit;
     }
 
     const Io* x_row(Index row) const { return static_cast<const Io*>(call_.x) + row * call_.inputs; }
@@ -106,10 +113,11 @@ class Linear {
             Memory(measure, *this, group.size());
             bytes = std::max(bytes, measure.used);
         }
+        const Index size = threads.task_size(work, call_.rows <= kFewRows ? 8 : 4);
         std::vector<Piece>& pieces = reused_list<Piece>();
         for (const Group& group : groups) {
-            const Index count = std::clamp<Index>(ceil_div(work_of(group), threads.task_size(work)), 1,
-                                                  ceil_div(call_.outputs, output_unit));
+            const Index count =
+                std::clamp<Index>(ceil_div(work_of(group), size), 1, ceil_div(call_.outputs, output_unit));
             for (Index index = 0; index < count; ++index) pieces.push_back({group, {index, count}});
         }
         std::byte* memory = Workspace::of_this_thread().per_group.reserve(threads.count() * bytes);
@@ -135,8 +143,8 @@ class Linear {
         const Io* bias = call_.bias ? static_cast<const Io*>(call_.bias) + expert * outputs : nullptr;
         const Range columns = piece.share.of(outputs, output_unit());
         const Weights weights = weights_of(expert);
-        for (Index first = columns.begin; first < columns.end; first += kBlockColumns) {
-            const Range block = columns.block(first, kBlockColumns);
+        for (Index first = columns.begin; first < columns.end; first += block_columns(count)) {
+            const Range block = columns.block(first, block_columns(count));
             const Matrix<float> sums = scratch.sums.slice_columns({0, block.size()});
             if (call_.transposed) {
                 Unit::gemm_nn(scratch.rows, weights, block, sums, false, memory);

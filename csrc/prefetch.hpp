@@ -31,11 +31,17 @@ TURNOUT_INLINE void prefetch(const void* array, Index offset) {
             reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(array) + offset + line));
 }
 
+enum Level { kL2 = 2, kL1 = 3 };  // as __builtin_prefetch numbers them
+
 // One cache line of each of Rows rows.
-template <int Rows>
+template <int Rows, Level Into = kL1>
 TURNOUT_INLINE void prefetch_rows(const void* array, Index offset, Index stride) {
+    std::uintptr_t row = reinterpret_cast<std::uintptr_t>(array) + offset;
     TURNOUT_UNROLL
-    for (int r = 0; r < Rows; ++r) prefetch<1>(array, offset + r * stride);
+    for (int r = 0; r < Rows; ++r) {
+        if (r % 4 == 0) row = opaque(r == 0 ? row : row + 4 * stride);
+        __builtin_prefetch(reinterpret_cast<const void*>(row + r % 4 * stride), 0, Into);
+    }
 }
 
 // Brings a region into L2 at an even pace, so that memory is busy while a GEMM computes. With
@@ -56,7 +62,7 @@ class Prefetcher {
     TURNOUT_INLINE void advance() {
         if (rows_left_ == 0) return;
         for (const std::uintptr_t end = next_ + burst_; next_ < end; next_ += kLineBytes) {
-            __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
+            __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, kL2);
         }
         if (next_ >= row_end_) {
             row_end_ += stride_;

@@ -30,10 +30,6 @@ struct Task {
     std::byte* thread_memory;
 };
 
-// Reading a weight from memory takes about as long as multiplying it by eight tokens.
-constexpr Index gemm_work(Index tokens, Index rows, Index columns) {
-    return (tokens + 8) * rows * columns / kLanes;
-}
 constexpr Index copy_work(Index tokens, Index columns) { return 4 * tokens * columns / kLanes; }
 
 template <class T, class Pass>

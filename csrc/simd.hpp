@@ -186,20 +186,58 @@ TURNOUT_INLINE Vec load_quads(const std::byte* from, [[maybe_unused]] Index stri
 #endif
 }
 
+// Hides where a pointer came from. The compiler would otherwise keep a pointer to each of many rows, for
+// which it has too few registers, and not reach them from one with a stride.
+template <class Pointer>
+TURNOUT_INLINE Pointer opaque(Pointer pointer) {
+    asm("" : "+r"(pointer));
+    return pointer;
+}
+
 // Four columns of a matrix of words: lane r of columns[c] is word c of the row at `from + r * stride`.
 struct FourColumns {
     Bits columns[4];
     TURNOUT_INLINE Bits operator[](int c) const { return columns[c]; }
 };
 
+TURNOUT_INLINE FourColumns transposed(Vec (&rows)[4]) {
+    transpose_quads(rows[0], rows[1], rows[2], rows[3]);
+    return {(Bits)rows[0], (Bits)rows[1], (Bits)rows[2], (Bits)rows[3]};
+}
+
 // `reorder` may first rearrange the 16 bytes of each row.
 template <class Reorder = std::identity>
 TURNOUT_INLINE FourColumns load_columns(const std::byte* from, Index stride, Reorder reorder = {}) {
     Vec rows[4];
     TURNOUT_UNROLL
-    for (int r = 0; r < 4; ++r) rows[r] = (Vec)reorder((Bits)load_quads(from + r * stride, 4 * stride));
-    transpose_quads(rows[0], rows[1], rows[2], rows[3]);
-    return {(Bits)rows[0], (Bits)rows[1], (Bits)rows[2], (Bits)rows[3]};
+    for (int r = 0; r < 4; ++r, from += stride)
+        rows[r] = (Vec)reorder((Bits)load_quads(from = opaque(from), 4 * stride));
+    return transposed(rows);
+}
+
+// The same for eight columns.
+struct EightColumns {
+    FourColumns halves[2];
+    TURNOUT_INLINE Bits operator[](int c) const { return halves[c / 4][c % 4]; }
+};
+
+TURNOUT_INLINE EightColumns load_eight_columns(const std::byte* from, Index stride) {
+#if defined(__AVX512F__)
+    // Loads of 32 bytes, because inserting 16 into a vector costs as much.
+    const auto two_rows = [&](const std::byte* row) TURNOUT_INLINE_LAMBDA {
+        return _mm512_insertf32x8(_mm512_castps256_ps512(read<__m256>(row)), read<__m256>(row + 4 * stride),
+                                  1);
+    };
+    Vec low[4], high[4];
+    TURNOUT_UNROLL
+    for (int r = 0; r < 4; ++r, from += stride) {
+        const Vec a = two_rows(from = opaque(from)), b = two_rows(from + 8 * stride);
+        low[r] = _mm512_shuffle_f32x4(a, b, 0x88), high[r] = _mm512_shuffle_f32x4(a, b, 0xdd);
+    }
+    return {transposed(low), transposed(high)};
+#else
+    return {load_columns(from, stride), load_columns(from + 16, stride)};
+#endif
 }
 
 TURNOUT_INLINE Quad quad_of(Vec v, int quad) {

@@ -27,6 +27,14 @@ struct Share {
 // Work is estimated in cycles. Less than this is not worth handing to another thread.
 constexpr Index kSmallestTask = 8192;
 
+// Reading a weight from memory takes about as long as multiplying it by eight tokens.
+constexpr Index gemm_work(Index tokens, Index rows, Index columns) {
+    return (tokens + 8) * rows * columns / kLanes;
+}
+
+// Memory delivers shorter GEMVs more slowly, so they are cut only where a thread would have none.
+constexpr Index kLongTask = gemm_work(1, 512, 1024);
+
 class Threads {
   public:
     Threads(Index count, TurnoutParallelFor parallel_for)
@@ -37,8 +45,10 @@ class Threads {
     Index count() const { return queues_.size(); }
 
     // The size of task that spreads `work` over the threads, with some to spare for stragglers.
-    Index task_size(Index work) const {
-        return std::max(kSmallestTask, count() == 1 ? work : work / (4 * count()));
+    Index task_size(Index work, Index tasks_per_thread = 4) const {
+        const Index even = ceil_div(work, count());
+        return std::max(
+            {kSmallestTask, count() == 1 ? even : even / tasks_per_thread, std::min(even, kLongTask)});
     }
 
     // Calls body(task, thread) for every task. A thread starts on its own run of consecutive tasks,

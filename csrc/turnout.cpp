@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "dequantize.hpp"
 #include "passes.hpp"
 #include "routing.hpp"
 #include "step.hpp"
@@ -95,6 +96,13 @@ int turnout_linear_float32(const TurnoutLinear* call, float* y) {
 
 int turnout_linear_gradient(const TurnoutLinear* call, const void* grad_y, void* grad_weights) {
     return run(*call, [&](auto passes) { passes.linear_gradient(*call, grad_y, grad_weights); });
+}
+
+int turnout_dequantize(const TurnoutWeights* weights, int64_t rows, int64_t columns, float* out) {
+    if (!weights->format || rows < 0 || columns <= 0 || !is_valid(*weights, columns))
+        return TURNOUT_BAD_ARGUMENT;
+    dequantize_rows(Weights::of<float>(*weights, 0, rows, columns), out);
+    return TURNOUT_OK;
 }
 
 int turnout_choose(const TurnoutRouting* routing) {

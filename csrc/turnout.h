@@ -93,6 +93,9 @@ TURNOUT_API int turnout_linear_float32(const TurnoutLinear* call, float* y);
 /* Writes [groups, outputs, inputs]. It reads neither the weights nor the bias. */
 TURNOUT_API int turnout_linear_gradient(const TurnoutLinear* call, const void* grad_y, void* grad_weights);
 
+/* Writes [rows, columns] of quantised weights, of which it reads the first matrix. */
+TURNOUT_API int turnout_dequantize(const TurnoutWeights* weights, int64_t rows, int64_t columns, float* out);
+
 /* One pass of a router. Arrays are contiguous. */
 typedef struct {
     int64_t tokens, top_k, num_experts;

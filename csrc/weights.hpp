@@ -95,7 +95,10 @@ struct Weights {
     }
 };
 
-constexpr Index kRunLookahead = 256;  // the bytes that are prefetched in each run
+// How many bytes ahead each run is prefetched, and where to. Sixteen runs would crowd L1. Measured on Zen 4
+// for those, and on Zen 3 for fewer.
+constexpr Index kRunLookahead = kLanes < 16 ? 256 : 768;
+constexpr Level kRunLevel = kLanes < 16 ? kL1 : kL2;
 
 // For few tokens, whose GEMM waits for memory. That delivers several distant streams about a fifth faster
 // than one. So the rows are cut into `count` equal runs, and a strip takes the next row of each:

@@ -6,7 +6,7 @@ when a whole call takes microseconds.
 
 import ctypes
 import sys
-from ctypes import c_char_p, c_void_p
+from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
 from struct import Struct
 from typing import Any
@@ -42,6 +42,7 @@ _ARGUMENTS = {  # a packed struct goes in as a string of bytes
     "turnout_block": [c_char_p],
     "turnout_step": [c_char_p],
     "turnout_linear_gradient": [c_char_p, c_void_p, c_void_p],
+    "turnout_dequantize": [c_char_p, c_int64, c_int64, c_void_p],
     "turnout_choose": [c_char_p],
     "turnout_tally": [c_char_p, c_void_p],
     "turnout_size_of": [c_char_p],

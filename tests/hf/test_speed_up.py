@@ -232,7 +232,8 @@ def test_a_kernel_that_differs_from_the_model_is_not_used(monkeypatch):
 def test_an_adapter_runs_until_it_is_merged():
     config = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
     stock = get_peft_model(twins()[0], config).eval()
-    assert "peft" in speed_up(fast := deepcopy(stock)).skipped["decoding step"]
+    fast = deepcopy(stock)
+    assert "peft" in speed_up(fast).skipped["decoding step"]
     assert_same_logits(fast, stock, block=1)
     assert_same_logits(fast.merge_and_unload(), stock, step=1)
 

@@ -51,6 +51,13 @@ inline __m512i castsi256_si512(__m256i a) { EACH(__m512i, long long, i < 4 ? a[i
 inline __m512 insertf32x4(__m512 a, __m128 b, unsigned quad) {
     EACH(__m512, float, i / 4 == quad ? b[i % 4] : a[i]);
 }
+inline __m512 castps256_ps512(__m256 a) { EACH(__m512, float, i < 8 ? a[i] : -1); }
+inline __m512 insertf32x8(__m512 a, __m256 b, unsigned half) {
+    EACH(__m512, float, i / 8 == half ? b[i % 8] : a[i]);
+}
+inline __m512 shuffle_f32x4(__m512 a, __m512 b, unsigned picks) {
+    EACH(__m512, float, (i < 8 ? a : b)[(picks >> i / 4 * 2 & 3) * 4 + i % 4]);
+}
 inline __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) { EACH(__m512, float, std::fma(a[i], b[i], c[i])); }
 inline __m512 cvtepi32_ps(__m512i a) { EACH(__m512, float, as<i32>(a)[i]); }
 inline __m512i cvtepi8_epi32(__m128i a) { EACH(__m512i, i32, as<i8>(a)[i]); }
@@ -102,11 +109,16 @@ inline __m512 dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
 #define asm(...)  // `in_order` would ask for a 512-bit register
 
 #undef _mm512_insertf32x4
+#undef _mm512_insertf32x8
+#undef _mm512_shuffle_f32x4
 #undef _mm512_cvtps_ph
 #define _mm512_broadcast_f32x4 avx512_model::broadcast_f32x4
 #define _mm512_set1_epi64 avx512_model::set1_epi64
 #define _mm512_castsi256_si512 avx512_model::castsi256_si512
 #define _mm512_insertf32x4 avx512_model::insertf32x4
+#define _mm512_castps256_ps512 avx512_model::castps256_ps512
+#define _mm512_insertf32x8 avx512_model::insertf32x8
+#define _mm512_shuffle_f32x4 avx512_model::shuffle_f32x4
 #define _mm512_fmadd_ps avx512_model::fmadd_ps
 #define _mm512_cvtepi32_ps avx512_model::cvtepi32_ps
 #define _mm512_cvtepi8_epi32 avx512_model::cvtepi8_epi32

@@ -158,7 +158,8 @@ void solve_described() {
         int64_t array, offset, target, target_offset;
     };
     const Array pointers(stdin);
-    for (const Pointer& p : std::span(static_cast<Pointer*>(pointers.data), pointers.bytes / sizeof(Pointer))) {
+    for (const Pointer& p :
+         std::span(static_cast<Pointer*>(pointers.data), pointers.bytes / sizeof(Pointer))) {
         const char* target = static_cast<char*>(arrays[p.target].data) + p.target_offset;
         std::memcpy(static_cast<char*>(arrays[p.array].data) + p.offset, &target, sizeof target);
     }
@@ -184,7 +185,7 @@ int main() {
     __sanitizer_install_malloc_and_free_hooks([](const void*, size_t) { ++allocations; }, [](const void*) {});
 #endif
     turnout_can_run("amx");  // it asks Linux for the tiles
-    void (*const solvers[])() = {solve_experts, solve_routing, solve_linear, tell_if_runnable,
-                                 tell_if_allocated, solve_described};
+    void (*const solvers[])() = {solve_experts,    solve_routing,     solve_linear,
+                                 tell_if_runnable, tell_if_allocated, solve_described};
     while (true) solvers[Array::read_number(stdin)]();
 }

@@ -7,6 +7,8 @@ import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
+from turnout._binding import WEIGHTS, check_status
+from turnout._library import can_bypass_torch, load_library, missing_kernel
 from turnout._torch_internals import (
     CONVERTING_COPY,
     NO_TORCH_FUNCTION,
@@ -221,8 +223,15 @@ def _transposed(self: QuantizedTensor, first: int = 0, second: int = 1) -> Tenso
 def _embedded(self: QuantizedTensor, tokens: Tensor, *_: Any) -> Tensor | None:
     if self.is_transposed or self.scales is not None:
         return None
-    rows = layout_of(self.format).unpack(aten.embedding(self.packed, tokens), self.width)
-    return rows.to(self.dtype).contiguous()
+    packed, layout = torch.embedding(self.packed, tokens), layout_of(self.format)
+    if not (layout.has_kernel and packed.is_cpu and can_bypass_torch([packed])) or missing_kernel():
+        return layout.unpack(packed, self.width).to(self.dtype).contiguous()
+    # Unpacking takes dozens of torch operations, which would be a twentieth of a decoding step.
+    rows, functions = packed.new_empty((*tokens.shape, self.width), dtype=torch.float32), load_library().functions
+    number = functions.turnout_format_number(self.format.encode())
+    weights = WEIGHTS.pack(packed.data_ptr(), 0, packed.shape[-1], number, False, 0, 0, 0)
+    check_status(functions.turnout_dequantize(weights, tokens.numel(), self.width, rows.data_ptr()))
+    return rows.to(self.dtype)
 
 
 PackedWeights._on_packed = {

@@ -114,7 +114,7 @@ def can_read(weights: Tensor) -> bool:
 
 
 def can_multiply(weights: QuantizedTensor) -> bool:
-    """Whether `linear` takes these weights. Unlike the fused pass, it reads 16-bit ones for float32 tokens."""
+    """Whether `linear` takes these weights. Unlike the fused pass, it has 16-bit ones for float32 tokens."""
     if can_read(weights):
         return True
     if weights.format not in FLOAT_FORMATS or weights.dtype != torch.float32:

@@ -49,7 +49,9 @@ class Guard:
         configs = {id(config): vars(config) for m in modules if (config := vars(m).get("config")) is not None}
         self._sized = [*configs.values(), *self._contents]
         self._sizes = list(map(len, self._sized))
-        entries = [(held, key) for held in (*self._sized, *self._packed_attributes) for key in held]
+        entries = [(held, key) for held in self._sized for key in held]
+        for held in self._packed_attributes:  # the others follow from these
+            entries += [(held, key) for key in held if isinstance(held[key], Tensor) or key == "activations"]
         entries += [(held, key) for held in self.attributes for key in _settings(held)]
         self._holders, self._keys = [held for held, _ in entries], [key for _, key in entries]
         self._root_keys = list(_settings(vars(root)))
@@ -74,4 +76,5 @@ class Guard:
 
 def _settings(attributes: dict[str, Any]) -> Iterator[str]:
     """Name the attributes that may decide what a module computes. Overrides of `forward` come and go."""
-    return (key for key in attributes if key in MODULE_CONTENTS or not (key[0] == "_" or key == "forward"))
+    public = (key for key in attributes if key[0] != "_" and key != "forward")
+    return chain(public, (key for key in MODULE_CONTENTS if attributes[key]))

@@ -115,27 +115,29 @@ TURNOUT_NOINLINE void multiply_strip(const TokenQuads<Op>& tokens, const Matrix<
 }
 
 constexpr Index kGemvDepth = kLineBytes / sizeof(BFloat16);
+// Rows are often a multiple of 2 KiB long, so all runs lie in one set of L1. It has room for eight.
+constexpr int kGemvRuns = std::min(kLanes, 8), kGemvSums = kGemvRuns / kQuads;
 
-// One token times kLanes runs of rows. In `multiply_strip` it would fill one quad of each vector, and so
+// One token times kGemvRuns runs of rows. In `multiply_strip` it would fill one quad of each vector, and so
 // take longer than reading. Here each quad has another row, and the sums have the same order as there.
 template <class Op>
 void gemv_bfloat16(const TokenQuads<Op>& token, Matrix<const BFloat16> runs, float* out) {
     constexpr Index kDepth = kNtDepth * kPerWord<Op>;
-    const Index run = runs.rows / kLanes, stride = run * runs.stride * sizeof(BFloat16);
+    const Index run = runs.rows / kGemvRuns, stride = run * runs.stride * sizeof(BFloat16);
     for (Index r = 0; r < run; ++r) {
         Vec totals;
         for (Index k = 0; k < runs.columns; k += kDepth) {
             Vec sums[4] = {};
             for (Index line = k; line < std::min(k + kDepth, runs.columns); line += kGemvDepth) {
-                prefetch_rows<kLanes, kRunLevel>(runs.row(r) + line, kRunLookahead, stride);
-                // A line is read at one go: the runs may all lie in the same set of L1.
+                prefetch_rows<kGemvRuns, kRunLevel>(runs.row(r) + line, kRunLookahead * kLanes / kGemvRuns,
+                                                    stride);
                 TURNOUT_UNROLL
-                for (int i = 0; i < 4; ++i) {
+                for (int i = 0; i < kGemvSums; ++i) {
                     const std::byte* from =
                         opaque(reinterpret_cast<const std::byte*>(runs.row(r) + line) + i * stride);
                     TURNOUT_UNROLL
                     for (Index c = 0; c < kGemvDepth; c += 8) {
-                        const Vec eights = load_quads(from + c * sizeof(BFloat16), 4 * stride);
+                        const Vec eights = load_quads(from + c * sizeof(BFloat16), kGemvSums * stride);
                         const auto features = [&](Index first) TURNOUT_INLINE_LAMBDA {
                             return broadcast<4>(
                                 reinterpret_cast<const float*>(token.at(0, line + c + first)));
@@ -152,7 +154,7 @@ void gemv_bfloat16(const TokenQuads<Op>& token, Matrix<const BFloat16> runs, flo
             const Vec part = quad_totals(sums[0], sums[1], sums[2], sums[3]);
             totals = k == 0 ? part : part + totals;
         }
-        for (int lane = 0; lane < kLanes; ++lane) out[lane * run + r] = totals[lane];
+        for (int i = 0; i < kGemvRuns; ++i) out[i * run + r] = totals[i / kGemvSums * 4 + i % kGemvSums];
     }
 }
 
@@ -338,7 +340,7 @@ class VectorUnit {
                                    Matrix<Op> copy) {
         if constexpr (std::is_same_v<T, BFloat16>) {
             if (tokens.tokens == 1 && weights.columns % kGemvDepth == 0)
-                return for_each_set_of_runs(weights, kLanes, [&](Range rows) {
+                return for_each_set_of_runs(weights, kGemvRuns, [&](Range rows) {
                     gemv_bfloat16(tokens, weights.unquantised<T>().slice_rows(rows), out.data + rows.begin);
                 });
         }

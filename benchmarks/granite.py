@@ -39,10 +39,12 @@ def contestants(name: str) -> dict[str, nn.Module]:
         model.set_experts_implementation("turnout")
         return model
 
+    turnout.hf.speed_up(native := twin())
     return {
         DEFAULT: default,
         '`experts_implementation="turnout"`': twin(),
         "… and `speed_up_linears`": turnout.hf.speed_up_linears(twin()),
+        "`speed_up`": native,
     }
 
 

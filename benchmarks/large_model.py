@@ -64,6 +64,27 @@ def write_gguf(folder: Path, layers: int, path: Path) -> None:
     planned(source, model).write(path)
 
 
+def write_bf16_gguf(folder: Path, layers: int, path: Path) -> None:
+    """Write a file for llama-quantize to start from, whose routers spread tokens over all the experts."""
+    model, by_shape = (source := without_weights(folder, layers)).meta_model(), {}
+    for names, tensor in saved_tensors(model):
+        if not tensor.is_meta:
+            continue
+        if tensor.dim() == 1:
+            weights = torch.ones(tensor.shape)
+        elif names[0].endswith("mlp.gate.weight"):
+            weights = DEVIATION * torch.randn(tensor.shape)
+        elif names[0].endswith("embed_tokens.weight"):
+            # Random attention adds much the same vector to all tokens. Small ones would then route alike.
+            weights = random_rows(tensor.shape).mul_(4 / DEVIATION)
+        else:
+            if tensor.shape not in by_shape:
+                by_shape[tensor.shape] = random_rows(tensor.shape)
+            weights = by_shape[tensor.shape].detach()
+        put(model, names, weights)
+    planned(source, model).write(path)
+
+
 def write_folder(folder: Path, layers: int) -> None:
     """Write a tensor for each expert, as the published checkpoint has."""
     tensors = {}

@@ -287,6 +287,15 @@ def test_has_global_hooks(when):
     assert not in_torch.has_global_hooks()
 
 
+def test_without_function_modes():
+    with torch.device("meta"), in_torch.without_function_modes():  # the first is such a mode
+        assert torch.ones(1).is_cpu
+
+
+def test_cache_names():
+    assert len(set(tiny_model("mixtral")(torch.ones(1, 1).long())) & set(in_transformers.CACHE_NAMES)) == 1
+
+
 def test_attention_implementation():
     (model := tiny_model("mixtral")).set_attn_implementation("eager")
     assert in_transformers.attention_implementation(model.config) == "eager"

@@ -16,6 +16,7 @@ forward_grad_enabled = torch._C._is_fwd_grad_enabled
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # as under `is_grads_batched`
 next_node_number = torch._C._autograd._get_sequence_nr
 foreach_norm, foreach_multiply_ = torch._foreach_norm, torch._foreach_mul_
+without_function_modes = torch._C.DisableTorchFunction
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl

@@ -3,6 +3,7 @@
 import gc
 import io
 import pickle
+import sys
 import weakref
 from copy import deepcopy
 
@@ -11,6 +12,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from transformers import DynamicCache, StaticCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import turnout
 from tests.hf.families import EXPERTS, MAIN, VOCABULARY, WIDTH, call, saved_model, tiny_model
@@ -19,7 +22,9 @@ from tests.kernels.problems import relative_error
 from tests.memory import anonymous_bytes_in_use, on_linux
 from tests.native.counting import native_calls
 from turnout.hf import speed_up
+from turnout.hf.fast_paths import attach_fast_paths
 from turnout.hf.native.block_forms import FORMS
+from turnout.model.running import use_kernels
 
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
 WHOLE = {
@@ -200,6 +205,10 @@ CHANGES = {
     "hook": (lambda layer: _doubled_output(layer.self_attn.v_proj), {"block": 1}),
     "forward": (lambda layer: _own_forward(layer.self_attn.v_proj), {"block": 1}),
     "experts' hook": (lambda layer: _doubled_output(layer.mlp.experts), {}),
+    "method": (
+        lambda layer: setattr(layer.mlp.experts, "_apply_gate", lambda rows: rows.chunk(2, -1)[0].tanh()),
+        {},
+    ),
     "activation": (lambda layer: setattr(layer.mlp.experts, "act_fn", nn.Tanh()), {}),
 }
 
@@ -220,9 +229,81 @@ def test_a_patched_class_is_not_ignored(monkeypatch):
     assert_same_logits(fast, stock, block=1)
 
 
+def _doubled_attention(*args, **kwargs):
+    return 2 * sdpa_attention_forward(*args, **kwargs)[0], None
+
+
+@pytest.mark.parametrize("patched", ["function", "registry", "layer types"])
+def test_a_patch_outside_the_modules_is_not_ignored(monkeypatch, patched):
+    stock, fast = twins("qwen2_moe")
+    before = call(fast, TOKENS)
+    if patched == "function":
+        monkeypatch.setattr(sys.modules[type(stock).__module__], "rotate_half", lambda x: x)
+    elif patched == "registry":
+        monkeypatch.setitem(type(ALL_ATTENTION_FUNCTIONS)._global_mapping, "sdpa", _doubled_attention)
+    else:
+        stock.config.layer_types[0] = fast.config.layer_types[0] = "full_attention"
+    assert relative_error(call(fast, TOKENS), before) > 1e-3
+    assert_same_logits(fast, stock, **{"step": 1} if patched == "layer types" else {"block": 2})
+
+
+def _traced(owner, name):
+    setattr(owner, name, torch.jit.trace(getattr(owner, name), torch.ones(1, 1, WIDTH)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.layers[0].self_attn.v_proj, "config", {"rank": 4}),
+        lambda model: nn.utils.parametrizations.weight_norm(model.embed_tokens),
+        lambda model: setattr(model, "__class__", type("Sharded", (type(model),), {})),
+        lambda model: _traced(model.layers[0], "input_layernorm"),
+        lambda model: model.norm.register_buffer("sparse", torch.eye(2).to_sparse_csr()),
+    ],
+    ids=["config", "parametrised", "subclass", "traced", "sparse"],
+)
+def test_unusual_parts_never_stop_a_model(change):
+    stock, _ = twins()
+    attach_fast_paths(fast := use_kernels(deepcopy(stock)))
+    change(fast.model)
+    assert relative_error(call(fast, TOKENS), call(stock, TOKENS)) < TOLERANCE
+
+
+def test_a_model_on_disk_is_not_read_for_a_check(tmp_path):
+    saved_model(tmp_path, "gpt_oss")
+    with native_calls() as calls:
+        call(model := turnout.load(tmp_path, device="cpu", offload="disk"), TOKENS)
+        assert "decoding step" in speed_up(model).skipped
+    assert not calls
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_first_call_may_be_a_replay():
+    stock, _ = twins("deepseek_v3", n_group=4)
+    with turnout.watch(stock) as seen:
+        expected = call(stock, TOKENS)
+    attach_fast_paths(fast := use_kernels(deepcopy(stock)))
+    with turnout.replay(fast, seen.routes()):
+        assert relative_error(call(fast, TOKENS), expected) < TOLERANCE
+    assert_same_logits(fast, stock, block=2)
+
+
+def test_quantising_frees_the_old_weights_and_moved_bytes_are_followed():
+    _, fast = twins()
+    call(fast, TOKENS, output_hidden_states=True)  # which describes the blocks too
+    weights = weakref.ref((experts := fast.model.layers[1].mlp.experts).down_proj)
+    expected = call(turnout.quantize(fast, experts="int8"), TOKENS)
+    assert weights() is None
+    old = experts.down_proj.packed.data
+    experts.down_proj.packed.data = old.clone()  # as sharing memory with another process does
+    old.zero_()
+    assert torch.equal(call(fast, TOKENS), expected)
+
+
 def test_a_kernel_that_differs_from_the_model_is_not_used(monkeypatch):
     stock, _ = twins()
-    monkeypatch.setattr("transformers.models.qwen3_moe.modeling_qwen3_moe.rotate_half", lambda x: x)
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", lambda queries, *_, **__: queries)
     with pytest.warns(RuntimeWarning, match="layer 0 differs from the model's own"):
         account = speed_up(fast := deepcopy(stock))
     assert "differs" in account.skipped["decoding step"]
@@ -243,6 +324,8 @@ def test_training_is_unchanged():
     with torch.enable_grad(), native_calls() as calls:
         for model in (stock, fast):
             model.train()(TOKENS, labels=TOKENS).loss.backward()
+        with torch.no_grad():  # as for the old policy's log-probabilities in GRPO
+            call(fast, TOKENS)
     assert not calls
     for ours, theirs in zip(fast.parameters(), stock.parameters(), strict=True):
         assert relative_error(ours.grad, theirs.grad) < 1e-4

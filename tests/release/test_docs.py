@@ -70,6 +70,14 @@ def test_the_hugging_face_page_runs(workspace, capsys):
     assert trainer.state.log_history[0]["moe/weighted_loss"] > 0
 
 
+def test_the_generation_page_runs(workspace, capsys):
+    saved_model(workspace / "model")
+    names = {"name": "model", "batch": byte_tokenizer()(["All aboard"], return_tensors="pt")}
+    exec(code_in("docs/generation.md", "python"), names)
+    assert "on   decoding step" in capsys.readouterr().out
+    assert names["seen"].record().layers[0].tokens == 10 + 7
+
+
 def blocks_of(page):
     return re.findall("```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 

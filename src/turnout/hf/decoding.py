@@ -15,10 +15,9 @@ from transformers import (
     StoppingCriteria,
 )
 
-from turnout.hf.internals import replaced, stopping_at_once
+from turnout.hf.internals import CACHE_NAMES, replaced, stopping_at_once
 from turnout.model.generate import TokenChooser
 
-_CACHE_NAMES = ("cache", "past_key_values")  # it was renamed after transformers 5.17
 # These families override how `generate` prepares a step, in ways that leave plain text alone.
 _PLAIN_FOR_TEXT = ("gemma4", "nemotron_h")
 
@@ -102,7 +101,7 @@ def _plain_cache_name(model: Any) -> str | None:
         return None
     if not (is_usual or model.config.model_type in _PLAIN_FOR_TEXT):
         return None
-    return next((name for name in _CACHE_NAMES if name in arguments), None)
+    return next((name for name in CACHE_NAMES if name in arguments), None)
 
 
 def _crop(cache: Any, tokens: int) -> bool:

@@ -15,7 +15,7 @@ from turnout.hf.native.step import StepPath
 from turnout.layer.linears import KernelLinear
 from turnout.model.decoder import Decoder
 from turnout.model.native import use_native_step
-from turnout.model.running import use_kernels
+from turnout.model.running import backend_of, use_kernels
 from turnout.native.fast_path import ATTRIBUTE
 
 _STEP, _BLOCKS, _EXPERTS, _LINEARS = "decoding step", "MoE blocks", "experts", "linear layers"
@@ -52,9 +52,10 @@ def attach_fast_paths(model: nn.Module) -> None:
 def speed_up(model: nn.Module) -> Account:
     """Turn on every fast path that applies to a transformers, PEFT or Turnout model, in place.
 
-    On the CPU and without gradients, a whole decoding step or prefill then runs as one native call, or else
-    each MoE block does. Both are first checked against the model's own forward pass. They read the weights
-    where they lie, and step aside for any call that they could not serve exactly, such as one with a hook.
+    On the CPU, in evaluation mode and without gradients, a whole decoding step or prefill then runs as one
+    native call, or else each MoE block does. Both are first checked against the model's own forward pass.
+    They read the weights where they lie, and step aside for any call that they could not serve exactly, such
+    as one with a hook.
 
     Returns:
         An account, which prints what was done, what was not, and why.
@@ -77,8 +78,8 @@ def speed_up(model: nn.Module) -> Account:
         )
         _account_for_blocks(account, modules)
     kernel = f"on the {load_library().variant} kernel"
-    if banks := sum(hasattr(module, "is_concatenated") or hasattr(module, "w_out") for module in modules):
-        account.applied[_EXPERTS] = f"those of {banks} layers, {kernel}, also in training"
+    if backend_of(model):
+        account.applied[_EXPERTS] = f"{kernel}, also in training"
     else:
         account.skipped[_EXPERTS] = "the model has none that use transformers' experts interface"
     account.applied[_LINEARS] = f"{sum(type(module) is KernelLinear for module in modules)}, {kernel}"
@@ -102,10 +103,10 @@ def _obstacle(module: nn.Module) -> str:
         return f"the kernel does not know {type(module).__name__}"
     if (prepared := path.prepare(module)) is None:
         return str(path.obstacle)
-    guard, _ = prepared
+    guard, description = prepared
     if watchers(guard.hooks) is None or any(map(is_overridden, guard.attributes)):
         return "a part of it has a hook, or a forward of its own, which must run"
-    return ""
+    return "" if path.matches(module, description) else str(path.obstacle)
 
 
 def _reasons(obstacles: Counter[str]) -> str:

@@ -15,6 +15,8 @@ from transformers.generation import utils as generation
 from transformers.integrations.moe import _default_apply_gate
 from transformers.utils import output_capturing
 
+CACHE_NAMES = ("cache", "past_key_values")  # the argument was renamed after transformers 5.17
+
 
 @contextmanager
 def replaced(holder: object, name: str, value: object) -> Iterator[None]:

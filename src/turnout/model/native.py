@@ -34,7 +34,7 @@ class _Described(NamedTuple):
 
 
 def _check_kind(module: nn.Module, kind: type) -> None:
-    require(type(module) is kind, f"it holds a {type(module).__name__}")
+    require(type(module) is kind, f"it holds a {type(module).__name__}, not a {kind.__name__}")
 
 
 def _describe_norm(norm: Any, width: int) -> structs.Norm:
@@ -131,11 +131,14 @@ class DecoderPath(FastPath[_Described]):
     def forward(self, model: nn.Module, x: Tensor, cache: DecoderCache | None) -> Tensor | None:
         """Pass embeddings with no padding through all blocks, or return None to decline."""
         if not is_plain_input(x, 3):
-            return self.forget()
-        if (prepared := self.prepare(model)) is None:
+            self.forget()  # the weights may have moved to another device
+            return None
+        if (model.training and cache is None) or (prepared := self.prepare(model)) is None:
             return None
         guard, (stack, mixers, sparse, dtype) = prepared
         if any(guard.hooks) or any(map(contains, guard.attributes, repeat("forward"))):
+            return None
+        if not self.matches(model, prepared[1]):
             return None
         batch, length, d_model = x.shape
         replayed = [choices for layer in sparse if (choices := layer._script.choices_for(x))]

@@ -18,6 +18,7 @@ from turnout.model.decoder import Decoder
 from turnout.model.generate import Sampler, TokenChooser
 from turnout.model.interface import AttentionShape, LanguageModel, Sampling, Session
 from turnout.model.mixer import Mixer, NoMixer
+from turnout.native.fast_path import forget_descriptions
 from turnout.observe.layers import unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,6 +37,7 @@ def use_kernels(model: Model) -> Model:
     """Run the model's experts and linear layers on Turnout's kernels, which read any shape and format."""
     for bank in filter(_is_transformers_bank, model.modules()):
         import_module("turnout.hf.internals").use_turnout_experts(bank)
+    forget_descriptions(model.modules())  # they would keep weights that surgery has replaced
     return speed_up_linears(model)
 
 

@@ -1,16 +1,17 @@
 """`Guard`: notices when a module has changed, so that its description must be made again."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from turnout._torch_internals import FORWARD_HOOKS, MODULE_CONTENTS
 from turnout.formats.quantized import PackedWeights
 
-_LAYOUT = (Tensor.data_ptr, Tensor.size, Tensor.stride, attrgetter("dtype"))
+_LAYOUT = (Tensor.size, Tensor.stride, attrgetter("dtype"))
 
 
 def parts_of(root: nn.Module, skipped: Collection[str] = ()) -> list[nn.Module]:
@@ -28,26 +29,31 @@ class Guard:
     Attributes:
         hooks: each part's live dictionaries of forward hooks. They come and go without changing it.
         attributes: each part's live `vars`.
+        classes: those whose methods a forward pass may run.
+        shadowed: the methods, apart from `forward`, that a module hides behind an attribute of its own.
     """
 
     def __init__(self, root: nn.Module, parts: list[nn.Module]) -> None:
-        self.parts = parts
+        modules = [root, *parts]
+        self.parts, self._kinds = parts, list(map(type, parts))
         self.hooks = [vars(part)[name] for part in parts for name in FORWARD_HOOKS]
         self.attributes = [vars(part) for part in parts]
-        modules = [root, *parts]
-        self._kinds = list(map(type, parts))
-        bases = {base for kind in {type(root), *self._kinds} for base in kind.__mro__}
-        self._classes = [base for base in bases if issubclass(base, nn.Module)]
-        self._forwards = [kind.forward for kind in self._classes]
-        self._contents = [vars(module)[name] for module in modules for name in MODULE_CONTENTS]
-        tensors = [value for held in self._contents for value in held.values() if isinstance(value, Tensor)]
+        bases = {base for kind in self._kinds for base in kind.__mro__}
+        bases |= {base for base in type(root).__mro__ if "forward" in vars(base)}
+        self.classes = [base for base in bases - {nn.Module} if issubclass(base, nn.Module)]
+        self._members = self._present_members()
+        self.shadowed, self._attribute_counts = _shadowed(modules), self._present_counts(root)
+
+        contents = [vars(module)[name] for module in modules for name in MODULE_CONTENTS]
+        tensors = [value for held in contents for value in held.values() if isinstance(value, Tensor)]
         self._packed = [tensor for tensor in tensors if isinstance(tensor, PackedWeights)]
         self._packed_attributes = list(map(vars, self._packed))
-        self._plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and not t.is_sparse]
+        self._plain = list(filter(_is_plain, tensors))
+        self._addressed = list(filter(_is_plain, _with_inner_tensors(tensors)))
         self._layouts = self._present_layouts()
 
-        configs = {id(config): vars(config) for m in modules if (config := vars(m).get("config")) is not None}
-        self._sized = [*configs.values(), *self._contents]
+        configs = (getattr(vars(module).get("config"), "__dict__", {}) for module in modules)
+        self._sized = [*{id(config): config for config in configs if config}.values(), *contents]
         self._sizes = list(map(len, self._sized))
         entries = [(held, key) for held in self._sized for key in held]
         for held in self._packed_attributes:  # the others follow from these
@@ -58,20 +64,54 @@ class Guard:
         self._values = list(self._present_values(root))
 
     def holds(self, root: nn.Module) -> bool:
+        if (counts := self._present_counts(root)) != self._attribute_counts:  # as when a `watch` begins
+            if _shadowed([root, *self.parts]) != self.shadowed:
+                return False
+            self._attribute_counts = counts
         return (
             all(map(is_, self._present_values(root), self._values))
             and list(map(len, self._sized)) == self._sizes
             and list(map(type, self.parts)) == self._kinds
-            and [kind.forward for kind in self._classes] == self._forwards
+            and self._present_members() == self._members
             and all(map(is_, map(vars, self._packed), self._packed_attributes))  # `Module.to` swaps them
             and self._present_layouts() == self._layouts
         )
+
+    def _present_counts(self, root: nn.Module) -> list[int]:
+        return [len(vars(root)), *map(len, self.attributes)]
+
+    def _present_members(self) -> list[Any]:
+        return [member for kind in self.classes for member in vars(kind).values()]
 
     def _present_values(self, root: nn.Module) -> Iterator[Any]:
         return chain(map(vars(root).get, self._root_keys), map(dict.get, self._holders, self._keys))
 
     def _present_layouts(self) -> list[list[Any]]:
-        return [list(map(read, self._plain)) for read in _LAYOUT]
+        return [
+            list(map(Tensor.data_ptr, self._addressed)),
+            *(list(map(read, self._plain)) for read in _LAYOUT),
+        ]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _with_inner_tensors(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, PackedWeights):
+            yield from _with_inner_tensors(vars(value).values())
+        elif isinstance(value, Tensor):
+            yield value
+
+
+def _shadowed(modules: Iterable[nn.Module]) -> list[str]:
+    return [
+        f"{type(module).__name__}.{key}"
+        for module in modules
+        for key, value in vars(module).items()
+        if callable(value) and hasattr(type(module), key) and not hasattr(nn.Module, key)
+    ]
 
 
 def _settings(attributes: dict[str, Any]) -> Iterator[str]:

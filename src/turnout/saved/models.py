@@ -218,7 +218,7 @@ class SavedModel(ABC):
         from turnout.hf.fast_paths import attach_fast_paths
 
         model = self.load()
-        if self.loading.chosen_device.type == "cpu" or self.loading.offload:
+        if self.loading.chosen_device.type == "cpu":
             attach_fast_paths(use_kernels(model))
         return model
 

@@ -108,7 +108,7 @@ class BlockPath(FastPath[_Described]):
     def forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs or len(args) != 1 or not is_plain_input(x := args[0], 3) or is_recording_routers():
             return None
-        if (prepared := self.prepare(module)) is None:
+        if module.training or (prepared := self.prepare(module)) is None:
             return None
         guard, (block, d_model, dtype, returns_gates) = prepared
         dictated, dropped = vars(module).get(REPLAYED, (None, None))
@@ -116,7 +116,9 @@ class BlockPath(FastPath[_Described]):
             return None
         if (listening := watchers(guard.hooks)) is None or any(map(is_overridden, guard.attributes)):
             return None
-        if not (listening or returns_gates):
+        if not self.matches(module, prepared[1]):
+            return None
+        if not (listening or returns_gates) and dictated is None:
             return run_block(block, x, None)
         choices = Choices.empty(1, x.numel() // d_model, block, dictated)
         y = run_block(block, x, choices)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from turnout._torch_internals import CONVERTING_METHOD, rebind_hooked_forward
-from turnout.native.fast_path import ATTRIBUTE, FastPath, is_plain_inference
+from turnout.native.fast_path import ATTRIBUTE, FastPath, forget_descriptions, is_plain_inference
 
 
 def intercept(module: nn.Module, path: FastPath[Any]) -> None:
@@ -38,8 +38,7 @@ def _subclass_of(stock: type[nn.Module]) -> type[nn.Module]:
         return stock.forward(self, *args, **kwargs) if output is None else output
 
     def convert(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if path := vars(self).get(ATTRIBUTE):
-            path.forget()
+        forget_descriptions([self])
         return getattr(stock, CONVERTING_METHOD)(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Callable[..., nn.Module], tuple[Any, ...], Any]:

@@ -1,10 +1,13 @@
 """Describing the layers of those transformers families whose whole decoding step the kernel can run."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from turnout.formats.quantized import QuantizedTensor
 from turnout.formats.rearranged import Reordered
@@ -13,6 +16,11 @@ from turnout.hf.native.blocks import check_family, describe_block, describe_dens
 from turnout.native import describe, structs
 from turnout.native.calls import Stack
 from turnout.native.describe import require
+
+_ATTENTION_HELPERS = (
+    *("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward"),
+    *("create_causal_mask", "create_sliding_window_causal_mask"),
+)
 
 
 def _by_layer_type(config: Any, layer: int) -> int | None:
@@ -52,7 +60,14 @@ def family_of(module: nn.Module) -> Family | None:
     return FAMILIES.get(kind.__name__) if kind.__module__.startswith("transformers.") else None
 
 
-class Decoder(NamedTuple):
+def shared_code(model: Any) -> list[object]:
+    """List the functions that attention looks up as it runs. Experiments often patch them."""
+    names, implementation = vars(sys.modules[type(model).__module__]), attention_implementation(model.config)
+    registries = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+    return [*map(names.get, _ATTENTION_HELPERS), *(registry.get(implementation) for registry in registries)]
+
+
+class DescribedModel(NamedTuple):
     """A described model.
 
     Attributes:
@@ -68,8 +83,9 @@ class Decoder(NamedTuple):
     cache_dtype: torch.dtype
 
 
-def describe_decoder(model: Any) -> Decoder:
+def describe_decoder(model: Any) -> DescribedModel:
     family, config = family_of(model), model.config
+    require(family, f"its class has become {type(model).__name__}")
     assert family is not None
     require(len(model.layers) == config.num_hidden_layers, "its config names another number of layers")
     implementation = attention_implementation(config)
@@ -83,7 +99,7 @@ def describe_decoder(model: Any) -> Decoder:
     # Keys that come from int8 activations lose nothing more in float16, which is llama.cpp's choice too.
     is_rounded = isinstance(keys, QuantizedTensor) and keys.activations == "int8"
     cache_dtype = torch.float16 if is_rounded and keys.dtype == torch.float32 else keys.dtype
-    return Decoder(family, stack, blocks, config.hidden_size, keys.dtype, cache_dtype)
+    return DescribedModel(family, stack, blocks, config.hidden_size, keys.dtype, cache_dtype)
 
 
 def _describe_norm(model: Any, norm: Any, width: int) -> structs.Norm:

@@ -111,10 +111,11 @@ def _new_buffer(
         return None
     if any(not tensor.is_cpu or tensor.shape != (batch, kv_heads, held, d_head) for tensor in old):
         return None
+    # Zeros, because saving a view writes its whole buffer.
     capacity = held + length + max(_LEAST_SPARE, (held + length) // 4)
     with torch.inference_mode(False):  # or the cache could not be used outside it
         keys, values = (
-            torch.empty(batch, kv_heads, capacity, d_head, dtype=dtype, device="cpu") for _ in "kv"
+            torch.zeros(batch, kv_heads, capacity, d_head, dtype=dtype, device="cpu") for _ in "kv"
         )
     buffer = _Buffer(keys, values, past - held, batch, capacity, describe_cache(keys, values, past - held))
     if old:

@@ -2,8 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from itertools import chain, compress, repeat
-from operator import contains
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -11,38 +10,47 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
 from turnout.hf.blocks import Block
+from turnout.hf.internals import CACHE_NAMES
 from turnout.hf.native import kv_cache
 from turnout.hf.native.blocks import captured
-from turnout.hf.native.decoders import Decoder, describe_decoder
+from turnout.hf.native.decoders import DescribedModel, describe_decoder, shared_code
 from turnout.hf.native.listeners import is_overridden, watchers
 from turnout.hf.replay import script_of
+from turnout.layer.script import Route
 from turnout.native import checking
 from turnout.native.calls import Positions
 from turnout.native.describe import require
-from turnout.native.fast_path import FastPath, is_plain_input
+from turnout.native.fast_path import FastPath, forget_descriptions, is_plain_input
 from turnout.native.guard import Guard
 
 _CHECKED_TOKENS = 4  # each may read other experts from disk
-_CACHE_NAMES = ("cache", "past_key_values")  # the second is that of older releases
-_ARGUMENTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", *_CACHE_NAMES}
+_ARGUMENTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", *CACHE_NAMES}
 _ARGUMENTS |= {"return_dict", "output_router_logits", "num_items_in_batch"}
 _UNSERVED_OUTPUTS = ("output_hidden_states", "output_attentions")
 
 
-class StepPath(FastPath[Decoder]):
+class StepPath(FastPath[DescribedModel]):
     called_children = ("embed_tokens", "rotary_emb")
 
     def __init__(self) -> None:
         super().__init__()
         self._output_class: Any = None
-        self._cache_name = _CACHE_NAMES[0]
-        self._listeners: tuple[list[int], dict[Block, int] | None] = [], {}
+        self._cache_name = CACHE_NAMES[0]
+        self._listeners: tuple[list[object], dict[Block, int] | None] = [], {}
 
-    def describe(self, module: Any) -> Decoder:
+    def forget(self) -> None:
+        super().forget()
         self._listeners = [], {}
+
+    def describe(self, module: Any) -> DescribedModel:
+        self._listeners = [], {}
+        forget_descriptions(module.layers.modules())  # the blocks' own paths may never be asked again
         return describe_decoder(module)
 
-    def check(self, module: Any, description: Decoder) -> None:
+    def surroundings(self, module: Any) -> list[object]:
+        return [*shared_code(module), *(vars(module.config).get("layer_types") or ())]
+
+    def check(self, module: Any, description: DescribedModel) -> None:
         bare, stack = checking.bare_copy(module), description.stack
         x = checking.random_input(_CHECKED_TOKENS, description.d_model, description.dtype) * 0.1
         states = checking.record_calls([*bare.layers, bare.norm], lambda hidden, *_: hidden)
@@ -58,19 +66,18 @@ class StepPath(FastPath[Decoder]):
         states.append(output.last_hidden_state)
         checking.check_stack(stack, states, chosen, positions, description.cache_dtype, tolerance)
         self._output_class = type(output)
-        self._cache_name = next(f.name for f in dataclasses.fields(output) if f.name in _CACHE_NAMES)
+        self._cache_name = next(f.name for f in dataclasses.fields(output) if f.name in CACHE_NAMES)
 
-    def listeners(self, guard: Guard, decoder: Decoder) -> dict[Block, int] | None:
+    def listeners(self, guard: Guard, decoder: DescribedModel) -> dict[Block, int] | None:
         """Give each block that `watch` listens to its number, or return None if a hook must see the pass."""
-        overriding = compress(guard.attributes, map(contains, guard.attributes, repeat("forward")))
-        if any(map(is_overridden, overriding)):
-            return None
         hooks = list(filter(None, guard.hooks))
-        known_handles, listeners = self._listeners
-        if (handles := list(chain.from_iterable(hooks))) != known_handles:
-            numbers, blocks = {block: n for n, block in enumerate(decoder.blocks)}, watchers(hooks)
+        present = [*chain.from_iterable(hooks), *map(dict.get, guard.attributes, repeat("forward"))]
+        known, listeners = self._listeners
+        if present != known:
+            numbers = {block: number for number, block in enumerate(decoder.blocks)}
+            blocks = None if any(map(is_overridden, guard.attributes)) else watchers(hooks)
             listeners = None if blocks is None else {block: numbers[block.module] for block in blocks}
-            self._listeners = handles, listeners
+            self._listeners = present, listeners
         return listeners
 
     def forward(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -83,12 +90,14 @@ class StepPath(FastPath[Decoder]):
         def option(name: str) -> Any:
             return given[name] if name in given else getattr(model.config, name, None)
 
-        if not _is_served(given, option) or (prepared := self.prepare(model)) is None:
+        cache = given.get("cache", given.get("past_key_values"))
+        if not _is_served(given, option) or (model.training and cache is None):
+            return None
+        if (prepared := self.prepare(model)) is None:
             return None
         guard, decoder = prepared
-        if (listeners := self.listeners(guard, decoder)) is None:
+        if (listeners := self.listeners(guard, decoder)) is None or not self.matches(model, decoder):
             return None
-        cache = given.get("cache", given.get("past_key_values"))
         if cache is None and option("use_cache"):
             cache = DynamicCache(config=model.config)
         elif cache is not None and not (option("use_cache") and kv_cache.is_dynamic(cache)):
@@ -114,7 +123,7 @@ def _is_served(given: dict[str, Any], option: Callable[[str], Any]) -> bool:
 
 def _run(
     model: Any,
-    decoder: Decoder,
+    decoder: DescribedModel,
     given: dict[str, Any],
     cache: DynamicCache | None,
     listeners: dict[Block, int],
@@ -132,10 +141,10 @@ def _run(
             return None
         if may_be_packed and (position_ids.diff() != 1).any():
             return None
-    replayed = [
-        script.choices_for(inputs[..., None] if inputs.dim() == 2 else inputs) for script in _scripts(decoder)
-    ]
-    if replayed and (len(replayed) < len(decoder.blocks) or any(not r or r[1] is not None for r in replayed)):
+    replayed: list[Any] = [script.route for script in map(script_of, decoder.blocks) if script]
+    if replayed and (
+        len(replayed) < len(decoder.blocks) or not all(_fits(r, batch, length) for r in replayed)
+    ):
         return None
     appender = None
     if cache is not None:
@@ -150,7 +159,7 @@ def _run(
         return None
     hidden, choices = _first_state(model, x), None
     if listeners or replayed or wants_logits:
-        dictated = torch.stack([route[0] for route in replayed if route]) if replayed else None
+        dictated = torch.stack([route.experts for route in replayed]) if replayed else None
         choices = stack.new_choices(batch * length, dictated)
     stack.run(hidden, positions, appender.described if appender else decoder.cache_dtype, choices)
     if appender:
@@ -164,8 +173,11 @@ def _run(
     return fields
 
 
-def _scripts(decoder: Decoder) -> list[Any]:
-    return list(filter(None, map(script_of, decoder.blocks)))
+def _fits(route: Route | None, batch: int, length: int) -> bool:
+    """Whether the kernel can take a route as it is. The blocks see to any other, and to its errors."""
+    if route is None or route.experts is None or route.dropped is not None:
+        return False
+    return route.experts.is_cpu and route.experts.shape[:-1] == (batch, length)
 
 
 def _first_state(model: nn.Module, embeddings: Tensor) -> Tensor:
@@ -174,7 +186,12 @@ def _first_state(model: nn.Module, embeddings: Tensor) -> Tensor:
 
 
 def _positions(
-    model: Any, decoder: Decoder, x: Tensor, past: int, position_ids: Tensor | None, mask: Tensor | None
+    model: Any,
+    decoder: DescribedModel,
+    x: Tensor,
+    past: int,
+    position_ids: Tensor | None,
+    mask: Tensor | None,
 ) -> Positions | None:
     if position_ids is None:
         position_ids = torch.arange(past, past + x.shape[1], device="cpu")[None]

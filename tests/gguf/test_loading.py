@@ -40,7 +40,8 @@ def edited(path, out, metadata=None, tensors=None):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_every_matrix_of_a_16_bit_file_stays_in_its_map(granite, dtype):
-    saved = open_model(str(granite), Loading("cpu", dtype or "auto"))
+    # By default, a processor with bfloat16 instructions rounds float32 inputs.
+    saved = open_model(str(granite), Loading("cpu", dtype or "auto", activations=None if dtype else "exact"))
     starts = {tensor.data.data_ptr() for tensor in saved.gguf.file.tensors.values()}
     model = saved.load()
     for name, weights in model.named_parameters():
@@ -61,8 +62,9 @@ def test_a_type_without_a_kernel_runs_with_one_note(granite, tmp_path):
             values = quants.dequantize(blocks, GGMLQuantizationType.TQ1_0)
             plain[name] = ("F32", stored.shape, torch.from_numpy(values))
     with pytest.warns(UserWarning, match="no kernel for TQ1_0") as notes:
-        model = turnout.load(edited(granite, tmp_path / "packed.gguf", tensors=packed))
-    expected = logits(turnout.load(edited(granite, tmp_path / "plain.gguf", tensors=plain)))
+        model = turnout.load(edited(granite, tmp_path / "packed.gguf", tensors=packed), activations="exact")
+    plain_file = edited(granite, tmp_path / "plain.gguf", tensors=plain)
+    expected = logits(turnout.load(plain_file, activations="exact"))  # or its KV cache would be float16
     assert len(notes) == 1
     assert token_errors(logits(model), expected).max() < 1e-4
 
@@ -73,7 +75,9 @@ def test_gradients_pass_through_the_packed_weights(granite):
         return torch.autograd.grad(model(inputs_embeds=inputs).logits.square().sum(), inputs)[0]
 
     expected = gradient(AutoModelForCausalLM.from_pretrained(granite.with_suffix(""), dtype=torch.float32))
-    assert (gradient(turnout.load(granite)) - expected).norm() < 1e-4 * expected.norm()
+    assert (gradient(turnout.load(granite, activations="exact")) - expected).norm() < 1e-4 * expected.norm()
+    rounding = torch.finfo(torch.bfloat16).eps  # of the inputs, on processors with bfloat16 instructions
+    assert (gradient(turnout.load(granite)) - expected).norm() < rounding * expected.norm()
 
 
 def zeros(*shape):

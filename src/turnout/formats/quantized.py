@@ -227,7 +227,8 @@ def _embedded(self: QuantizedTensor, tokens: Tensor, *_: Any) -> Tensor | None:
     if not (layout.has_kernel and packed.is_cpu and can_bypass_torch([packed])) or missing_kernel():
         return layout.unpack(packed, self.width).to(self.dtype).contiguous()
     # Unpacking takes dozens of torch operations, which would be a twentieth of a decoding step.
-    rows, functions = packed.new_empty((*tokens.shape, self.width), dtype=torch.float32), load_library().functions
+    rows = packed.new_empty((*tokens.shape, self.width), dtype=torch.float32)
+    functions = load_library().functions
     number = functions.turnout_format_number(self.format.encode())
     weights = WEIGHTS.pack(packed.data_ptr(), 0, packed.shape[-1], number, False, 0, 0, 0)
     check_status(functions.turnout_dequantize(weights, tokens.numel(), self.width, rows.data_ptr()))

@@ -15,8 +15,9 @@ from turnout.balance.group import Group
 from turnout.balance.objective import COEFFICIENTS, Objective, Sums
 from turnout.balance.step import Purpose, Step, Totals, accumulate
 from turnout.observe.layers import find_layers
+from turnout.observe.steps import Pass
 from turnout.observe.tally import layer_record, part_of, tally
-from turnout.observe.watching import Pass, Seen
+from turnout.observe.watching import Seen
 from turnout.record.conventions import ConventionName, convention_named
 from turnout.record.record import Record, Scope
 from turnout.routing.routing import NO_EXPERT, Routing

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from turnout.observe.watching import Pass
+from turnout.observe.steps import Pass
 
 
 class Purpose(IntEnum):

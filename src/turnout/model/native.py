@@ -182,14 +182,15 @@ def _describe_caches(cache: DecoderCache, mixers: list[Attention], x: Tensor) ->
             cache.length,
         ):
             return None
-        described.append(describe_cache(*stored.transpose(1, 2).chunk(2, -1)))
+        keys, values = stored.transpose(1, 2).chunk(2, -1)
+        described.append(describe_cache(keys, values))
     return described
 
 
 def _publish(layers: list[MoE], choices: Choices, tokens: torch.Size) -> None:
-    logits, experts, gates = (tensor.unflatten(1, tokens) for tensor in choices[:3])
-    for layer, *tensors in zip(layers, logits, logits.softmax(-1), experts, gates, strict=True):
+    stacks, replayed = [tensor.unflatten(1, tokens) for tensor in choices[:3]], choices.dictated is not None
+    for layer, logits, experts, gates, probs in zip(layers, *stacks, stacks[0].softmax(-1), strict=True):
         bias = layer.router.selection_bias
-        ranking = None if bias is None else tensors[1] + bias
-        routing = Routing(*tensors, rule=layer.rule, ranking=ranking, replayed=choices.dictated is not None)
+        ranking = None if bias is None else probs + bias
+        routing = Routing(logits, probs, experts, gates, rule=layer.rule, ranking=ranking, replayed=replayed)
         layer._tap.publish(routing, layer)

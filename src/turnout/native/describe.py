@@ -67,7 +67,7 @@ def matrix(weights: Tensor, *shape: int) -> structs.Matrix:
 def projection(weights: Tensor, bias: Tensor | None, outputs: int, inputs: int) -> structs.Projection:
     order = None
     if isinstance(weights, Reordered) and weights.axis == -2:
-        weights, order = weights.matrix, weights.order.data_ptr()
+        order, weights = weights.order.data_ptr(), weights.matrix
     return structs.Projection(matrix(weights, outputs, inputs), vector(bias, outputs), order)
 
 

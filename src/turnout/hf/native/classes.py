@@ -16,7 +16,8 @@ from turnout.native.fast_path import ATTRIBUTE, FastPath, forget_descriptions, i
 def intercept(module: nn.Module, path: FastPath[Any]) -> None:
     """Make the module try `path.forward(module, args, kwargs)` first. That returns None to decline."""
     vars(module).setdefault(ATTRIBUTE, path)
-    module.__class__ = _subclass_of(stock_class(module))
+    stock: Any = stock_class(module)  # mypy takes a module's class for unhashable
+    module.__class__ = _subclass_of(stock)
     rebind_hooked_forward(module)
 
 
@@ -25,7 +26,7 @@ def stock_class(module: nn.Module) -> type[nn.Module]:
     return kind.__bases__[0] if hasattr(vars(kind).get("forward"), "replaces") else kind
 
 
-def _new(stock: type[nn.Module]) -> nn.Module:
+def _new(stock: Any) -> nn.Module:
     return object.__new__(_subclass_of(stock))
 
 

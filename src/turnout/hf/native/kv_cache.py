@@ -93,7 +93,7 @@ def _has_room(buffer: _Buffer, layer: Any, batch: int, end: int) -> bool:
     if layer.keys is not keys or layer.values is not values or batch != buffer.batch:
         return False
     # After a long prompt, a sliding window moves to a buffer of its own size.
-    is_wasteful = layer.is_sliding and buffer.capacity > 2 * (layer.keys.shape[2] + 2 * _LEAST_SPARE)
+    is_wasteful = layer.is_sliding and buffer.capacity > 2 * (keys.shape[2] + 2 * _LEAST_SPARE)
     return end - buffer.first <= buffer.capacity and not is_wasteful
 
 

@@ -69,7 +69,7 @@ TURNOUT_INLINE void copy_row(const From* from, Index count, To* to) {
 template <class T>
 TURNOUT_INLINE void round_row(const float* sums, Index count, T* to, bool streaming) {
     for (Index c = 0; c < count; c += kLanes)
-        streaming ? stream(to + c, load(sums + c)) : store(to + c, load(sums + c), count - c);
+        streaming ? stream(to + c, load(sums + c)) : store(to + c, load(sums + c, count - c), count - c);
 }
 
 // A GEMM operand whose rows are summed over, cut into panels that are Width columns wide. A step is

@@ -122,8 +122,9 @@ def test_a_file_that_is_no_usable_model_gets_one_line(granite, tmp_path, capsys,
 def test_commands_give_what_they_give_for_the_folder(granite, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("text.txt").write_text("The theatre where they hear the other weather. " * 40)
-    shutil.copy(granite, "UPPER.GGUF")
     folder, text = granite.with_suffix(""), ("text.txt", "--context", 32, "--dtype", "float32")
+    # Some processors would round the inputs of BF16 weights.
+    runs.json_of(capsys, "export", folder, "--dtype", "float32", "--out", "UPPER.GGUF")
 
     def both(command, *arguments):
         return [runs.json_of(capsys, command, model, *arguments) for model in ("UPPER.GGUF", folder)]

@@ -147,7 +147,7 @@ def test_pruning_a_file_keeps_all_other_bytes(tmp_path, family, flags):
             assert torch.equal(new_rows, rows[kept] if is_pruned else rows), name
     if flags != ("--fuse-qkv",):  # newer than the tests' llama.cpp
         assert token_errors(llama_cpp.logits(out, TOKENS), logits(turnout.load(out))).median() < 0.04
-    assert token_errors(logits(turnout.load(out, dtype=torch.bfloat16)), logits(model)).max() < 1e-3
+    assert token_errors(logits(opened(out, torch.bfloat16).load()), logits(model)).max() < 1e-3
 
 
 @pytest.mark.slow

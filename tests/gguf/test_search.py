@@ -53,7 +53,8 @@ def test_bits_go_where_they_matter_and_a_packed_parent_shrinks_further(capsys, m
     chosen = types("large.gguf")
     assert chosen["blk.0.ffn_up_exps.weight"] in ("Q6_K", "Q8_0", "Q5_K")
     assert chosen["blk.1.ffn_up_exps.weight"] in ("Q2_K", "Q3_K")
-    assert relative_error(call(library.load("large.gguf"), TOKENS), call(model, TOKENS)) < 0.1
+    loaded = library.load("large.gguf", activations="exact")  # int8 ones may send a token to another expert
+    assert relative_error(call(loaded, TOKENS), call(model, TOKENS)) < 0.1
     compress(capsys, "large.gguf", 1_900_000, "small.gguf")
     before, after = (
         {t.name: t for t in gguf.GGUFReader(name).tensors} for name in ("large.gguf", "small.gguf")

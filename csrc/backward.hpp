@@ -3,11 +3,16 @@
 //   d(gate) = <G, A> + <dY, b_out>      dH = gate * G * activation'(H)
 //   dW_out  = dY' * (gate * A)          dW_in = dH' * X          dX = dH * W_in
 //
+// A LoRA adapter with factors P and Q maps inputs I to scale * I * P' * Q'. With its outputs' gradient dO:
+//
+//   U = scale * I * P'      V = scale * dO * Q      dQ' = U' * dO      dP = V' * I      dI = V * P
+//
 // A group is a whole expert here, so each weight gradient is summed in float32 and written once.
 // Quantised weights are dequantised a block at a time, and the activations are never rounded to int8.
 #pragma once
 
 #include "gemm.hpp"
+#include "low_rank.hpp"
 #include "schedule.hpp"
 
 namespace turnout {
@@ -18,10 +23,24 @@ class Backward {
     using Unit = FloatUnit<T>;
     using LeftPanels = typename Unit::LeftPanels;
     using RightPanels = typename Unit::RightPanels;
-    enum Stage { kGather, kHidden, kActivation, kWeightsOut, kInput, kWeightsIn, kBiases };
+    enum Stage { kGather, kCodes, kHidden, kActivation, kWeightsOut, kInput, kWeightsIn, kBiases, kAdapters };
 
     // Weight gradients beyond this size would only push useful data out of the cache.
     static constexpr Index kStreamFromBytes = 8 << 20;
+
+    struct Rows {
+        Matrix<Op> matrix;
+        const Op* operator()(Index r) const { return matrix.row(r); }
+    };
+
+    struct Adapter : LowRank {
+        Matrix<float> codes, grad_codes;  // U and V
+
+        Adapter(Carver& memory, const TurnoutLowRank& all, Index pairs, Index outputs, Index inputs)
+            : LowRank(memory, all, outputs, inputs),
+              codes(memory.matrix<float>(pairs, all.rank)),
+              grad_codes(memory.matrix<float>(pairs, all.rank)) {}
+    };
 
   public:
     struct Scratch {
@@ -33,6 +52,7 @@ class Backward {
         RightPanels hidden_panels;
         Matrix<Op> grad_pre;  // dH
         LeftPanels grad_pre_panels;
+        Adapter lora_in, lora_out;
 
         Scratch(Carver& memory, const Problem<T>& p, Index pairs)
             : grad_y(memory.matrix<Op>(pairs, p.d_model)),
@@ -42,10 +62,12 @@ class Backward {
               hidden(memory.matrix<Op>(pairs, p.d_hidden)),
               hidden_panels(memory, pairs, p.d_hidden),
               grad_pre(memory.matrix<Op>(pairs, p.width)),
-              grad_pre_panels(memory, pairs, p.width) {}
+              grad_pre_panels(memory, pairs, p.width),
+              lora_in(memory, p.lora_in, pairs, p.width, p.d_model),
+              lora_out(memory, p.lora_out, pairs, p.d_model, p.d_hidden) {}
     };
 
-    static constexpr int kStages = 7;
+    static constexpr int kStages = 9;
     static constexpr Index kThreadBytes = Unit::kScratchBytes;
 
     static void compute(const Problem<T>& p, const T* grad_y, const TurnoutGradients& grads) {
@@ -59,6 +81,8 @@ class Backward {
     Index work(int stage, Index pairs) const {
         switch (stage) {
             case kGather: return copy_work(pairs, 3 * p_.d_model);
+            case kCodes: return gemm_work(pairs, ranks(), p_.d_model);
+            case kAdapters: return gemm_work(pairs, ranks(), p_.d_model + p_.width);
             case kHidden: return gemm_work(pairs, p_.d_model, p_.d_hidden);
             case kActivation: return copy_work(pairs, 6 * p_.width);
             case kWeightsOut: return grads_.w_out ? gemm_work(pairs, p_.d_model, p_.d_hidden) : 0;
@@ -73,8 +97,10 @@ class Backward {
         const Index expert = task.group.expert;
         switch (stage) {
             case kGather: return gather(task);
+            case kCodes: return find_codes(task);
+            case kAdapters: return adapter_gradients(task);
             case kHidden:
-                return share_of_input_gradient(task, s.grad_y, p_.weights_out(expert), s.grad_hidden);
+                return share_of_input_gradient(task, s.grad_y, p_.weights_out(expert), s.lora_out, s.grad_hidden);
             case kActivation: return through_activation(task);
             case kWeightsOut:
                 return share_of_weight_gradient(task, s.grad_y_panels, s.hidden_panels, grads_.w_out,
@@ -99,8 +125,10 @@ class Backward {
     Backward(const Problem<T>& problem, const T* grad_y, const TurnoutGradients& grads)
         : p_(problem), grad_y_(grad_y), grads_(grads) {}
 
+    Index ranks() const { return p_.lora_in.rank + p_.lora_out.rank; }
+
     void clear_idle_experts(Threads& threads) const {
-        if (!grads_.w_in && !grads_.w_out && !grads_.b_in && !grads_.b_out) return;
+        if (!grads_.w_in && !grads_.w_out && !grads_.b_in && !grads_.b_out && !ranks()) return;
         const auto is_idle = [&](Index e) { return p_.offsets[e] == p_.offsets[e + 1]; };
         Index idle = 0;
         for (Index e = 0; e < p_.num_experts; ++e) idle += is_idle(e);
@@ -113,6 +141,13 @@ class Backward {
             clear(grads_.w_out, p_.d_model * p_.d_hidden);
             clear(grads_.b_in, p_.width);
             clear(grads_.b_out, p_.d_model);
+            const auto clear_factor = [&](float* gradient, Index size) {
+                if (gradient) std::fill_n(gradient + e * size, size, 0.f);
+            };
+            clear_factor(grads_.lora_in_a, p_.lora_in.rank * p_.d_model);
+            clear_factor(grads_.lora_in_b, p_.lora_in.rank * p_.width);
+            clear_factor(grads_.lora_out_a, p_.lora_out.rank * p_.d_hidden);
+            clear_factor(grads_.lora_out_b, p_.lora_out.rank * p_.d_model);
         });
     }
 
@@ -128,6 +163,37 @@ class Backward {
             if (grads_.w_out) s.grad_y_panels.pack(word, grad_y_row);
             if (grads_.w_in) s.x_panels.pack(word, x_row);
         }
+        s.lora_in.prepare(task.group.expert, task.share.of(p_.width, kLanes));
+        s.lora_out.prepare(task.group.expert, task.share.of(p_.d_model, kLanes));
+    }
+
+    // The codes that need only x and dY. The other two follow the activation.
+    void find_codes(const Task<Scratch>& task) const {
+        const Scratch& s = task.scratch;
+        const Range tokens = task.share.of(task.group.size());
+        const Index expert = task.group.expert;
+        if (grads_.lora_in_b) {
+            const auto x_row = [&](Index t) { return p_.token_row(p_.x, task.group.pairs.begin + t); };
+            to_codes(tokens, x_row, s.lora_in.a(expert), s.lora_in.scale(), s.lora_in.codes);
+        }
+        if (s.lora_out.rank())
+            to_codes(tokens, Rows{s.grad_y}, s.lora_out.b(expert), s.lora_out.scale(), s.lora_out.grad_codes);
+    }
+
+    void adapter_gradients(const Task<Scratch>& task) const {
+        const Scratch& s = task.scratch;
+        const auto write_share = [&](float* all, Matrix<float> codes, Index width, auto row_at) {
+            if (!all) return;
+            const Range columns = task.share.of(width, 2 * kLanes);
+            const Matrix<float> own{all + task.group.expert * codes.columns * width, codes.columns, width, width};
+            factor_gradient(
+                codes, [&](Index t) { return row_at(t) + columns.begin; }, own.slice_columns(columns));
+        };
+        write_share(grads_.lora_in_a, s.lora_in.grad_codes, p_.d_model,
+                    [&](Index t) { return p_.token_row(p_.x, task.group.pairs.begin + t); });
+        write_share(grads_.lora_in_b, s.lora_in.codes, p_.width, Rows{s.grad_pre});
+        write_share(grads_.lora_out_a, s.lora_out.grad_codes, p_.d_hidden, Rows{s.hidden});
+        write_share(grads_.lora_out_b, s.lora_out.codes, p_.d_model, Rows{s.grad_y});
     }
 
     void through_activation(const Task<Scratch>& task) const {
@@ -135,12 +201,17 @@ class Backward {
         const Range tokens = task.share.of(task.group.size(), kPerWord<Op>);
         for (Index t = tokens.begin; t < tokens.end; t += kPerWord<Op>) {
             const Range word = tokens.block(t, kPerWord<Op>);
-            for (Index i = word.begin; i < word.end; ++i)
-                differentiate_token(task, i, s.hidden.row(tokens.begin + i - t));
-            if (grads_.w_out)
-                s.hidden_panels.pack(word, [&](Index i) { return s.hidden.row(tokens.begin + i - t); });
-            if (grads_.w_in) s.grad_pre_panels.pack(word, [&](Index i) { return s.grad_pre.row(i); });
+            // Unless an adapter needs them later, the same few rows serve all tokens and stay in L1.
+            const Index reused = grads_.lora_out_a ? 0 : t - tokens.begin;
+            for (Index i = word.begin; i < word.end; ++i) differentiate_token(task, i, s.hidden.row(i - reused));
+            if (grads_.w_out) s.hidden_panels.pack(word, [&](Index i) { return s.hidden.row(i - reused); });
+            if (grads_.w_in) s.grad_pre_panels.pack(word, Rows{s.grad_pre});
         }
+        const Index expert = task.group.expert;
+        if (grads_.lora_out_b)
+            to_codes(tokens, Rows{s.hidden}, s.lora_out.a(expert), s.lora_out.scale(), s.lora_out.codes);
+        if (s.lora_in.rank())
+            to_codes(tokens, Rows{s.grad_pre}, s.lora_in.b(expert), s.lora_in.scale(), s.lora_in.grad_codes);
     }
 
     // Writes the token's dH and d(gate), and leaves gate * A in `hidden`.
@@ -181,7 +252,8 @@ class Backward {
         if (!grads_.x) return;
         const Matrix<Op> grad_pre = task.scratch.grad_pre;
         const Weights first = p_.weights_in(task.group.expert);
-        if (!p_.w_up.data) return share_of_input_gradient(task, grad_pre, first, task.results);
+        const Adapter& adapter = task.scratch.lora_in;
+        if (!p_.w_up.data) return share_of_input_gradient(task, grad_pre, first, adapter, task.results);
         const Weights up = p_.up_rows(task.group.expert);
         const Index unit = std::max(first.column_unit(), up.column_unit());
         const auto [rows, columns] = share_of_results(task.share, task.results, unit);
@@ -190,6 +262,13 @@ class Backward {
         Unit::gemm_nn(tokens.slice_columns({0, p_.d_hidden}), first, columns, out, false, task.thread_memory);
         Unit::gemm_nn(tokens.slice_columns({p_.d_hidden, p_.width}), up, columns, out, true,
                       task.thread_memory);
+        add_from_adapter(adapter, task.group.expert, rows, columns, out);
+    }
+
+    static void add_from_adapter(const Adapter& adapter, Index expert, Range rows, Range columns,
+                                 Matrix<float> out) {
+        if (adapter.rank())
+            add_from_codes(adapter.grad_codes.slice_rows(rows), adapter.a(expert).slice_columns(columns), out);
     }
 
     // Its rows and columns. Shares of the tokens each pack all the weights, so they pay off only when they
@@ -200,10 +279,11 @@ class Backward {
     }
 
     static void share_of_input_gradient(const Task<Scratch>& task, Matrix<Op> tokens, const Weights& weights,
-                                        Matrix<float> out) {
-        const auto [rows, columns] = share_of_results(task.share, out, weights.column_unit());
-        Unit::gemm_nn(tokens.slice_rows(rows), weights, columns, out.slice_rows(rows).slice_columns(columns),
-                      false, task.thread_memory);
+                                        const Adapter& adapter, Matrix<float> results) {
+        const auto [rows, columns] = share_of_results(task.share, results, weights.column_unit());
+        const Matrix<float> out = results.slice_rows(rows).slice_columns(columns);
+        Unit::gemm_nn(tokens.slice_rows(rows), weights, columns, out, false, task.thread_memory);
+        add_from_adapter(adapter, task.group.expert, rows, columns, out);
     }
 
     void share_of_weight_gradient(const Task<Scratch>& task, const LeftPanels& left, const RightPanels& right,

@@ -1,6 +1,8 @@
 // A feed-forward block on rows of float32: the router, the routed experts, and a shared expert or dense FFN.
 #pragma once
 
+#include <tuple>
+
 #include "problem.hpp"
 #include "projection.hpp"
 #include "routing.hpp"
@@ -90,11 +92,21 @@ class TokenRouter {
 // Experts that the fused pass does not cover run as grouped GEMMs, with the activation between them.
 class UnfusedExperts {
   public:
+    // The fused pass takes one adapter for the gate and the up rows together.
+    static bool has_adapters_apart(const TurnoutExperts& e) {
+        if (!e.w_up.weights.data || !(e.w_in.lora.rank || e.w_up.lora.rank)) return false;
+        const TurnoutLowRank &gate = e.w_in.lora, &up = e.w_up.lora;
+        const auto fields = [](const TurnoutLowRank& l) {
+            return std::tie(l.rank, l.scale, l.a, l.b_expert_stride, l.b_output_stride, l.b_rank_stride);
+        };
+        return fields(gate) != fields(up) || up.b != gate.b + e.d_hidden * gate.b_output_stride;
+    }
+
     static bool are_needed_for(const TurnoutExperts& e) {
         const auto differs = [&](const TurnoutMatrix& m) {
             return m.weights.data && (m.transposed || m.dtype != e.w_in.dtype);
         };
-        return e.b_in.data || e.b_out.data || e.interleaved || e.limit > 0 || differs(e.w_in) ||
+        return has_adapters_apart(e) || e.b_in.data || e.b_out.data || e.interleaved || e.limit > 0 || differs(e.w_in) ||
                differs(e.w_up) || differs(e.w_out);
     }
 
@@ -278,7 +290,7 @@ class FeedForward {
             x_.rows,      top_k,        e.count,        x_.width,           e.d_hidden,
             e.w_in.dtype, e.activation, host_.threads,  host_.parallel_for, x_.data,
             chosen,       gates,        e.w_in.weights, e.w_up.weights,     e.w_out.weights,
-            nullptr,      nullptr,      nullptr};
+            nullptr,      nullptr,      nullptr, e.w_in.lora, e.w_out.lora};
         if (UnfusedExperts::are_needed_for(e)) return UnfusedExperts::run(host_, e, call, y);
         with_dtype(call.dtype, [&]<class T>(T) { Passes<T>::forward_float32(call, y); });
     }

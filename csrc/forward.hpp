@@ -1,7 +1,9 @@
 // y = the sum over a token's experts of gate * (activation(x * W_in' + b_in) * W_out' + b_out).
+// Either matrix may have a LoRA adapter beside it.
 #pragma once
 
 #include "gemm.hpp"
+#include "low_rank.hpp"
 #include "schedule.hpp"
 
 namespace turnout {
@@ -10,7 +12,7 @@ namespace turnout {
 template <class T, class Io = T>
 class Forward {
     using Tokens = PackedTokens<T>;
-    enum Stage { kGather, kUp, kDown };
+    enum Stage { kGather, kUp, kCodesOut, kDown };
 
     // Hidden units are activated in blocks, while they are in cache. Few tokens leave room for longer runs of
     // rows.
@@ -20,12 +22,19 @@ class Forward {
   public:
     struct Scratch {
         Tokens x, hidden;
+        LowRank lora_in, lora_out;
+        Matrix<float> codes_in, codes_out, hidden_rows;
         Scratch(Carver& memory, const Problem<T>& p, Index pairs)
             : x(memory, pairs, p.gate_rows(0), p.up_rows(0)),
-              hidden(memory, pairs, p.weights_out(0), p.weights_out(0)) {}
+              hidden(memory, pairs, p.weights_out(0), p.weights_out(0)),
+              lora_in(memory, p.lora_in, p.width, p.d_model),
+              lora_out(memory, p.lora_out, p.d_model, p.d_hidden),
+              codes_in(memory.matrix<float>(pairs, p.lora_in.rank)),
+              codes_out(memory.matrix<float>(pairs, p.lora_out.rank)),
+              hidden_rows(memory.matrix<float>(p.lora_out.rank ? pairs : 0, p.d_hidden)) {}
     };
 
-    static constexpr int kStages = 3;
+    static constexpr int kStages = 4;
     static constexpr Index kThreadBytes =
         kGemmScratch<T> + 2 * kLargestGroup * padded_stride<float>(kHiddenBlock) * 4;
 
@@ -37,7 +46,8 @@ class Forward {
     }
 
     Index work(int stage, Index pairs) const {
-        if (stage == kGather) return copy_work(pairs, p_.d_model);
+        if (stage == kGather) return copy_work(pairs, p_.d_model) + gemm_work(pairs, p_.lora_in.rank, p_.d_model);
+        if (stage == kCodesOut) return gemm_work(pairs, p_.lora_out.rank, p_.d_hidden);
         return gemm_work(pairs, stage == kUp ? p_.width : p_.d_hidden, p_.d_model);
     }
 
@@ -45,6 +55,7 @@ class Forward {
         switch (stage) {
             case kGather: return gather(task);
             case kUp: return project_up(task);
+            case kCodesOut: return find_codes_out(task);
             case kDown: return project_down(task);
         }
     }
@@ -63,9 +74,22 @@ class Forward {
     explicit Forward(const Problem<T>& problem) : p_(problem) {}
 
     void gather(const Task<Scratch>& task) const {
-        const Tokens& x = task.scratch.x;
-        x.pack(task.share.of(task.group.size(), x.token_unit()), {0, p_.d_model},
-               [&](Index t) { return p_.template token_row<Io>(p_.x, task.group.pairs.begin + t); });
+        const Scratch& s = task.scratch;
+        const Range tokens = task.share.of(task.group.size(), s.x.token_unit());
+        const auto x_row = [&](Index t) { return p_.template token_row<Io>(p_.x, task.group.pairs.begin + t); };
+        s.x.pack(tokens, {0, p_.d_model}, x_row);
+        if (!s.lora_in.rank()) return;
+        s.lora_in.prepare(task.group.expert, task.share.of(p_.width, kLanes));
+        to_codes(tokens, x_row, s.lora_in.a(task.group.expert), s.lora_in.scale(), s.codes_in);
+    }
+
+    void find_codes_out(const Task<Scratch>& task) const {
+        const Scratch& s = task.scratch;
+        if (!s.lora_out.rank()) return;
+        s.lora_out.prepare(task.group.expert, task.share.of(p_.d_model, kLanes));
+        const auto hidden_row = [&](Index t) { return s.hidden_rows.row(t); };
+        to_codes(task.share.of(task.group.size()), hidden_row, s.lora_out.a(task.group.expert),
+                 s.lora_out.scale(), s.codes_out);
     }
 
     void project_up(const Task<Scratch>& task) const {
@@ -92,6 +116,12 @@ class Forward {
                 x.gemm_nt(up.slice_rows(block), second, next, task.thread_memory);
             } else {
                 x.gemm_nt(gate.slice_rows(block), first, next, task.thread_memory);
+            }
+            if (p_.lora_in.rank) {
+                const Factor b = task.scratch.lora_in.b(expert);
+                add_from_codes(task.scratch.codes_in, b.slice_columns(block), first);
+                const Range up_block{p_.d_hidden + block.begin, p_.d_hidden + block.end};
+                if (p_.gated) add_from_codes(task.scratch.codes_in, b.slice_columns(up_block), second);
             }
             activate_block(task, block, first, second);
         }
@@ -121,6 +151,8 @@ class Forward {
                     }
                     store(first.row(t) + (unit - block.begin), value);
                 }
+                if (p_.lora_out.rank)
+                    copy_row(first.row(t), block.size(), task.scratch.hidden_rows.row(t) + block.begin);
             }
             task.scratch.hidden.pack(tokens, block, [&](Index t) { return first.row(t); });
         }
@@ -133,6 +165,9 @@ class Forward {
             following ? Tokens::first_read(following->size(), p_.gate_rows(following->expert)) : Region{};
         task.scratch.hidden.gemm_nt(p_.weights_out(task.group.expert).slice_rows(columns),
                                     task.results.slice_columns(columns), next, task.thread_memory);
+        if (!p_.lora_out.rank) return;
+        add_from_codes(task.scratch.codes_out, task.scratch.lora_out.b(task.group.expert).slice_columns(columns),
+                       task.results.slice_columns(columns));
     }
 
     const Problem<T>& p_;

@@ -3,7 +3,9 @@
 
 #include <cmath>
 
+#include "low_rank.hpp"
 #include "passes.hpp"
+#include "problem.hpp"
 #include "team.hpp"
 
 namespace turnout {
@@ -55,24 +57,65 @@ struct Inputs {
     const std::int32_t* ends = nullptr;
 };
 
-// y = x * transpose(weights), with no bias.
-inline void multiply(Host host, const TurnoutMatrix& matrix, Inputs x, Index outputs, float* y) {
+// Adds an adapter's part of the product to y.
+inline void add_adapter(Host host, const TurnoutLowRank& lora, Inputs x, Index outputs, float* y) {
+    constexpr Index kRowsInTask = 64;
+    if (!lora.rank) return;
+    std::vector<Group>& groups = reused_list<Group>();
+    for (Index e = 0, begin = 0; e < x.groups; ++e) {
+        const Index end = x.ends ? x.ends[e] : x.rows;
+        append_groups(groups, e, {std::exchange(begin, end), end}, kRowsInTask, 1);
+    }
+    struct Scratch {
+        LowRank factors;
+        Matrix<float> codes;
+    };
+    const auto scratch_in = [&](Carver& memory) {
+        return Scratch{{memory, lora, outputs, x.width}, memory.matrix<float>(kRowsInTask, lora.rank)};
+    };
+    Carver measure;
+    scratch_in(measure);
+    std::byte* all_memory = Workspace::of_this_thread().per_group.reserve(host.threads * measure.used);
+    const Index work = Index(groups.size()) * gemm_work(0, lora.rank, x.width + outputs) +
+                       x.rows * lora.rank * (x.width + outputs) / kLanes;
+    Threads(host.threads, host.parallel_for).run(groups.size(), work, [&](Index task, Index thread) {
+        const auto [expert, rows] = groups[task];
+        Carver memory{all_memory + thread * measure.used};
+        const Scratch s = scratch_in(memory);
+        const Matrix<float> codes = s.codes.slice_rows({0, rows.size()});
+        const float* first = x.data + rows.begin * x.width;
+        const auto row_at = [&](Index r) { return first + r * x.width; };
+        to_codes({0, rows.size()}, row_at, s.factors.a(expert), s.factors.scale(), codes);
+        s.factors.prepare(expert, {0, outputs});
+        add_from_codes(codes, s.factors.b(expert), {y + rows.begin * outputs, rows.size(), outputs, outputs});
+    });
+}
+
+inline void multiply_by_weights(Host host, const TurnoutMatrix& matrix, Inputs x, Index outputs, float* y) {
     const TurnoutLinear call{
         x.rows,       x.groups,          x.width, outputs, matrix.dtype,   matrix.transposed,
         host.threads, host.parallel_for, x.data,  x.ends,  matrix.weights, nullptr};
     with_dtype(matrix.dtype, [&]<class T>(T) { Passes<T>::linear_float32(call, y); });
 }
 
+// y = x * transpose(weights + adapter), with no bias.
+inline void multiply(Host host, const TurnoutMatrix& matrix, Inputs x, Index outputs, float* y) {
+    multiply_by_weights(host, matrix, x, outputs, y);
+    add_adapter(host, matrix.lora, x, outputs, y);
+}
+
 inline void project(Host host, const TurnoutProjection& projection, Inputs x, Index outputs, float* y) {
     const Index* order = projection.order;
     float* sums = order ? Workspace::of_this_thread().token_sums.reserve<float>(x.rows * outputs) : y;
-    multiply(host, projection.matrix, x, outputs, sums);
-    if (!order && !projection.bias.data) return;
-    host.for_each_row(x.rows, outputs, [&](Index r) {
-        float* row = y + r * outputs;
-        for (Index c = 0; order && c < outputs; ++c) row[c] = sums[r * outputs + order[c]];
-        if (projection.bias.data) add_scaled(row, projection.bias, 0, 1, outputs);
-    });
+    multiply_by_weights(host, projection.matrix, x, outputs, sums);
+    if (order || projection.bias.data) {
+        host.for_each_row(x.rows, outputs, [&](Index r) {
+            float* row = y + r * outputs;
+            for (Index c = 0; order && c < outputs; ++c) row[c] = sums[r * outputs + order[c]];
+            if (projection.bias.data) add_scaled(row, projection.bias, 0, 1, outputs);
+        });
+    }
+    add_adapter(host, projection.matrix.lora, x, outputs, y);
 }
 
 }  // namespace turnout

@@ -83,6 +83,8 @@ int turnout_backward(const TurnoutCall* call, const void* grad_y, const TurnoutG
     if (!call->preactivations && call->tokens * call->top_k > 0) return TURNOUT_BAD_ARGUMENT;
     if (gradients->w_in && (call->w_in.format || call->w_up.data)) return TURNOUT_BAD_ARGUMENT;
     if (gradients->w_out && call->w_out.format) return TURNOUT_BAD_ARGUMENT;
+    if (!gradients->lora_in_a != !gradients->lora_in_b || !gradients->lora_out_a != !gradients->lora_out_b)
+        return TURNOUT_BAD_ARGUMENT;
     return run(*call, [&](auto passes) { passes.backward(*call, grad_y, *gradients); });
 }
 
@@ -126,6 +128,7 @@ int turnout_interface_version(void) { return TURNOUT_INTERFACE_VERSION; }
 int turnout_size_of(const char* struct_name) {
     const std::string_view name = struct_name;
     if (name == "TurnoutWeights") return sizeof(TurnoutWeights);
+    if (name == "TurnoutLowRank") return sizeof(TurnoutLowRank);
     if (name == "TurnoutCall") return sizeof(TurnoutCall);
     if (name == "TurnoutGradients") return sizeof(TurnoutGradients);
     if (name == "TurnoutLinear") return sizeof(TurnoutLinear);

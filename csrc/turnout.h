@@ -14,7 +14,7 @@ extern "C" {
 #define TURNOUT_API __attribute__((visibility("default")))
 #endif
 
-enum { TURNOUT_INTERFACE_VERSION = 6 };
+enum { TURNOUT_INTERFACE_VERSION = 7 };
 enum { TURNOUT_FLOAT32, TURNOUT_BFLOAT16, TURNOUT_FLOAT16 };
 enum {
     TURNOUT_SWIGLU,
@@ -42,6 +42,15 @@ typedef struct {
     int64_t block_rows, block_columns;
 } TurnoutWeights;
 
+/* A LoRA adapter, which adds scale * B * A to each expert's matrix. A rank of 0 means that there is none. */
+typedef struct {
+    int64_t rank;
+    double scale;
+    const float* a; /* [experts, rank, inputs], contiguous */
+    const float* b; /* [experts, outputs, rank], with these strides */
+    int64_t b_expert_stride, b_output_stride, b_rank_stride;
+} TurnoutLowRank;
+
 /* Below, `width` is 2 * d_hidden for a gated activation and d_hidden otherwise. Arrays are
  * contiguous, and those typed void hold `dtype`. */
 typedef struct {
@@ -59,6 +68,7 @@ typedef struct {
     const void* b_out;      /* [num_experts, d_model], or null */
     /* [tokens * top_k, width], sorted by expert. Forward writes it unless null; backward reads it. */
     void* preactivations;
+    TurnoutLowRank lora_in, lora_out; /* lora_in covers all `width` rows */
 } TurnoutCall;
 
 /* Each is shaped like the input it is named after. Those left null are not computed. */
@@ -66,6 +76,8 @@ typedef struct {
     void* x;
     float* gates;
     void *w_in, *w_out, *b_in, *b_out;
+    /* Of the adapters' A, and of B as [experts, rank, outputs]. Each adapter has both, or neither. */
+    float *lora_in_a, *lora_in_b, *lora_out_a, *lora_out_b;
 } TurnoutGradients;
 
 TURNOUT_API int turnout_forward(const TurnoutCall* call, void* y);
@@ -132,6 +144,7 @@ typedef struct {
     TurnoutWeights weights; /* [outputs, inputs] for each expert, or [inputs, outputs] if transposed */
     int64_t dtype;          /* of unquantised weights. The processor may round the inputs to it. */
     int64_t transposed;
+    TurnoutLowRank lora; /* its outputs are never permuted */
 } TurnoutMatrix;
 
 typedef struct {

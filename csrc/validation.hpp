@@ -16,11 +16,13 @@ inline bool is_valid(const TurnoutWeights& weights, Index columns) {
            (weights.block_columns % kBlock == 0 || weights.block_columns >= columns);
 }
 
+inline bool is_valid(const TurnoutLowRank& lora) { return lora.rank == 0 || (lora.rank > 0 && lora.a && lora.b); }
+
 inline bool is_valid(const TurnoutCall& call) {
     return call.tokens >= 0 && call.top_k >= 0 && call.num_experts > 0 && call.d_model > 0 &&
            call.d_hidden > 0 && call.activation >= 0 && call.activation < TURNOUT_ACTIVATION_COUNT &&
            call.threads > 0 && call.parallel_for && is_valid(call.w_in, call.d_model) &&
-           is_valid(call.w_out, call.d_hidden) &&
+           is_valid(call.w_out, call.d_hidden) && is_valid(call.lora_in) && is_valid(call.lora_out) &&
            (!call.w_up.data || (is_gated(call.activation) && is_valid(call.w_up, call.d_model)));
 }
 
@@ -41,7 +43,7 @@ inline bool is_valid(const TurnoutVector& vector) { return is_dtype(vector.dtype
 inline bool is_valid(const TurnoutNorm& norm) { return norm.weight.data && is_valid(norm.weight); }
 
 inline bool is_valid(const TurnoutMatrix& matrix, Index outputs, Index inputs) {
-    return matrix.weights.data && is_dtype(matrix.dtype) &&
+    return matrix.weights.data && is_dtype(matrix.dtype) && is_valid(matrix.lora) &&
            is_valid(matrix.weights, matrix.transposed ? outputs : inputs);
 }
 

@@ -15,20 +15,23 @@ import torch
 
 from turnout._torch_internals import EXTENSION_FILE
 
-INTERFACE_VERSION = 6
+INTERFACE_VERSION = 7
 BAD_EXPERT, _NO_MEMORY = 1, 3  # statuses
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 WEIGHTS = Struct("P 4q P 2q")
 UNQUANTISED_WEIGHTS = Struct("P 2q 40x")  # the same struct, with zeros from `format` on
-CALL = Struct(f"8q 4P {WEIGHTS.size * 2}s {WEIGHTS.size}s 3P")  # a w_up that is left out becomes zeros
-GRADIENTS = Struct("6P")
+LOW_RANK = Struct("q d 2P 3q")
+# A w_up or an adapter that is left out becomes zeros.
+CALL = Struct(f"8q 4P {WEIGHTS.size * 2}s {WEIGHTS.size}s 3P {LOW_RANK.size}s {LOW_RANK.size}s")
+GRADIENTS = Struct("10P")
 LINEAR = Struct(f"7q 3P {WEIGHTS.size}s P")
 ROUTING = Struct("4q 6P")
 
 _STRUCTS = [
     ("TurnoutWeights", WEIGHTS),
     ("TurnoutWeights", UNQUANTISED_WEIGHTS),
+    ("TurnoutLowRank", LOW_RANK),
     ("TurnoutCall", CALL),
     ("TurnoutGradients", GRADIENTS),
     ("TurnoutLinear", LINEAR),

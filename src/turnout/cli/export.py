@@ -1,6 +1,7 @@
 """`turnout export`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,9 @@ def export(
     model: options.Model,
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder, or a new FILE.gguf.")],
     dtype: options.SavedDtype = "auto",
+    merge: Annotated[
+        bool, Option("--merge", help="Merge an adapter into a GGUF file of the whole model, as into a folder.")
+    ] = False,
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
@@ -26,10 +30,18 @@ def export(
         from turnout.saved.models import Loading
 
         saved = open_model(model, Loading("cpu", dtype, trust_remote_code=trust_remote_code))
-        export_to = folders.export_gguf if is_gguf(out) else folders.export
-        exported, step = export_to(saved, output), saved.run.get("step")
+        is_adapter, step = bool(getattr(saved, "adapter", None)), saved.run.get("step")
+        if merge and not is_adapter:
+            raise ValueError(f"--merge is for a PEFT adapter, and {model} is a whole model")
+        as_adapter = is_adapter and is_gguf(out) and not merge
+        export_to = partial(folders.export_gguf, as_adapter=as_adapter) if is_gguf(out) else folders.export
+        exported = export_to(saved, output)
     if as_json:
         print(json.dumps({"out": str(out), "step": step} | exported._asdict()))
+        return
+    if as_adapter:
+        print(f"Saved the adapter alone in {printable(str(out))}. --merge would save a whole model")
+        print(f"Run it beside a GGUF file of its base: llama-cli -m BASE.gguf --lora {printable(str(out))}")
         return
     what = "it" if step is None else f"step {step:,}"
     print(f"Saved {what} as a {exported.model_type} model in {printable(str(out))}")

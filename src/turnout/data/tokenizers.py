@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from turnout.data.examples import Chat
 from turnout.data.text import Document
 
 END_OF_DOCUMENT = "<|end_of_document|>"
+NO_TEMPLATE = 'the model has no chat template, so each turn is read as "role: content"'
 _MARK = "TurnoutMark"
 # Many chat templates write today's date, and then a run could not resume tomorrow. This macro fixes it.
 # transformers passes no function into a template, so the macro formats the date itself.
@@ -103,36 +105,52 @@ class PretrainedTokenizer:
         self.end_of_document: int = next(end for end in ends if end is not None and end < vocabulary)
 
     def encode(self, text: str) -> NDArray[np.integer]:
-        tokens = self.original(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self._checked(self.original(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def encode_with_offsets(self, text: str) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+        """Also return the characters at which each token starts and ends, as [tokens, 2]."""
+        if not self.original.is_fast:
+            raise ValueError(f"the tokenizer of {self._name} cannot say where its tokens lie in a text")
+        result = self.original(text, add_special_tokens=False, verbose=False, return_offsets_mapping=True)
+        return self._checked(result["input_ids"]), np.array(result["offset_mapping"], int).reshape(-1, 2)
+
+    @cached_property
+    def special_tokens(self) -> tuple[str, ...]:
+        return tuple(token.content for token in self.original.added_tokens_decoder.values() if token.special)
+
+    def _checked(self, tokens: list[int]) -> NDArray[np.integer]:
         if (highest := max(tokens, default=0)) >= self.vocabulary:
             raise ValueError(
                 f"the tokenizer of {self._name} gives token {highest}, but the model has {self.vocabulary}"
             )
         return np.array(tokens, np.uint32)
 
-    def encode_chat(self, chat: Chat) -> NDArray[np.integer]:
+    def with_known_roles(self, chat: Chat) -> Chat:
+        """Name the chat's roles as the template does, or raise if it would drop a turn."""
         roles = {turn["role"] for turn in chat.messages}
         if "developer" in roles and "developer" not in str(self.original.chat_template):
             turns = [
                 turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in chat.messages
             ]
-            return self.encode_chat(replace(chat, messages=turns))
+            chat = replace(chat, messages=turns)
         self._check_roles(chat)
-        text = self._rendered(chat)
-        tokens, opening = self.encode(text), list(self.opening)
+        return chat
+
+    def encode_chat(self, chat: Chat) -> NDArray[np.integer]:
+        tokens, opening = self.encode(self.rendered(self.with_known_roles(chat))), list(self.opening)
         return tokens[len(opening) :] if tokens[: len(opening)].tolist() == opening else tokens
 
     def encode_prompt(self, chat: Chat) -> NDArray[np.integer]:
         """Tokenise a chat and the start of the next answer, with today's date. Nothing goes before it."""
         self._check_roles(chat)
-        if not len(tokens := self.encode(self._rendered(chat, as_prompt=True))):
+        if not len(tokens := self.encode(self.rendered(chat, asks_for_answer=True, is_today=True))):
             raise ValueError(f"{chat.place}: the chat template of {self._name} writes nothing for it")
         return tokens
 
     def end_of_turn(self) -> int | None:
         """Find the special token that the chat template puts after an answer. Some configs leave it out."""
         turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
-        after = self._rendered(Chat(turns, None, "the conversation")).partition(_MARK)[2]
+        after = self.rendered(Chat(turns, None, "the conversation")).partition(_MARK)[2]
         first = self.encode(after.lstrip())[:1].tolist()
         added = self.original.added_tokens_decoder
         return next((token for token in first if token in added and added[token].special), None)
@@ -141,21 +159,22 @@ class PretrainedTokenizer:
         """Raise if the template would skip one of the chat's roles, as many do without a word."""
         for role in sorted({turn["role"] for turn in chat.messages} - self._written_roles):
             marked = [turn | {"content": _MARK} if turn["role"] == role else turn for turn in chat.messages]
-            if _MARK not in self._rendered(replace(chat, messages=marked)):
+            if _MARK not in self.rendered(replace(chat, messages=marked)):
                 raise ValueError(
                     f"{chat.place}: the chat template of {self._name} would drop its {role} turn"
                 )
             self._written_roles.add(role)
 
-    def _rendered(self, chat: Chat, *, as_prompt: bool = False) -> str:
+    def rendered(self, chat: Chat, *, asks_for_answer: bool = False, is_today: bool = False) -> str:
+        """Write a chat through the template, by default with a fixed date."""
         try:
             template = self.original.get_chat_template(tools=chat.tools)
-            template = _FIXED_DATE + template if "strftime_now" in template and not as_prompt else template
+            template = _FIXED_DATE + template if "strftime_now" in template and not is_today else template
             return self.original.apply_chat_template(
                 chat.messages,
                 tools=chat.tools,
                 chat_template=template,
-                add_generation_prompt=as_prompt,
+                add_generation_prompt=asks_for_answer,
                 tokenize=False,
             )
         except Exception as error:  # a template is a program, and can fail in any way
@@ -180,7 +199,7 @@ def encoded(document: Document, tokenizer: Tokenizer) -> Iterator[NDArray[np.int
     elif isinstance(tokenizer, PretrainedTokenizer) and tokenizer.original.chat_template:
         yield tokenizer.encode_chat(document)
     else:
-        warnings.warn('the model has no chat template, so each turn is read as "role: content"', stacklevel=1)
+        warnings.warn(NO_TEMPLATE, stacklevel=1)
         yield tokenizer.encode(document.as_plain_text())
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from transformers.utils.hub import cached_file, has_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from turnout.hf.lora import use_low_rank_gemms
 from turnout.hf.quiet import quietly
 
 Shapes = Mapping[str, torch.Size]
@@ -102,6 +103,7 @@ def with_adapter(model: Any, name: str, vocabulary: int, *, needs_all: bool) -> 
         if needs_all:
             raise ValueError(f"{message}, so merging it would lose them")
         warnings.warn(message, stacklevel=1)
+    use_low_rank_gemms(adapted)
     return adapted
 
 
@@ -114,15 +116,6 @@ def replace_side_files(folder: Path, name: str, tokenizer: Any) -> None:
         tokenizer.save_pretrained(folder)
     if has_file(name, "generation_config.json"):
         shutil.copyfile(str(cached_file(name, "generation_config.json")), folder / "generation_config.json")
-
-
-def merge_into_experts(adapted: nn.Module) -> None:
-    """Merge the experts' part alone. PEFT would add it to every expert in every pass, which takes seconds."""
-    from peft.tuners.lora import ParamWrapper
-
-    for wrapper in adapted.modules():
-        if isinstance(wrapper, ParamWrapper) and not wrapper.get_param().is_meta:
-            wrapper.merge()
 
 
 def merged(adapted: Any, name: str, *, unties: bool) -> nn.Module:

@@ -15,8 +15,10 @@ from turnout.formats.foreign import GateAndUp, join_gate_up
 from turnout.formats.quantized import PackedWeights
 from turnout.formats.rearranged import Interleaved, rows_of
 from turnout.hf.internals import apply_gate, has_default_gate, implementation_name, post_expert_norm
+from turnout.kernels.adapted import apply_adapted
 from turnout.kernels.apply import apply_experts, apply_unfused
 from turnout.kernels.backend import BACKENDS
+from turnout.kernels.low_rank import NO_ADAPTERS, Adapters
 from turnout.model.tensors import put
 from turnout.observe.banks import Bank
 from turnout.routing.routing import NO_EXPERT
@@ -39,6 +41,7 @@ def experts_forward(
     top_k_weights: Float[Tensor, "tokens top_k"],
     *,
     backend: str = "auto",
+    adapters: Adapters = NO_ADAPTERS,
 ) -> Float[Tensor, "tokens d_model"]:
     """Run the experts for `experts_implementation="turnout"`. The argument names are transformers'."""
     bank = bank_of(module)
@@ -48,10 +51,12 @@ def experts_forward(
     x = hidden_states if any_autocast_enabled() else hidden_states.to(w_in.dtype)
     operands = (x, experts, top_k_weights, w_in, w_out, b_in, b_out)
 
-    if activation := fused_activation(module):
-        y = apply_experts(*operands, activation=activation, backend=backend)
+    if not (activation := fused_activation(module)):
+        y = apply_unfused(*operands, bank.activate, bank.finish, backend=backend, adapters=adapters)
+    elif any(adapters):
+        y = apply_adapted(operands, adapters, activation=activation, backend=backend)
     else:
-        y = apply_unfused(*operands, bank.activate, bank.finish, backend=backend)
+        y = apply_experts(*operands, activation=activation, backend=backend)
     return y.to(hidden_states.dtype)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from turnout._library import load_library, missing_kernel
+from turnout.hf.lora import is_lora_layer
 from turnout.hf.native.blocks import BlockPath, form_of
 from turnout.hf.native.classes import intercept
 from turnout.hf.native.decoders import family_of
@@ -19,6 +20,7 @@ from turnout.model.running import backend_of, use_kernels
 from turnout.native.fast_path import ATTRIBUTE
 
 _STEP, _BLOCKS, _EXPERTS, _LINEARS = "decoding step", "MoE blocks", "experts", "linear layers"
+_ADAPTERS = "LoRA on experts"
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +57,7 @@ def speed_up(model: nn.Module) -> Account:
     On the CPU, in evaluation mode and without gradients, a whole decoding step or prefill then runs as one
     native call, or else each MoE block does. Both are first checked against the model's own forward pass.
     They read the weights where they lie, and step aside for any call that they could not serve exactly, such
-    as one with a hook.
+    as one with a hook. PEFT's LoRA adapters on experts run as low-rank GEMMs, in training too.
 
     Returns:
         An account, which prints what was done, what was not, and why.
@@ -63,10 +65,16 @@ def speed_up(model: nn.Module) -> Account:
     if not isinstance(model, nn.Module):
         raise TypeError(f"speed_up takes a torch.nn.Module, got {type(model).__name__}")
     if not any(parameter.is_cpu for parameter in model.parameters()):
-        return Account({}, {"all": "these fast paths are for the CPU, and the model has no weights there"})
+        reason = "these fast paths are for the CPU, and the model has no weights there"
+        if not any(map(_wraps_experts, model.modules())):
+            return Account({}, {"all": reason})
+        _account_for_adapters(account := Account({}, {"all others": reason}), use_kernels(model))
+        return account
     attach_fast_paths(use_kernels(model))
     if missing := missing_kernel():
-        return Account({_EXPERTS: "on torch's own operations"}, {"native code": missing})
+        account = Account({_EXPERTS: "on torch's own operations"}, {"native code": missing})
+        _account_for_adapters(account, model)
+        return account
     account, modules = Account({}, {}), list(model.modules())
     decoders = [module for module in modules if isinstance(module, Decoder) or family_of(module)]
     obstacles = Counter(map(_obstacle, decoders))
@@ -83,7 +91,25 @@ def speed_up(model: nn.Module) -> Account:
     else:
         account.skipped[_EXPERTS] = "the model has none that use transformers' experts interface"
     account.applied[_LINEARS] = f"{sum(type(module) is KernelLinear for module in modules)}, {kernel}"
+    _account_for_adapters(account, model)
     return account
+
+
+def _wraps_experts(module: nn.Module) -> bool:
+    """Whether this is a PEFT layer of any kind around transformers' experts."""
+    return hasattr(module, "base_layer") and hasattr(module.get_base_layer(), "is_concatenated")  # type: ignore[operator]
+
+
+def _account_for_adapters(account: Account, model: nn.Module) -> None:
+    wrappers = list(filter(_wraps_experts, model.modules()))
+    others = [one for one in wrappers if not (is_lora_layer(one) and type(one).__module__.startswith("turnout"))]
+    if count := len(wrappers) - len(others):
+        account.applied[_ADAPTERS] = f"{count} stacks of matrices, as low-rank GEMMs beside the frozen weights"
+    if others:
+        kind, name = type(others[0]), getattr(others[0], "parameter_name", "them")
+        account.skipped[f"other {_ADAPTERS}" if count else _ADAPTERS] = (
+            f"{kind.__module__}.{kind.__name__} on {name} runs on its own code"
+        )
 
 
 def _account_for_blocks(account: Account, modules: list[nn.Module]) -> None:

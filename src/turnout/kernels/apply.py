@@ -11,6 +11,7 @@ from turnout.kernels.autocast import autocast_cast, autocast_dtype, cast_bank
 from turnout.kernels.backend import ProductFormat, check_inputs
 from turnout.kernels.backends import NATIVE, backend_for
 from turnout.kernels.grouped import RowFunction, unfused_experts
+from turnout.kernels.low_rank import NO_ADAPTERS, Adapters
 from turnout.kernels.shortcut import usable_shortcuts
 
 _MAY_TAKE_SHORTCUT = ("auto", NATIVE.name)
@@ -67,13 +68,16 @@ def apply_unfused(
     *,
     backend: str = "auto",
     product_format: ProductFormat | None = None,
+    adapters: Adapters = NO_ADAPTERS,
 ) -> Tensor:
     """`apply_experts` with callbacks `activate` and `finish` after its GEMMs. Weights may be transposed."""
     bank, renumbered, original_ids = [w_in, w_out, b_in, b_out], experts, None
     if dtype := autocast_dtype(x):
         x = autocast_cast(x, dtype)
-        renumbered, bank = cast_bank(experts, bank, dtype)
-        original_ids = experts
+        if any(adapters):  # their experts keep their numbers
+            bank = [None if tensor is None else autocast_cast(tensor, dtype) for tensor in bank]
+        else:
+            (renumbered, bank), original_ids = cast_bank(experts, bank, dtype), experts
     operands: Any = (x, renumbered, gates, *bank, activate, finish)
-    chosen = backend_for(backend, x)
-    return unfused_experts(*operands, backend=chosen, original_ids=original_ids, format=product_format)
+    options: dict[str, Any] = {"original_ids": original_ids, "format": product_format, "adapters": adapters}
+    return unfused_experts(*operands, backend=backend_for(backend, x), **options)

@@ -38,7 +38,7 @@ class FusedBackend(GroupedBackend):
         inputs = (x, experts, gates, w_in, w_out, b_in, b_out)
         save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
         if isinstance(w_in, PackedWeights) or isinstance(w_out, PackedWeights):
-            if not (self.reads_packed_weights and _fused_kernel_can_read(inputs, activation)):
+            if not (self.reads_packed_weights and fused_kernel_can_read(inputs, activation)):
                 return super().experts(*inputs, activation)
             if save:
                 return _PackedExperts.apply(*inputs, activation, self.name, save)[0]
@@ -48,8 +48,8 @@ class FusedBackend(GroupedBackend):
         return self.kernels(x).forward(*inputs, activation)
 
 
-def _fused_kernel_can_read(inputs: Sequence[Tensor | None], activation: str) -> bool:
-    """Whether the fused kernel can read these quantised weights: frozen, untransposed, and not traced."""
+def fused_kernel_can_read(inputs: Sequence[Tensor | None], activation: str) -> bool:
+    """Whether the fused kernel can read these inputs: untraced, and if quantised frozen and untransposed."""
     w_in, w_out = inputs[3:5]
     if isinstance(w_out, GateAndUp) or (isinstance(w_in, GateAndUp) and not ACTIVATIONS[activation].gated):
         return False  # it takes two tensors only as the gate and the up rows

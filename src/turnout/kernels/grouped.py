@@ -12,6 +12,7 @@ from turnout.kernels import torch_calls
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.backend import Backend, ProductFormat
 from turnout.kernels.gemm import grouped_linear
+from turnout.kernels.low_rank import NO_ADAPTERS, Adapters, LowRank, check_fits
 from turnout.kernels.mxfp8 import mxfp8_linear
 from turnout.kernels.packed_gemm import quantized_linear
 from turnout.routing.routing import NO_EXPERT, check_expert_range
@@ -66,6 +67,7 @@ def unfused_experts(
     backend: Backend,
     original_ids: Tensor | None = None,
     format: ProductFormat | None = None,
+    adapters: Adapters = NO_ADAPTERS,
 ) -> Tensor:
     """Sort the pairs by expert, run GEMM, `activate`, GEMM and `finish`, and sum with the gates.
 
@@ -80,11 +82,20 @@ def unfused_experts(
     ends = torch.searchsorted(sorted_experts, groups, right=True, out_int32=True)
     row_experts = (experts if original_ids is None else original_ids).flatten()[order].clamp(min=0)
 
+    def multiply(rows: Tensor, weights: Tensor, bias: Tensor | None, adapter: LowRank | None) -> Tensor:
+        product = backend.grouped_gemm(rows, weights, bias, ends, format)
+        if adapter is None:
+            return product
+        check_fits(adapter, weights)
+        a, b = (factor.to(rows.dtype).contiguous() for factor in adapter[:2])
+        codes = backend.grouped_gemm(rows, a, None, ends, None) * adapter.scale
+        return product + backend.grouped_gemm(codes, b, None, ends, None)
+
     # Both moves are permutations of the slots. No gradient is scattered onto another, so the
     # order of every sum is fixed, also on a GPU.
     rows = x[:, None].expand(-1, top_k, -1).reshape(-1, d_model).index_select(0, order)
-    hidden = activate(backend.grouped_gemm(rows, w_in, b_in, ends, format), row_experts)
-    outputs = backend.grouped_gemm(hidden.to(x.dtype), w_out, b_out, ends, format)
+    hidden = activate(multiply(rows, w_in, b_in, adapters[0]), row_experts)
+    outputs = multiply(hidden.to(x.dtype), w_out, b_out, adapters[1])
     if finish is not None:
         outputs = finish(outputs, row_experts)
     outputs = outputs.index_select(0, order.argsort())

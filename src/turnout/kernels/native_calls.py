@@ -12,6 +12,7 @@ from turnout._binding import (
     DTYPE_CODES,
     GRADIENTS,
     LINEAR,
+    LOW_RANK,
     UNQUANTISED_WEIGHTS,
     WEIGHTS,
     check_status,
@@ -23,6 +24,7 @@ from turnout.formats.quantized import QuantizedTensor
 from turnout.kernels import torch_calls
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.buffers import POOL
+from turnout.kernels.low_rank import NO_ADAPTERS, Adapters, LowRank
 from turnout.routing.routing import check_expert_range
 
 
@@ -36,9 +38,10 @@ def forward(
     b_out: Tensor | None,
     activation: str,
     preactivations: Tensor | None = None,
+    adapters: Adapters = NO_ADAPTERS,
 ) -> Tensor:
     """Return the experts' output y, and fill `preactivations` if it is given."""
-    call, _alive = _pack(x, experts, gates, w_in, w_out, b_in, b_out, activation, preactivations)
+    call, _alive = _pack(x, experts, gates, w_in, w_out, b_in, b_out, activation, preactivations, adapters)
     y = POOL.empty_like(x)
     if status := load_library().functions.turnout_forward(call, y.data_ptr()):
         _fail(status, experts, len(w_in))
@@ -57,20 +60,27 @@ def backward(
     b_out: Tensor | None,
     activation: str,
     wanted: Sequence[bool],
+    adapters: Adapters = NO_ADAPTERS,
 ) -> list[Tensor]:
-    """Return those gradients of (x, gates, w_in, w_out, b_in, b_out) that are wanted."""
+    """Return those gradients of (x, gates, w_in, w_out, b_in, b_out, the adapters' factors) that are wanted."""
     grad_y, preactivations = grad_y.contiguous(), preactivations.contiguous()
-    call, _alive = _pack(x, experts, gates, w_in, w_out, b_in, b_out, activation, preactivations)
+    call, _alive = _pack(x, experts, gates, w_in, w_out, b_in, b_out, activation, preactivations, adapters)
     grads = [
         POOL.empty(like.shape, like.dtype) if want and like is not None else None
-        for like, want in zip((x, gates.float(), w_in, w_out, b_in, b_out), wanted, strict=True)
+        for like, want in zip((x, gates.float(), w_in, w_out, b_in, b_out), wanted, strict=False)
     ]
+    for adapter, wanted_factors in zip(adapters, (wanted[6:8], wanted[8:]), strict=True):
+        if adapter and any(wanted_factors):
+            a, b = (x.new_empty(factor.shape, dtype=torch.float32) for factor in (adapter.a, adapter.b.mT))
+            grads += [a, b.mT]
+        else:
+            grads += [None, None]
     pointers = GRADIENTS.pack(*(0 if grad is None else grad.data_ptr() for grad in grads))
     if status := load_library().functions.turnout_backward(call, grad_y.data_ptr(), pointers):
         _fail(status, experts, len(w_in))
     if grads[1] is not None:
         grads[1] = grads[1].to(gates.dtype)
-    return [grad for grad in grads if grad is not None]
+    return [grad for grad, want in zip(grads, wanted, strict=False) if want and grad is not None]
 
 
 def linear(x: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor | None) -> Tensor:
@@ -149,12 +159,14 @@ def _pack(
     b_out: Tensor | None,
     activation: str,
     preactivations: Tensor | None,
+    adapters: Adapters,
 ) -> tuple[bytes, object]:
     """Build the C struct TurnoutCall. Also return the tensors that must outlive it."""
     x, experts, gates = x.contiguous(), experts.contiguous(), gates.float().contiguous()
     (packed_in, stored_in), (packed_out, stored_out) = pack_weights(w_in), pack_weights(w_out)
     b_in = None if b_in is None else b_in.contiguous()
     b_out = None if b_out is None else b_out.contiguous()
+    factors = [one and LowRank(one.a.float().contiguous(), one.b.float(), one.scale) for one in adapters]
     call = CALL.pack(
         *experts.shape,
         *w_out.shape,
@@ -170,8 +182,17 @@ def _pack(
         0 if b_in is None else b_in.data_ptr(),
         0 if b_out is None else b_out.data_ptr(),
         0 if preactivations is None else preactivations.data_ptr(),
+        *map(pack_adapter, factors),
     )
-    return call, (x, experts, gates, stored_in, stored_out, b_in, b_out)
+    return call, (x, experts, gates, stored_in, stored_out, b_in, b_out, factors)
+
+
+def pack_adapter(adapter: LowRank | None) -> bytes:
+    """Build a TurnoutLowRank struct from float32 factors, of which A is contiguous."""
+    if adapter is None:
+        return bytes(LOW_RANK.size)
+    a, b, scale = adapter
+    return LOW_RANK.pack(a.shape[1], scale, a.data_ptr(), b.data_ptr(), *b.stride())
 
 
 def pack_weights(weights: Tensor) -> tuple[bytes, object]:

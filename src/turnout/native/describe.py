@@ -12,6 +12,7 @@ from turnout.formats.quantized import QuantizedTensor
 from turnout.formats.rearranged import Interleaved, Reordered
 from turnout.kernels import native_calls
 from turnout.kernels.activations import ACTIVATIONS
+from turnout.kernels.low_rank import LowRank
 from turnout.layer.linears import KernelLinear
 from turnout.native import structs
 
@@ -46,7 +47,19 @@ def vector(values: Tensor | None, *shape: int) -> structs.Vector:
     return structs.Vector(values.data_ptr(), DTYPE_CODES[values.dtype])
 
 
-def matrix(weights: Tensor, *shape: int) -> structs.Matrix:
+def _adapter(update: LowRank | None, shape: Sequence[int]) -> bytes:
+    if update is not None:
+        (*count, outputs, inputs), (a, b, _) = shape, update
+        experts, rank = count[0] if count else 1, a.shape[1]
+        for factor, factor_shape in ((a, (experts, rank, inputs)), (b, (experts, outputs, rank))):
+            _check_tensor(factor, factor_shape)
+            _check_plain(factor)
+            require(factor.dtype == torch.float32, f"it has an adapter in {factor.dtype}")
+        require(a.is_contiguous(), "it has an adapter that is not contiguous")
+    return native_calls.pack_adapter(update)
+
+
+def matrix(weights: Tensor, *shape: int, update: LowRank | None = None) -> structs.Matrix:
     """Describe weights of shape [..., outputs, inputs], plain or packed, stored that way or transposed."""
     _check_tensor(weights, shape)
     dtype = weights.dtype
@@ -61,14 +74,15 @@ def matrix(weights: Tensor, *shape: int) -> structs.Matrix:
         transposed, is_contiguous = weights.stride(-1) != 1, 1 in weights.stride()[-2:]
     require(is_contiguous, "it has weights whose rows are not contiguous")
     packed, _ = native_calls.pack_weights(weights.mT if transposed else weights)
-    return structs.Matrix(structs.RawWeights.from_buffer_copy(packed), DTYPE_CODES[dtype], transposed)
+    lora = structs.RawLowRank.from_buffer_copy(_adapter(update, shape))
+    return structs.Matrix(structs.RawWeights.from_buffer_copy(packed), DTYPE_CODES[dtype], transposed, lora)
 
 
-def projection(weights: Tensor, bias: Tensor | None, outputs: int, inputs: int) -> structs.Projection:
+def projection(weights: Tensor, bias: Tensor | None, outputs: int, inputs: int, update: LowRank | None = None) -> structs.Projection:
     order = None
     if isinstance(weights, Reordered) and weights.axis == -2:
         order, weights = weights.order.data_ptr(), weights.matrix
-    return structs.Projection(matrix(weights, outputs, inputs), vector(bias, outputs), order)
+    return structs.Projection(matrix(weights, outputs, inputs, update=update), vector(bias, outputs), order)
 
 
 def plain_linear(module: nn.Module) -> nn.Linear:
@@ -92,8 +106,10 @@ def experts(
     activation: str,
     d_model: int,
     interleaved: bool = False,
+    update_in: LowRank | tuple[LowRank | None, LowRank | None] | None = None,
+    update_out: LowRank | None = None,
 ) -> structs.Experts:
-    """Describe experts as `apply_experts` takes them, or a dense FFN. `w_in` may be (gate, up)."""
+    """Describe experts as `apply_experts` takes them, or a dense FFN. `w_in` and its update may be (gate, up)."""
     *count, _, d_hidden = w_out.shape
     width = ACTIVATIONS[activation].width(d_hidden)
     if isinstance(w_in, GateAndUp):
@@ -101,9 +117,11 @@ def experts(
     elif isinstance(w_in, Interleaved):
         w_in = w_in.first, w_in.second
     if isinstance(w_in, tuple):
-        first, second = (matrix(half, *count, d_hidden, d_model) for half in w_in)
+        halves = zip(w_in, _halves(update_in, interleaved), strict=True)
+        first, second = (matrix(half, *count, d_hidden, d_model, update=update) for half, update in halves)
     else:
-        first, second = matrix(w_in, *count, width, d_model), structs.Matrix()
+        assert update_in is None or isinstance(update_in, LowRank)
+        first, second = matrix(w_in, *count, width, d_model, update=update_in), structs.Matrix()
     return structs.Experts(
         count=count[0] if count else 1,
         d_hidden=d_hidden,
@@ -111,10 +129,20 @@ def experts(
         interleaved=interleaved,
         w_in=first,
         w_up=second,
-        w_out=matrix(w_out, *count, d_model, d_hidden),
+        w_out=matrix(w_out, *count, d_model, d_hidden, update=update_out),
         b_in=vector(b_in, *count, width),
         b_out=vector(b_out, *count, d_model),
     )
+
+
+def _halves(
+    update: LowRank | tuple[LowRank | None, LowRank | None] | None, interleaved: bool
+) -> Sequence[LowRank | None]:
+    """Split the update of a `w_in` into those of its gate and its up rows."""
+    if not isinstance(update, LowRank):
+        return update or (None, None)
+    halves = (update.b[:, ::2], update.b[:, 1::2]) if interleaved else update.b.chunk(2, 1)
+    return [LowRank(update.a, half, update.scale) for half in halves]
 
 
 def router(

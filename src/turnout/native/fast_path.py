@@ -24,7 +24,7 @@ from turnout.native.structs import SIZES
 Description = TypeVar("Description")
 
 ATTRIBUTE = "_turnout_fast_path"  # where a module keeps its own
-KNOWN_CODE = ("torch.", "transformers.", "kernels.", "turnout.")  # `kernels` wraps attention layers
+KNOWN_CODE = ("torch.", "transformers.", "peft.", "kernels.", "turnout.")  # `kernels` wraps attention
 
 
 def is_plain_inference() -> bool:

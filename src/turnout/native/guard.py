@@ -62,6 +62,11 @@ class Guard:
         self._holders, self._keys = [held for held, _ in entries], [key for _, key in entries]
         self._root_keys = list(_settings(vars(root)))
         self._values = list(self._present_values(root))
+        # Such as an adapter's scale, which PEFT changes in place.
+        self._mutable = [
+            held[key] for held, key in entries if type(held[key]) in (list, dict) and key not in MODULE_CONTENTS
+        ]
+        self._copies = [value.copy() for value in self._mutable]
 
     def holds(self, root: nn.Module) -> bool:
         if (counts := self._present_counts(root)) != self._attribute_counts:  # as when a `watch` begins
@@ -70,6 +75,7 @@ class Guard:
             self._attribute_counts = counts
         return (
             all(map(is_, self._present_values(root), self._values))
+            and self._mutable == self._copies
             and list(map(len, self._sized)) == self._sizes
             and list(map(type, self.parts)) == self._kinds
             and self._present_members() == self._members
@@ -116,5 +122,5 @@ def _shadowed(modules: Iterable[nn.Module]) -> list[str]:
 
 def _settings(attributes: dict[str, Any]) -> Iterator[str]:
     """Name the attributes that may decide what a module computes. Overrides of `forward` come and go."""
-    public = (key for key in attributes if key[0] != "_" and key != "forward")
+    public = (key for key in attributes if (key[0] != "_" or "adapter" in key) and key != "forward")
     return chain(public, (key for key in MODULE_CONTENTS if attributes[key]))

@@ -4,9 +4,10 @@ from ctypes import Structure, c_double, c_int64, c_void_p, sizeof
 from struct import Struct
 from typing import Any
 
-from turnout._binding import WEIGHTS
+from turnout._binding import LOW_RANK, WEIGHTS
 
 RawWeights = c_int64 * (WEIGHTS.size // 8)
+RawLowRank = c_int64 * (LOW_RANK.size // 8)
 
 
 def _fields(*groups: tuple[str, Any]) -> list[tuple[str, Any]]:
@@ -22,7 +23,7 @@ class Norm(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields(("weights", RawWeights), ("dtype transposed", c_int64))
+    _fields_ = _fields(("weights", RawWeights), ("dtype transposed", c_int64), ("lora", RawLowRank))
 
 
 class Projection(Structure):

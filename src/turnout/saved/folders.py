@@ -55,7 +55,7 @@ def open_folder(name: str, loading: Loading) -> SavedModel:
             name=name, loading=loading, config=config, tokenizer=tokenizer, dtype=dtype, **weights
         )
     saved = open_transformers(name, loading, _tensor_names(Folder(Path(name)).weights))
-    description = _description(saved.base)
+    description = None if is_gguf(saved.base) else _description(saved.base)
     return saved.changed(**_weights(saved.base, description)) if description else saved
 
 
@@ -83,6 +83,12 @@ def open_transformers(name: str, loading: Loading, tensor_names: Collection[str]
                 f"{name} is not a model: it holds no config.json and no checkpoint"
             ) from error
         raise
+    base = str(import_module("turnout.hf.adapters").adapter_settings(name).get("base_model_name_or_path"))
+    if is_gguf(base):
+        if not Path(base).exists():
+            raise FileNotFoundError(f"{name} adapts {base}, its base_model_name_or_path: there is no such file")
+        adapted: Any = open_gguf(base, loading)
+        return adapted.with_adapter(name)
     return import_module("turnout.saved.transformers").SavedTransformersModel.open(
         name, loading, tensor_names
     )
@@ -125,7 +131,7 @@ def simplest(source: SavedModel, model: nn.Module) -> tuple[SavedModel, Changes]
 def export(saved: SavedModel, output: Output) -> Exported:
     """Write a folder that stock transformers loads, or raise an error that says why it cannot."""
     meta_model, dtype = saved.meta_model(), saved.loading.chosen_dtype
-    if saved.quantized_formats or is_gguf(saved.name):
+    if saved.quantized_formats or is_gguf(getattr(saved, "base", saved.name)):
         meta_model = on_meta(meta_model, dtype or saved.stored_dtype)
     if simplest(saved, meta_model)[1]:
         reason = "no config describes its layer sizes"
@@ -138,10 +144,11 @@ def export(saved: SavedModel, output: Output) -> Exported:
     return saved.export(output.draft, partial(save_checked, output.draft))
 
 
-def export_gguf(saved: SavedModel, output: Output) -> Exported:
+def export_gguf(saved: SavedModel, output: Output, *, as_adapter: bool = False) -> Exported:
     """Write a file that llama.cpp runs, or raise an error that says why it cannot."""
     import_module("turnout.hf")
-    exported: Exported = import_module("turnout.saved.gguf_export").export_gguf(saved, output)
+    writers = import_module("turnout.saved.gguf_export")
+    exported: Exported = (writers.export_adapter if as_adapter else writers.export_gguf)(saved, output)
     return exported
 
 

@@ -16,6 +16,7 @@ from turnout.formats.layouts import FLOAT_FORMATS
 from turnout.gguf.reading import GGUFModel
 from turnout.gguf.tensors import Parent
 from turnout.gguf.tokenizer import end_tokens, tokenizer_from
+from turnout.hf import adapters
 from turnout.hf.checkpoint import SHARD_BYTES
 from turnout.hf.quiet import quietly
 from turnout.model.running import use_kernels
@@ -51,6 +52,12 @@ class SavedGGUF(SavedTransformersModel):
         gguf.located(saved.structure)
         return saved
 
+    def with_adapter(self, name: str) -> Self:
+        """Return this model with the PEFT adapter of that folder or Hugging Face name."""
+        if adapters.adapted_config(self.structure, adapters.tensor_shapes(name)).get("vocab_size"):
+            raise ValueError(f"{name} resizes the vocabulary, which that of {self.base} cannot follow")
+        return self.changed(name=name, adapter=name)
+
     @cached_property
     def gguf_parent(self) -> Parent:
         return Parent(self.name, self.structure, self.tokenizer.original, gguf=self.gguf)
@@ -65,25 +72,31 @@ class SavedGGUF(SavedTransformersModel):
 
     def check_unquantized(self) -> None:
         raise ValueError(
-            f"{self.name} is a GGUF file, whose weights stay packed and cannot change: unpack it with "
+            f"{self.base} is a GGUF file, whose weights stay packed and cannot change: unpack it with "
             "`turnout export --out DIR --dtype bfloat16`. `compress` takes it with --out FILE.gguf"
         )
 
     def meta_model(self) -> nn.Module:
-        return self._filled(on_meta=True)
+        return super().meta_model() if self.adapter else self._filled(on_meta=True)
 
-    def load(self) -> nn.Module:
+    @property
+    def _merges_packed(self) -> bool:
+        return bool(self.adapter)
+
+    def _load_weights(self) -> nn.Module:
         model = placed(self._filled(on_meta=False), self.loading.chosen_device, self.loading.offload)
         return use_kernels(unsavable_by_transformers(model)).eval()
 
     def load_for_changing(self) -> nn.Module:
+        if self.adapter:
+            self.check_unquantized()
         return self.load()
 
     def load_mapped(self, scratch: Path) -> nn.Module:
-        return self.load()
+        return super().load_mapped(scratch) if self.adapter else self.load()
 
     def scratch_bytes(self) -> int:
-        return 0
+        return super().scratch_bytes() if self.adapter else 0
 
     def _filled(self, *, on_meta: bool) -> nn.Module:
         model = self.build(self.loading.chosen_dtype)
@@ -110,7 +123,7 @@ class SavedGGUF(SavedTransformersModel):
             for part in (config, self._generation_config(), self.tokenizer.original):
                 part.save_pretrained(folder)
         unpacked = SavedTransformersModel.open(str(folder), Loading("cpu", dtype))
-        unpacked.write_unpacked(folder, self.changed(loading=unpacked.loading).load())
+        unpacked.write_unpacked(folder, self.changed(loading=unpacked.loading).load_mapped(folder))
         return Exported(config.model_type, 0.0, ["the MTP layers"] if self.gguf.mtp_tensors else [])
 
     @property

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from turnout._output import Output, check_space
+from turnout.gguf.adapter import planned_adapter
 from turnout.gguf.encoding import REPACKED, REQUANTIZED
 from turnout.gguf.saving import planned
 from turnout.gguf.tensors import Parent
@@ -16,6 +17,7 @@ from turnout.model.tensors import dtype_of, put
 from turnout.saved.decoder import SavedDecoder
 from turnout.saved.gguf import SavedGGUF
 from turnout.saved.models import Exported, Loading, SavedModel
+from turnout.saved.transformers import SavedTransformersModel
 from turnout.saved.translation import left_out_of, translate
 from turnout.surgery.changes import expert_shapes
 
@@ -33,7 +35,7 @@ def export_gguf(saved: SavedModel, output: Output) -> Exported:
     dtype, left_out = saved.loading.chosen_dtype, []
     loading = Loading("cpu", trust_remote_code=saved.loading.trust_remote_code, activations="exact")
     # Weights are cast as they are written. Only merging an adapter gains from a cast before that.
-    saved = saved if getattr(saved, "adapter", None) else saved.changed(loading=loading)
+    saved = saved.changed(loading=replace(loading, dtype=dtype or "auto") if getattr(saved, "adapter", None) else loading)
     if isinstance(saved, SavedDecoder):
         model, left_out = _loaded_decoder(saved), left_out_of(saved.config)
         plan = planned(*_translated(saved, model), dtype=dtype)
@@ -47,6 +49,19 @@ def export_gguf(saved: SavedModel, output: Output) -> Exported:
     reloaded = SavedGGUF.open_file(str(output.draft), replace(loading, dtype=dtype_of(model)))
     error = checked_error(reloaded.load(), model, saved, dtype)
     return Exported(reloaded.config.model_type, error, left_out + plan.left_out)
+
+
+def export_adapter(saved: SavedTransformersModel, output: Output) -> Exported:
+    """Write the adapter alone, for a GGUF file of its base model. No weights of that are read."""
+    in_base = saved.gguf.file.tensors if isinstance(saved, SavedGGUF) else {}
+    try:
+        plan = planned_adapter(saved.name, saved.structure, saved.updates, in_base, saved.loading.chosen_dtype)
+    except ValueError as error:
+        advice = "Pass --merge for a whole model"
+        raise ValueError(f"a GGUF adapter cannot hold {saved.name}: {error}. {advice}") from error
+    check_space(output.path, plan.bytes)
+    plan.write(output.draft)
+    return Exported(saved.config.model_type, 0.0, [])
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import mmap
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -82,6 +82,7 @@ def _on_cpu(
     x: Tensor,
     experts: Tensor,
     gates: Tensor,
+    **options: Any,
 ) -> Tensor:
     experts = experts.cpu()
     for expert in experts.unique().tolist() if mapped else ():
@@ -89,7 +90,7 @@ def _on_cpu(
             if 0 <= expert < len(stacked):
                 file.advise("MADV_WILLNEED", stacked[expert])
     try:
-        return forward(x.to("cpu", dtype), experts, gates.cpu()).to(x.device, x.dtype)
+        return forward(x.to("cpu", dtype), experts, gates.cpu(), **options).to(x.device, x.dtype)
     finally:
         for file, stacked in mapped:  # the system may still cache the pages, until it needs the room
             file.advise("MADV_DONTNEED", stacked)

@@ -25,7 +25,10 @@ from turnout.hf.checkpoint import SHARD_BYTES, ParentWeights
 from turnout.hf.config_json import any_encoding
 from turnout.hf.folder import ModelFolder
 from turnout.hf.layers import reports_balancing_loss
+from turnout.hf.lora import lay_out_for_decoding
 from turnout.hf.quiet import quietly
+from turnout.hf.updates import saved_updates
+from turnout.kernels.low_rank import LowRank
 from turnout.model.running import device_of, logits_of, use_kernels
 from turnout.model.tensors import dtype_of, put, saved_tensors
 from turnout.observe.layers import find_layers, has_moe_layers
@@ -123,8 +126,8 @@ class SavedTransformersModel(SavedModel):
     def check_unquantized(self) -> None:
         if self.adapter and self.quantized_formats:
             raise ValueError(
-                f"{self.base} is quantised, so {self.name} cannot be merged into it: unpack it with `turnout "
-                "export --dtype bfloat16`, and make the result the adapter's base_model_name_or_path"
+                f"{self.name} adapts a quantised model, which cannot change: merge them with `turnout export "
+                "--out DIR --dtype bfloat16`. `compress` takes it with --out FILE.gguf"
             )
         super().check_unquantized()
 
@@ -164,7 +167,31 @@ class SavedTransformersModel(SavedModel):
         return model
 
     def meta_model(self) -> nn.Module:
+        if self._merges_packed:
+            self._merge(model := self._base.meta_model(), None)
+            return model
         return self._base._mapped(None) if self.packed_format else super().meta_model()
+
+    @cached_property
+    def updates(self) -> dict[str, LowRank]:
+        """The adapter's update of each weight. It raises a ValueError, with a reason, unless it is LoRA."""
+        assert self.adapter
+        self._base.changes.apply(structure := self._base.build())
+        return saved_updates(self.adapter, structure)
+
+    @property
+    def _merges_packed(self) -> bool:
+        """Whether it has an adapter on weights that PEFT cannot add it to."""
+        return bool(self.adapter and self.quantized_formats)
+
+    def _merge(self, model: nn.Module, scratch: Path | None) -> int:
+        from turnout.saved.merging import merge  # only this needs the `gguf` package
+
+        try:
+            updates = self.updates
+        except ValueError as error:
+            raise ValueError(f"{self.name} cannot be merged into the quantised {self.base}: {error}") from error
+        return merge(model, updates, scratch, self.loading.chosen_dtype)
 
     def trainable_meta_model(self) -> nn.Module:
         # transformers' own grouped GEMMs ignore autocast.
@@ -216,9 +243,7 @@ class SavedTransformersModel(SavedModel):
         return sum(reported) / len(reported) if reported else None
 
     def load(self) -> nn.Module:
-        model = self._load_with_adapter(needs_all=False)
-        if self.adapter and not (self.quantized_formats or self.loading.offload):
-            adapters.merge_into_experts(model)
+        lay_out_for_decoding(model := self._load_with_adapter(needs_all=False))
         return model
 
     def load_for_changing(self) -> nn.Module:
@@ -227,6 +252,9 @@ class SavedTransformersModel(SavedModel):
         return self._merged(self._load_with_adapter(needs_all=True))
 
     def load_mapped(self, scratch: Path) -> nn.Module:
+        if self._merges_packed:
+            self._merge(model := self._base.load_mapped(scratch), scratch)
+            return model
         if not self._can_map:
             return self.load_for_changing()
         if self.loading.offload:
@@ -235,6 +263,8 @@ class SavedTransformersModel(SavedModel):
         return use_kernels(model).eval()
 
     def scratch_bytes(self) -> int:
+        if self._merges_packed:
+            return self._base.scratch_bytes() + self._merge(self._base.meta_model(), None)
         return self._checkpoint.scratch_bytes(self._to_fill()) if self._can_map else 0
 
     @property
@@ -277,16 +307,7 @@ class SavedTransformersModel(SavedModel):
 
     def _load_with_adapter(self, *, needs_all: bool) -> Any:
         """With `needs_all`, every weight of the model and its adapter must be in memory, to be changed."""
-        base = self._base
-        if self.read:
-            model = SavedModel.load(base)
-        elif self.packed_format:
-            model = base.load_mapped(cache_folder())
-        elif self.loading.offload:
-            self.check_sparse()
-            model = load_offloaded(base.structure, self.loading, base._from_pretrained)
-        else:
-            model = base._from_pretrained()
+        model = self._base._load_weights()
         if needs_all:
             make_changeable(model, self.name)
         if self.loading.offload or all(parameter.is_cpu for parameter in model.parameters()):
@@ -294,6 +315,16 @@ class SavedTransformersModel(SavedModel):
         if self.adapter:
             model = adapters.with_adapter(model, self.adapter, self.tokenizer.vocabulary, needs_all=needs_all)
         return model.eval()
+
+    def _load_weights(self) -> Any:
+        if self.read:
+            return SavedModel.load(self)
+        if self.packed_format:
+            return self.load_mapped(cache_folder())
+        if self.loading.offload:
+            self.check_sparse()
+            return load_offloaded(self.structure, self.loading, self._from_pretrained)
+        return self._from_pretrained()
 
     def _from_pretrained(self, **placing: Any) -> Any:
         device = self.loading.chosen_device
@@ -393,8 +424,6 @@ class SavedTransformersModel(SavedModel):
 
     def _export_unpacked(self, folder: Path) -> Exported:
         """Dequantise and check a tensor at a time, since the result may be much larger than the RAM."""
-        if self.adapter:
-            self.check_unquantized()
         with quietly(f"cannot write {folder}"):
             self._save_side_files(folder, model := self.load_mapped(folder))
         self.write_unpacked(folder, model)

@@ -58,7 +58,7 @@ def teach(
     tokenizer = min(models, key=lambda saved: saved.tokenizer.vocabulary).tokenizer
     settings = replace(settings, vocabulary=tokenizer.vocabulary)
     check_memory(meta_model := student.meta_model(), student.loading.devices, settings)
-    if is_gguf(student.name):
+    if is_gguf(getattr(student, "base", student.name)):
         student.check_unquantized()
     student.check_output(output.path, weight_bytes(meta_model))
     parts, held_out = Corpus.build(domains, tokenizer, output.scratch).split()

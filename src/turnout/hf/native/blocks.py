@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from turnout.hf.blocks import REPLAYED, Captured
 from turnout.hf.experts import activation_name, bank_of, fused_activation
 from turnout.hf.internals import backend_named_by, is_expert_parallel, is_recording_routers
+from turnout.hf.native.adapters import describe_linear, linear_parts, unwrapped
 from turnout.hf.native.block_forms import FORMS, BlockForm
 from turnout.hf.native.listeners import is_overridden, watchers
 from turnout.native import checking, describe, structs
@@ -16,6 +17,7 @@ from turnout.native.describe import require
 from turnout.native.fast_path import FastPath, is_plain_input
 
 _CHECKED_TOKENS = 8
+_EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
 
 def form_of(module: nn.Module) -> BlockForm | None:
@@ -31,16 +33,21 @@ def check_family(owner: nn.Module, part: Any, *endings: str) -> None:
 
 
 def describe_dense(mlp: Any, d_model: int) -> structs.Experts:
-    up, down = describe.plain_linear(mlp.up_proj), describe.plain_linear(mlp.down_proj)
-    gate = describe.plain_linear(mlp.gate_proj) if hasattr(mlp, "gate_proj") else None
+    (up, up_update), (down, down_update) = linear_parts(mlp.up_proj), linear_parts(mlp.down_proj)
+    gate, gate_update = linear_parts(mlp.gate_proj) if hasattr(mlp, "gate_proj") else (None, None)
     require(gate is None or (gate.bias is None and up.bias is None), "a dense FFN has biases")
     activation = activation_name(mlp.act_fn, gated=gate is not None)
     require(activation, f"there is no kernel for its activation, {type(mlp.act_fn).__name__}")
     weights = (up.weight if gate is None else (gate.weight, up.weight), down.weight, up.bias, down.bias)
-    return describe.experts(*weights, activation=str(activation), d_model=d_model)
+    update_in = up_update if gate is None else (gate_update, up_update)
+    return describe.experts(
+        *weights, activation=str(activation), d_model=d_model, update_in=update_in, update_out=down_update
+    )
 
 
-def _describe_experts(module: Any, form: BlockForm, d_model: int) -> structs.Experts:
+def _describe_experts(block: Any, form: BlockForm, d_model: int) -> structs.Experts:
+    module, updates = unwrapped(block.experts, *_EXPERT_MATRICES)
+    check_family(block, module, "Experts")
     require(backend_named_by(module) == "auto", "its experts are set to another implementation or back end")
     require(not is_expert_parallel(module), "its experts are spread over ranks")
     activation = "swiglu" if form.clamps else fused_activation(module)
@@ -48,6 +55,7 @@ def _describe_experts(module: Any, form: BlockForm, d_model: int) -> structs.Exp
     bank = bank_of(module)
     b_in, b_out = bank.biases if module.has_bias else (None, None)
     layout: dict[str, Any] = {"d_model": d_model, "interleaved": bank.is_interleaved}
+    layout |= {"update_in": updates.get(bank.names[0]), "update_out": updates.get(bank.names[1])}
     experts = describe.experts(bank.w_in, bank.w_out, b_in, b_out, activation=str(activation), **layout)
     if form.clamps:
         require(module.limit > 0, f"its experts clamp at {module.limit}")
@@ -60,18 +68,17 @@ def describe_block(module: Any, d_model: int) -> structs.FeedForward:
     require(form, f"it holds a {type(module).__module__}.{type(module).__name__}")
     assert form is not None
     require(not (module.training and getattr(module, "jitter_noise", 0)), "it adds noise in training mode")
-    router = getattr(module, form.router)
+    router, updates = unwrapped(getattr(module, form.router), "weight")
     check_family(module, router, "Router", "Gating", "Gate")
-    check_family(module, module.experts, "Experts")
-    routed = _describe_experts(module.experts, form, d_model)
-    logits = describe.projection(router.weight, getattr(router, "bias", None), routed.count, d_model)
+    routed, bias = _describe_experts(module, form, d_model), getattr(router, "bias", None)
+    logits = describe.projection(router.weight, bias, routed.count, d_model, updates.get("weight"))
     routing = describe.router(logits, routed.count, router.top_k, **form.routing(module, router))
     block = structs.FeedForward(routing, routed)
     if form.shared and (shared := getattr(module, form.shared)) is not None:
         check_family(module, shared, "MLP")
         block.shared = describe_dense(shared, d_model)
     if form.shared_gate:
-        block.shared_gate = describe.linear(getattr(module, form.shared_gate), 1, d_model)
+        block.shared_gate = describe_linear(getattr(module, form.shared_gate), 1, d_model)
     return block
 
 
@@ -84,8 +91,8 @@ class _Described(NamedTuple):
 
 class BlockPath(FastPath[_Described]):
     def describe(self, module: Any) -> _Described:
-        check_family(module, module.experts, "Experts")
-        w_out, form = bank_of(module.experts).w_out, form_of(module)
+        check_family(module, experts := unwrapped(module.experts, *_EXPERT_MATRICES).base, "Experts")
+        w_out, form = bank_of(experts).w_out, form_of(module)
         d_model = w_out.shape[-2]
         return _Described(
             describe_block(module, d_model), d_model, w_out.dtype, bool(form and form.returns_gates)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from turnout._torch_internals import CONVERTING_METHOD, rebind_hooked_forward
+from turnout.hf.lora import use_low_rank_gemms
 from turnout.native.fast_path import ATTRIBUTE, FastPath, forget_descriptions, is_plain_inference
 
 
@@ -42,11 +43,17 @@ def _subclass_of(stock: type[nn.Module]) -> type[nn.Module]:
         forget_descriptions([self])
         return getattr(stock, CONVERTING_METHOD)(self, *args, **kwargs)
 
+    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
+        stock.__setattr__(self, name, value)
+        if name == "experts" and isinstance(value, nn.Module):  # a trainer may add its adapters later
+            use_low_rank_gemms(value)
+
     def reduce(self: nn.Module, protocol: int) -> tuple[Callable[..., nn.Module], tuple[Any, ...], Any]:
         return _new, (stock,), self.__getstate__()
 
     vars(forward)["replaces"] = stock
-    methods = {"forward": forward, CONVERTING_METHOD: convert, "__reduce_ex__": reduce}
+    methods: dict[str, Any] = {"forward": forward, CONVERTING_METHOD: convert, "__reduce_ex__": reduce}
+    methods["__setattr__"] = set_attribute
     # transformers looks models up by the name and module of their class.
     return type(
         stock.__name__, (stock,), {"__module__": stock.__module__, "__doc__": stock.__doc__, **methods}

@@ -12,6 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from turnout.formats.quantized import QuantizedTensor
 from turnout.formats.rearranged import Reordered
 from turnout.hf.internals import attention_implementation
+from turnout.hf.native.adapters import describe_linear, linear_parts
 from turnout.hf.native.blocks import check_family, describe_block, describe_dense, form_of
 from turnout.native import describe, structs
 from turnout.native.calls import Stack
@@ -94,7 +95,7 @@ def describe_decoder(model: Any) -> DescribedModel:
     layers = [_describe_layer(model, family, number) for number in range(len(model.layers))]
     stack = Stack(layers, _describe_norm(model, model.norm, config.hidden_size))
     blocks = [getattr(model.layers[number], family.feed_forward) for number in stack.sparse]
-    weights = model.layers[0].self_attn.k_proj.weight
+    weights = linear_parts(model.layers[0].self_attn.k_proj)[0].weight
     keys = weights.matrix if isinstance(weights, Reordered) else weights
     # Keys that come from int8 activations lose nothing more in float16, which is llama.cpp's choice too.
     is_rounded = isinstance(keys, QuantizedTensor) and keys.activations == "int8"
@@ -130,7 +131,7 @@ def _describe_attention(model: Any, family: Family, number: int) -> structs.Atte
     require(module.layer_idx == number and module.is_causal, "its attention layers have been rearranged")
     require(not (module.training and module.attention_dropout), "it has dropout in training mode")
     d_model, d_head = config.hidden_size, module.head_dim
-    heads, kv_heads = (len(describe.plain_linear(p).weight) // d_head for p in (module.q_proj, module.k_proj))
+    heads, kv_heads = (len(linear_parts(p)[0].weight) // d_head for p in (module.q_proj, module.k_proj))
     require(heads == kv_heads * module.num_key_value_groups > 0, "its attention heads have been changed")
     window = family.window(config, number)
     require(window is None or window > 1, f"it has a sliding window of {window}")
@@ -138,10 +139,10 @@ def _describe_attention(model: Any, family: Family, number: int) -> structs.Atte
     require(clip is None or clip > 0, f"it clips at {clip}")
     attention = structs.Attention(
         *(heads, kv_heads, d_head, window or 0, family.norms_each_head, module.scaling, clip or 0),
-        query=describe.linear(module.q_proj, heads * d_head, d_model),
-        key=describe.linear(module.k_proj, kv_heads * d_head, d_model),
-        value=describe.linear(module.v_proj, kv_heads * d_head, d_model),
-        output=describe.linear(module.o_proj, d_model, heads * d_head),
+        query=describe_linear(module.q_proj, heads * d_head, d_model),
+        key=describe_linear(module.k_proj, kv_heads * d_head, d_model),
+        value=describe_linear(module.v_proj, kv_heads * d_head, d_model),
+        output=describe_linear(module.o_proj, d_model, heads * d_head),
         sinks=describe.vector(getattr(module, "sinks", None), heads),
     )
     if hasattr(module, "q_norm") and getattr(module, "use_qk_norm", True):

@@ -48,7 +48,7 @@ class StepPath(FastPath[DescribedModel]):
         return describe_decoder(module)
 
     def surroundings(self, module: Any) -> list[object]:
-        return [*shared_code(module), *(vars(module.config).get("layer_types") or ())]
+        return shared_code(module)
 
     def check(self, module: Any, description: DescribedModel) -> None:
         bare, stack = checking.bare_copy(module), description.stack

@@ -1,0 +1,66 @@
+"""Choosing the parts of any transformers model that get LoRA adapters, and adding those through PEFT."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, Literal, get_args
+
+from peft import LoraConfig
+from torch import nn
+
+from turnout.observe.layers import find_layers, has_moe_layers
+
+Part = Literal["attention", "experts", "mlp", "routers"]
+PARTS: tuple[Part, ...] = get_args(Part)
+ALPHA = 32  # whatever the rank, so that the best learning rate hardly depends on it
+
+_OWNERS = {"attention": "Attention", "mlp": "MLP"}  # how the names of their classes end
+# Latent attention multiplies by this one's weights without calling it, and GGUF splits them.
+_UNADAPTABLE = ("kv_b_proj",)
+
+
+def lora_config(model: Any, parts: Collection[Part], rank: int) -> LoraConfig:
+    """Make the config that adapts these parts of the model's text decoder."""
+    in_decoder = set(model.get_decoder().modules())
+    linears = [name for name, module in _linear_layers(model, parts) if module in in_decoder]
+    # Such short names keep PEFT from shortening them itself, to ones that it would take for experts.
+    modules = {_ending(name, 2) for name in linears}
+    parameters = sorted(set(_parameters(model, parts)))
+    if not (modules or parameters):
+        raise ValueError(f"this {model.config.model_type} model has no {' or '.join(parts)} to adapt")
+    others = {name for name, _ in model.named_modules() if _ending(name, 2) in modules} - {*linears}
+    return LoraConfig(
+        r=rank,
+        lora_alpha=ALPHA,
+        target_modules=sorted(modules),
+        target_parameters=parameters or None,
+        exclude_modules=sorted(others) or None,
+        task_type="CAUSAL_LM",
+    )
+
+
+def _linear_layers(model: nn.Module, parts: Collection[Part]) -> Iterator[tuple[str, nn.Module]]:
+    endings = tuple(_OWNERS[part] for part in parts if part in _OWNERS)
+    routing = {part for layer in _moe_layers(model) for part in layer.router.modules()}
+    for path, owner in model.named_modules():
+        if type(owner).__name__.endswith(endings) and owner not in routing:
+            for name, child in owner.named_children():
+                is_plain = isinstance(child, nn.Linear) and type(child).__module__.startswith(("torch", "turnout"))
+                if is_plain and name not in _UNADAPTABLE:
+                    yield f"{path}.{name}", child
+
+
+def _parameters(model: nn.Module, parts: Collection[Part]) -> Iterator[str]:
+    names = {module: name for name, module in model.named_modules()}
+    for layer in _moe_layers(model):
+        owners = {"experts": (layer.module.get_submodule("experts"), 3), "routers": (layer.router, 2)}
+        for owner, axes in (owners[part] for part in parts if part in owners):
+            matrices = (name for name, weights in owner.named_parameters() if weights.dim() == axes)
+            yield from (f"{_ending(names[owner], 2)}.{name}" for name in matrices if not name.endswith("bias"))
+
+
+def _moe_layers(model: nn.Module) -> list[Any]:
+    return find_layers(model) if has_moe_layers(model) else []
+
+
+def _ending(name: str, length: int) -> str:
+    """Return the last parts of a module's name, without the number of its layer."""
+    return ".".join(part for part in name.split(".")[-length:] if not part.isdigit())

@@ -36,6 +36,10 @@ class Folder:
     compression = _File("compression.json")
     weights = _File("turnout.safetensors")  # of a model that no transformers config describes
     description = _File("turnout.json")
+    adapter_config = _File("adapter_config.json")
+    adapter_weights = _File("adapter_model.safetensors")
+    finetuning = _File("finetune.json")
+    finetuning_checkpoint = _File("finetune.safetensors")
     set_aside = _File("set_aside.safetensors")  # a parent's tensors that those weights lack, or round
 
     @property
@@ -46,8 +50,15 @@ class Folder:
     def run_files(self) -> tuple[Path, ...]:
         return self.checkpoint, self.config, self.metrics, self.record, self.report
 
+    @property
+    def finetuning_files(self) -> tuple[Path, ...]:
+        adapter = self.adapter_config, self.adapter_weights
+        return self.finetuning_checkpoint, self.finetuning, *adapter, self.metrics, self.record, self.report
+
     def written(self) -> tuple[Path, ...]:
         """List Turnout's output files here, if it holds a run, an audit, a plan or a compression."""
+        if self.finetuning_checkpoint.exists():
+            return self.finetuning_files
         if self.checkpoint.exists():
             return *self.run_files, self.transformers, self.tensorboard, *shard_folders(self.checkpoint)
         if self.compression.exists() and self.holds_model():
@@ -57,8 +68,8 @@ class Folder:
         return (self.plan, self.report) if self.plan.exists() and self.report.exists() else ()
 
     def holds_model(self) -> bool:
-        """Whether the folder has a run's checkpoint, or weights in Turnout's or transformers' format."""
-        marks = (self.checkpoint, self.weights)
+        """Whether the folder has a run's checkpoint, or the weights of Turnout, transformers or PEFT."""
+        marks = (self.checkpoint, self.weights, self.adapter_weights)
         return any(map(Path.exists, marks)) or (self.config.exists() and any(self.path.glob("*.safetensors")))
 
     @contextmanager

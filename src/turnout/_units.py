@@ -90,6 +90,13 @@ def in_seconds(seconds: float) -> str:
     return _scaled(seconds * 1e6, 1000, (" µs", " ms", " s"), digits=3)
 
 
+def in_duration(seconds: float) -> str:
+    """Round a waiting time to the unit that people use for it."""
+    if seconds < 90:
+        return f"{seconds:.2g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:,.1f} h"
+
+
 def _scaled(amount: float, base: int, units: Sequence[str], digits: int = 4) -> str:
     power = max(power for power in range(len(units)) if not power or amount >= base**power)
     return f"{float(f'{amount / base**power:.{digits}g}'):.12g}{units[power]}"

@@ -18,6 +18,7 @@ from turnout.cli import (
     distill,
     evaluate,
     export,
+    finetune,
     generate,
     info,
     plan,
@@ -43,6 +44,7 @@ app.command("plan")(plan.plan)
 app.command("generate")(generate.generate)
 app.command("chat")(chat.chat)
 app.command("eval")(evaluate.evaluate)
+app.command("finetune")(finetune.finetune)
 app.command("compress")(compress.compress)
 app.command("upcycle")(upcycle.upcycle)
 app.command("distill")(distill.distill)
@@ -56,7 +58,7 @@ def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False,
 ) -> None:
-    """Train, audit or shrink sparse Mixture-of-Experts models, and see where the tokens went."""
+    """Train, audit, run, fine-tune or shrink sparse Mixture-of-Experts models, and see where the tokens went."""
     if version:
         print(f"turnout {__version__}")
         raise typer.Exit

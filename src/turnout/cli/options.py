@@ -18,14 +18,14 @@ MODEL_HELP = (
 )
 
 
-def _folder(out: Path) -> Path:
+def folder(out: Path) -> Path:
     if is_gguf(out):
         raise BadParameter("this command writes a folder, which `turnout export` can turn into a GGUF file")
     return out
 
 
 Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
-NewFolder = Annotated[Path, Option(metavar="DIR", callback=_folder, help="A new or empty folder.")]
+NewFolder = Annotated[Path, Option(metavar="DIR", callback=folder, help="A new or empty folder.")]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="The same seed gives the same result.")]
 Offload = Annotated[
     Literal["cpu", "disk"] | None,

@@ -11,7 +11,7 @@ from turnout.cli.options import Json
 
 def report(
     folder: Annotated[
-        Path, Argument(metavar="DIR", help="The folder of a run, an audit, a compression or a plan.")
+        Path, Argument(metavar="DIR", help="What train, finetune, audit, compress or plan wrote.")
     ],
     as_json: Json = False,
 ) -> None:
@@ -23,6 +23,10 @@ def report(
     files = Folder(folder)
     if files.compression.exists():
         _report_compression(folder, as_json)
+    elif files.finetuning.exists():
+        from turnout.report.finetuning import report_finetuning
+
+        report_finetuning(files, as_json)
     elif files.plan.exists() and not files.record.exists():
         _report_plan(files.plan, as_json)
     else:

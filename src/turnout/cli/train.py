@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from turnout.cli.options import DEVICE_HELP, Json, TextField, Texts, TrustRemoteCode, given
-from turnout.cli.signals import Stopped, deferred_signals
 
 if TYPE_CHECKING:
     from turnout.train.metrics import StepMetrics
@@ -97,6 +96,7 @@ def train(
         raise ValueError("--resume continues the run's own model: leave --init-from out")
 
     from turnout._output import check_outside
+    from turnout.cli.steps import check_finished, take_steps
     from turnout.loading import open_model
     from turnout.record.record import Record
     from turnout.report.page import write_report
@@ -141,51 +141,24 @@ def train(
         description = run.description()
         logs = tensorboard and run.is_first
         logging = logging_to(folder.tensorboard, lambda: not run.replaced) if logs else nullcontext()
-        with logging as log, deferred_signals() as received:
-            rows = run.train(should_stop=lambda: bool(received))
-            if run.is_first:
-                _show_progress(run, rows, description, log)
-            else:
-                deque(rows, maxlen=0)  # other ranks train silently
-        signals = list(chain(*run.job.ranks.gather(received)))
+        with logging as log:
+            signals = take_steps(run, _opening(run, description), log)
         if not run.is_first:
             return
         summary = write_report(folder)
 
-    if (step := run.state.step) < run.state.config.training.steps:
-        raise Stopped(f"stopped after step {step}, which is saved: pass --resume to go on", signals[0])
+    check_finished(run, signals)
     if as_json:
         print(json.dumps(description | summary.as_json()))
     else:
         summary.show()
 
 
-def _show_progress(
-    run: "Run",
-    rows: Iterator["StepMetrics"],
-    description: dict[str, Any],
-    log: Callable[["StepMetrics"], None] | None,
-) -> None:
-    from turnout.cli.progress import progress_bar
-
-    steps = run.state.config.training.steps
-    with progress_bar() as progress:
-        progress.console.print(
-            "Training {total_parameters:,} parameters ({active_parameters:,} active) on "
-            "{training_tokens:,} tokens, on {device}".format(**description)
-            + (f" with the {description['backend']} back end" if description["backend"] else "")
-            + (f", on {description['ranks']} ranks" if description["ranks"] > 1 else "")
-            + (f" with the experts spread over {spread}" if (spread := run.job.spread.ranks) > 1 else "")
-        )
-        task = progress.add_task("steps", total=steps, completed=run.state.step)
-        for row in rows:
-            if log:
-                log(row)
-            progress.update(task, advance=1, description=f"steps, loss {row.loss:.3f},")
-            if row.val_loss is not None:
-                load = f"  batch max/mean {max(row.max_loads):.2f}" if row.max_loads else ""
-                minutes, seconds = divmod(round(row.seconds / row.step * (steps - row.step)), 60)
-                progress.console.print(
-                    f"step {row.step:>{len(str(steps))}}/{steps}  loss {row.loss:.3f}  "
-                    f"validation {row.val_loss:.3f}{load}  {minutes}:{seconds:02} left"
-                )
+def _opening(run: "Run", description: dict[str, Any]) -> str:
+    return (
+        "Training {total_parameters:,} parameters ({active_parameters:,} active) on "
+        "{training_tokens:,} tokens, on {device}".format(**description)
+        + (f" with the {description['backend']} back end" if description["backend"] else "")
+        + (f", on {description['ranks']} ranks" if description["ranks"] > 1 else "")
+        + (f" with the experts spread over {spread}" if (spread := run.job.spread.ranks) > 1 else "")
+    )

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from turnout._files import as_utf8
 from turnout._folder import Folder
@@ -78,6 +79,19 @@ def check_field(paths: Sequence[Path], field: str | None) -> None:
 def absolute(path: Path) -> Path:
     """Make a path absolute. Unlike `resolve`, this keeps the name of a symbolic link."""
     return path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
+
+
+def uri_of(path: Path) -> str:
+    """Name a path so that JSON can hold it, and another working folder finds it."""
+    return absolute(path).as_uri()
+
+
+def path_of(uri: str) -> Path:
+    """Invert `uri_of`, also for a Windows drive or share, and for a name that is not UTF-8."""
+    _, host, path, *_ = urlsplit(uri)
+    name = os.fsdecode(unquote_to_bytes(path))
+    has_drive = bool(Path(name[1:]).drive)
+    return Path(name[1:] if has_drive else f"//{host}{name}" if host else name)
 
 
 def _names(paths: Sequence[Path]) -> list[str]:

@@ -1,7 +1,7 @@
 """Choosing the parts of any transformers model that get LoRA adapters, and adding those through PEFT."""
 
 from collections.abc import Collection, Iterator
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from peft import LoraConfig
 from torch import nn
@@ -9,7 +9,6 @@ from torch import nn
 from turnout.observe.layers import find_layers, has_moe_layers
 
 Part = Literal["attention", "experts", "mlp", "routers"]
-PARTS: tuple[Part, ...] = get_args(Part)
 ALPHA = 32  # whatever the rank, so that the best learning rate hardly depends on it
 
 _OWNERS = {"attention": "Attention", "mlp": "MLP"}  # how the names of their classes end
@@ -35,6 +34,16 @@ def lora_config(model: Any, parts: Collection[Part], rank: int) -> LoraConfig:
         exclude_modules=sorted(others) or None,
         task_type="CAUSAL_LM",
     )
+
+
+def parameters_per_rank(model: Any, parts: Collection[Part]) -> int:
+    """Count the parameters of an adapter of rank 1. The model may be on the meta device."""
+    config = lora_config(model, parts, 1)
+    modules = {f"{name}.weight" for name in config.target_modules}
+    endings = tuple(f".{name}" for name in (*modules, *(config.target_parameters or ())))
+    excluded = {f"{name}.weight" for name in config.exclude_modules or ()}
+    shapes = [one.shape for name, one in model.named_parameters() if name.endswith(endings) and name not in excluded]
+    return sum(shape[:-2].numel() * sum(shape[-2:]) for shape in shapes)
 
 
 def _linear_layers(model: nn.Module, parts: Collection[Part]) -> Iterator[tuple[str, nn.Module]]:

@@ -1,7 +1,7 @@
 """The Plotly figures in the report of a run or an audit."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,6 +87,12 @@ def domain_specialisation(
     marker = {"color": BLUE, "line_width": 0}
     bars = go.Bar(y=measured, name="choices that depend on the domain", marker=marker)
     return _by_layer([bars, _level_line(by_chance, "random routing")], names).update_yaxes(tickformat=".3~%")
+
+
+def bars_by_layer(series: Mapping[str, Sequence[float]], colors: Sequence[str], names: Sequence[str]) -> go.Figure:
+    pairs = zip(series.items(), colors, strict=True)
+    bars = [go.Bar(y=values, name=name, marker={"color": color, "line_width": 0}) for (name, values), color in pairs]
+    return _by_layer(bars, names)
 
 
 def _level_line(values: Sequence[float], name: str) -> go.Scatter:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from turnout._files import errors_name, open_tensors, shard_folders
 from turnout._folder import Folder
@@ -65,9 +65,9 @@ class RunFolder(Folder):
                 shutil.rmtree(self.transformers, ignore_errors=True)
 
     @property
-    def successor(self) -> "RunFolder":
+    def successor(self) -> Self:
         """The hidden folder of a run that will replace this one."""
-        return RunFolder(self.path / ".next.partial")
+        return type(self)(self.path / ".next.partial")
 
     @contextmanager
     def replacing(self) -> Iterator[None]:

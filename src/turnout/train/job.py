@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -32,14 +32,15 @@ class Spread:
     ranks: int = 1
     placed_by: Record | None = None
 
-    def check(self, config: RunConfig, processes: int) -> None:
+    def checked(self, config: RunConfig) -> Self:
+        processes = _processes()
         check_sizes(**{"--expert-parallel": self.ranks})
         if self.ranks == 1:
             if self.placed_by is not None:
                 raise ValueError("--placement needs --expert-parallel of 2 or more")
             if config.training.exchange_format != "none":
                 warnings.warn("exchange_format has no effect without --expert-parallel", stacklevel=2)
-            return
+            return self
         decoder = config.decoder("--expert-parallel is for Turnout's own models, not for transformers models")
         if not decoder.moe_layers:
             raise ValueError("--expert-parallel needs MoE layers, and this model is dense")
@@ -49,6 +50,11 @@ class Spread:
                 f"--expert-parallel {self.ranks} needs a multiple of {self.ranks} processes, and this job "
                 f"has {processes}: start it as `torchrun --nproc-per-node {self.ranks} -m turnout train ...`"
             )
+        return self
+
+
+def _processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 @dataclass(frozen=True)
@@ -70,10 +76,8 @@ class Job:
 
 
 @contextmanager
-def joined(config: RunConfig, spread: Spread) -> Iterator[Job]:
-    processes = int(os.environ.get("WORLD_SIZE", "1"))
-    spread.check(config, processes)
-    device = resolve_device(config.training.device)
+def joined(device_name: str, spread: Spread) -> Iterator[Job]:
+    processes, device = _processes(), resolve_device(device_name)
     if processes == 1:
         yield Job(Ranks(), device, spread)
         return

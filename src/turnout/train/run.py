@@ -1,4 +1,4 @@
-"""`Run`: a trainer and its folder, from the first step or a checkpoint to the last."""
+"""Starting and resuming a run of `turnout train`."""
 
 import os
 import time
@@ -13,7 +13,7 @@ import torch
 from turnout._files import write_text
 from turnout._output import check_space, writable_folder
 from turnout.data.corpus import Corpus
-from turnout.data.text import absolute, check_field, find_domains
+from turnout.data.text import check_field, find_domains, path_of, uri_of
 from turnout.model.running import use_backend
 from turnout.model.sizes import active_parameters, parameters
 from turnout.model.tensors import materialized
@@ -25,30 +25,13 @@ from turnout.train.config import Overrides, RunConfig, new_config, resumed_confi
 from turnout.train.folder import RunFolder
 from turnout.train.init_from import fill, model_to_train, settings_from
 from turnout.train.job import Job, Spread, joined
-from turnout.train.metrics import StepMetrics
+from turnout.train.loop import Loop, claim
 from turnout.train.trainer import Trainer
 
 _CHECKPOINT_BYTES = 12  # for a parameter: itself and AdamW's two moments, in float32
 
 
-class Run:
-    """A training run on one rank. Every rank writes the checkpoint, and only rank 0 the other files.
-
-    If it is to replace the run in `replaced`, `folder` is a hidden one until its first checkpoint.
-    """
-
-    def __init__(
-        self,
-        folder: RunFolder,
-        state: RunState,
-        trainer: Trainer,
-        job: Job,
-        replaced: RunFolder | None = None,
-    ) -> None:
-        self.folder, self.state, self.trainer, self.job, self.replaced = folder, state, trainer, job, replaced
-        self.is_first = job.ranks.is_first
-        self.saved_step = state.step
-
+class Run(Loop[RunState, Trainer]):
     def description(self) -> dict[str, Any]:
         trainer = self.trainer
         return {
@@ -61,80 +44,11 @@ class Run:
             "expert_parallel": self.job.spread.ranks,
         }
 
-    def train(self, should_stop: Callable[[], bool] = lambda: False) -> Iterator[StepMetrics]:
-        """Train to the last step, yielding metrics. If `should_stop()` is true, checkpoint and stop early."""
-        with self.job.ranks.together():
-            if self.is_first:
-                write_text(self.folder.config, self.state.config.model_dump_json(indent=2) + "\n")
-                self.folder.rewind(self.state.step)
-        clock_at_zero = time.perf_counter() - self.state.seconds
-        training = self.state.config.training
-        for step in range(self.state.step + 1, training.steps + 1):
-            try:
-                row = self._take_step(step, clock_at_zero)
-                stopping = self.job.ranks.any(should_stop()) or step == training.steps
-                saving = stopping or step % training.save_every == 0
-                if saving and row.val_loss is None:
-                    self.trainer.validate(max_tokens=1)  # weights that give NaN must not replace good ones
-            except FloatingPointError as error:
-                left = (
-                    f"The earlier run in {self.replaced.path} is kept: a lower --learning-rate may help"
-                    if self.replaced
-                    else f"{self.folder.checkpoint} holds step {self.saved_step}: a lower --learning-rate "
-                    "may help when you resume from it"
-                )
-                raise FloatingPointError(f"{error} at step {step}, so the run has stopped. {left}") from error
-            self.state = self.state.model_copy(update={"step": step, "seconds": row.seconds})
-            if self.is_first:
-                self.folder.append_metrics(row, durable=saving)
-            if saving:
-                self.save(is_interrupted=stopping and step < training.steps)
-            yield row
-            if stopping:
-                return
+    def _describe(self) -> None:
+        write_text(self.folder.config, self.state.config.model_dump_json(indent=2) + "\n")
 
-    def save(self, *, is_interrupted: bool = False) -> None:
+    def _write_checkpoint(self) -> None:
         save_checkpoint(self.folder.checkpoint, self.state, self.trainer.model, self.trainer.optimizer)
-        self.saved_step = self.state.step
-        if self.replaced:
-            with self.job.ranks.together():
-                if self.is_first and is_interrupted:  # Ctrl-C may mean that --out was the wrong folder
-                    self.replaced.move_aside()
-                if self.is_first:
-                    self.replaced.take_successor()
-            self.folder, self.replaced = self.replaced, None
-
-    def _take_step(self, step: int, clock_at_zero: float) -> StepMetrics:
-        training = self.state.config.training
-        start = time.perf_counter()
-        result = self.trainer.step(step)
-        duration = time.perf_counter() - start
-        val_loss = final_val_loss = None
-        if step == training.steps or step % training.eval_every == 0:
-            validation = self.trainer.validate(training.eval_tokens)
-            val_loss = validation.loss.mean
-            if step == training.steps:
-                validation = self.trainer.validate(training.final_eval_tokens)
-                final_val_loss = validation.loss.mean
-            if self.is_first:
-                validation.record.model_copy(update={"step": step}).save(self.folder.record)
-        return StepMetrics(
-            step=step,
-            loss=result.loss,
-            mtp_loss=result.mtp_loss,
-            val_loss=val_loss,
-            final_val_loss=final_val_loss,
-            seconds=round(time.perf_counter() - clock_at_zero, 3),
-            tokens_per_second=round(self.trainer.tokens_per_step / duration, 1),
-            grad_norm=result.grad_norm,
-            learning_rate=training.learning_rate_at(step),
-            weighted_loss=result.record.weighted_loss,
-            z_loss=result.record.z_loss,
-            dropped_share=result.record.dropped_share,
-            scores=[layer.score for layer in result.record.layers],
-            max_loads=[layer.max_load for layer in result.record.layers],
-            straggler_factors=result.record.straggler_factors,
-        )
 
 
 @contextmanager
@@ -152,7 +66,7 @@ def new_run(
 ) -> Iterator[Run]:
     """Start a run. Nothing is written until the settings and the text have proved usable."""
     config = new_config(settings_from(origin, overrides) if origin else overrides)
-    with joined(config, spread) as job, ExitStack() as stack:
+    with joined(config.training.device, spread.checked(config)) as job, ExitStack() as stack:
         with job.ranks.together():
             folder.check_free(overwrite=overwrite)
             source = model_to_train(config, origin, trust_remote_code)
@@ -175,22 +89,17 @@ def new_run(
         job.place_experts(model)
         state = RunState(
             config=config,
-            text_uris=_uris(texts),
+            text_uris=list(map(uri_of, texts)),
             text_field=text_field,
             text_fingerprint=corpus.fingerprint,
             tokenizer=source.tokenizer.saved,
             changes=source.changes,
         )
         trainer = stack.enter_context(closing(Trainer(model, config, corpus)))
-        with job.ranks.together():
-            if job.ranks.is_first:
-                stack.enter_context(folder.locked())
-                folder.check_free(overwrite=overwrite)  # another run may have come in the meantime
-        replaced = folder if job.ranks.any(folder.checkpoint.exists()) else None
+        replaced = claim(folder, job, stack, overwrite=overwrite)
         run = Run(folder.successor if replaced else folder, state, trainer, job, replaced)
         with job.ranks.together():
             if run.is_first:
-                stack.enter_context(folder.replacing() if replaced else folder.starting())
                 source.save_all_but_weights(run.folder.transformers, model, {})
         if not replaced:
             run.save()
@@ -210,7 +119,7 @@ def resumed_run(
 ) -> Iterator[Run]:
     """Resume a run from its checkpoint. Settings and text that are not given again stay as they were."""
     planned = resumed_config(Checkpoint.open(folder.path).state.config, overrides)
-    with joined(planned, spread) as job, ExitStack() as stack:
+    with joined(planned.training.device, spread.checked(planned)) as job, ExitStack() as stack:
         with job.ranks.together():
             if job.ranks.is_first:
                 stack.enter_context(folder.locked())
@@ -237,27 +146,15 @@ def resumed_run(
         job.place_experts(model)
         trainer = stack.enter_context(closing(Trainer(model, config, corpus)))
         checkpoint.restore(model, trainer.optimizer)
-        changes = {"config": config, "text_uris": _uris(texts), "text_field": text_field}
+        changes = {"config": config, "text_uris": list(map(uri_of, texts)), "text_field": text_field}
         run = Run(folder, state.model_copy(update=changes), trainer, job)
         if job.ranks.any(run.state != state):
             run.save()  # or a crash before the next save would undo the changes
         yield run
 
 
-def _uris(texts: Sequence[Path]) -> list[str]:
-    return [absolute(path).as_uri() for path in texts]
-
-
-def _path_of(uri: str) -> Path:
-    """Invert `Path.as_uri`, also for a Windows drive or share, and for a name that is not UTF-8."""
-    _, host, path, *_ = urlsplit(uri)
-    name = os.fsdecode(unquote_to_bytes(path))
-    has_drive = bool(Path(name[1:]).drive)
-    return Path(name[1:] if has_drive else f"//{host}{name}" if host else name)
-
-
 def _saved_texts(state: RunState) -> list[Path]:
-    texts = [_path_of(uri) for uri in state.text_uris]
+    texts = [path_of(uri) for uri in state.text_uris]
     if missing := next((path for path in texts if not path.exists()), None):
         raise FileNotFoundError(f"the run's text {missing} does not exist: if it has moved, name it again")
     return texts

@@ -1,0 +1,63 @@
+"""Loading the frozen model, and giving it a new adapter."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model
+
+from turnout.data.text import absolute
+from turnout.finetune.recipe import Recipe
+from turnout.hf.lora_targets import lora_config, parameters_per_rank
+from turnout.hf.quiet import quietly
+from turnout.model.running import use_kernels
+from turnout.observe.layers import has_moe_layers
+from turnout.saved.models import SavedModel
+from turnout.saved.transformers import SavedTransformersModel
+
+_USUAL_RANK, _MOST_PARAMETERS = 8, 200_000_000  # with gradients and AdamW's moments, those are 3.2 GB
+
+
+def adaptable(saved: SavedModel, recipe: Recipe) -> SavedTransformersModel:
+    """Return the model if it can be fine-tuned with these settings, and otherwise say what to do."""
+    if not isinstance(saved, SavedTransformersModel) or saved.run:
+        raise ValueError(
+            f"{saved.name} is not in a format that PEFT adapts: `turnout export` it first, or train all its "
+            "weights with `turnout train --init-from`"
+        )
+    if saved.adapter:
+        raise ValueError(
+            f"{saved.name} is an adapter: continue its run with --resume and more --steps, or merge it first "
+            "with `turnout export`"
+        )
+    saved.check_causal()
+    if recipe.esft or recipe.coefficient:
+        saved.check_sparse()
+    if recipe.esft and "experts" not in recipe.modules:
+        raise ValueError("--esft chooses which experts to train, and --modules leaves them all out")
+    if recipe.context:
+        saved.check_context(recipe.context)
+    return saved
+
+
+def base_name(saved: SavedModel) -> str:
+    """Name the model so that its adapter finds it from any working folder."""
+    return str(absolute(Path(saved.name))) if Path(saved.name).exists() else saved.name
+
+
+def adapter_size(saved: SavedModel, recipe: Recipe) -> tuple[int, int]:
+    """Return the rank and the parameters. The default rank is halved while there would be too many."""
+    per_rank, rank = parameters_per_rank(saved.meta_model(), recipe.modules), recipe.rank or _USUAL_RANK
+    while not recipe.rank and rank > 1 and rank * per_rank > _MOST_PARAMETERS:
+        rank //= 2
+    return rank, rank * per_rank
+
+
+def with_new_adapter(saved: SavedModel, recipe: Recipe) -> Any:
+    assert recipe.rank
+    model = saved.load()
+    with torch.random.fork_rng(devices=[]), quietly(f"PEFT cannot adapt {saved.name}"):
+        torch.default_generator.manual_seed(recipe.seed)
+        adapted = get_peft_model(model, lora_config(model, recipe.modules, recipe.rank))
+    adapted.active_peft_config.base_model_name_or_path = base_name(saved)
+    return use_kernels(adapted) if has_moe_layers(adapted) or model.device.type == "cpu" else adapted

@@ -183,4 +183,4 @@ def test_another_program_s_files_are_not_taken_for_a_run(config, capsys):
 @pytest.mark.parametrize("path", [r"C:\My texts\café #1.txt", r"\\server\share\a%20.txt"])
 def test_a_run_finds_its_text_again_on_windows(path, monkeypatch):
     monkeypatch.setattr(run, "Path", PureWindowsPath)
-    assert run._path_of(PureWindowsPath(path).as_uri()) == PureWindowsPath(path)
+    assert text.path_of(PureWindowsPath(path).as_uri()) == PureWindowsPath(path)

@@ -64,6 +64,9 @@ def compress(
     heal_experts: Annotated[
         bool, Option("--heal-experts", help="Healing trains the experts too, which needs far more memory.")
     ] = False,
+    heal_rank: Annotated[
+        int, Option(min=0, max=1024, metavar="R", help="Healing trains the experts through LoRA of this rank.")
+    ] = 0,
     learning_rate: options.DistillationRate = None,
     max_tokens: Annotated[
         int, Option(min=4, metavar="N", help="Calibration tokens in all, from the start of each TEXT.")
@@ -107,8 +110,10 @@ def compress(
         limit(1)  # so that a typing error shows at once
     shares = options.given({"--keep-experts": keep_experts, "--keep-width": keep_width})
     _check_flags(shares, bool(limits), bool(bits or dense_bits), rounds)
-    if not heal and (heal_experts or learning_rate is not None):
-        raise ValueError("--heal-experts and --learning-rate are for healing: pass --heal STEPS too")
+    if not heal and (heal_experts or heal_rank or learning_rate is not None):
+        raise ValueError("--heal-experts, --heal-rank and --learning-rate are for healing: pass --heal STEPS too")
+    if heal_experts and heal_rank:
+        raise ValueError("--heal-experts trains all their weights and --heal-rank adapters: pass one of them")
     if limits and is_gguf(out):
         others = {"--active-budget": active_budget, "--cache-budget": cache_budget, "--heal": heal}
         others |= {"--rounds": rounds > 1, "mxfp8": "mxfp8" in (bits, dense_bits)}
@@ -151,6 +156,7 @@ def compress(
             learning_rate=usual_learning_rate(source, learning_rate),
             divergence="forward",
             freeze_experts=not heal_experts,
+            rank=heal_rank,
             seed=seed,
         )
         job = pipeline.Job(request, saliency, healing if heal else None, cache_tokens, memory_bytes)

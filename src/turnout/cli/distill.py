@@ -51,6 +51,10 @@ def distill(
         bool,
         Option("--freeze-experts", help="Do not train the routed experts. It needs far less memory."),
     ] = False,
+    rank: Annotated[
+        int,
+        Option(min=0, max=1024, metavar="R", help="Train the routed experts through LoRA of this rank, and merge it."),
+    ] = 0,
     eval_tokens: options.EvalTokens = 4096,
     seed: options.Seed = 0,
     text_field: options.TextField = None,
@@ -65,6 +69,8 @@ def distill(
         raise ValueError("--weight combines the teachers and --by-domain keeps them apart: pass one of them")
     if weights and (len(weights) != len(teachers) or not all(0 < weight < math.inf for weight in weights)):
         raise ValueError(f"--weight needs a finite number above 0 for each of the {len(teachers)} teachers")
+    if rank and freeze_experts:
+        raise ValueError("--rank trains the experts and --freeze-experts does not: pass one of them")
     if off_policy and prompt_tokens:
         raise ValueError("with --off-policy all tokens come from the text: leave --prompt-tokens out")
 
@@ -89,7 +95,8 @@ def distill(
             learning_rate=usual_learning_rate(student, learning_rate),
             prompt_tokens=None if off_policy else prompt_tokens or context // 2,
             divergence=divergence,
-            freeze_experts=freeze_experts,
+            freeze_experts=freeze_experts or bool(rank),
+            rank=rank,
             coefficient=coefficient,
             seed=seed,
         )

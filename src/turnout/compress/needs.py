@@ -17,6 +17,7 @@ from turnout.saved.devices import check_fits
 from turnout.saved.models import SavedModel
 from turnout.surgery.experts import expert_layers
 from turnout.train.distillation import Distillation
+from turnout.train.expert_adapters import adapter_parameters
 
 _LIBRARY_BYTES = 900_000_000  # torch, transformers, a tokenizer, and GPTQ's work on a few experts
 _BYTES_PER_TRAINED_PARAMETER = 16  # in float32, with its gradient and two AdamW moments
@@ -75,7 +76,10 @@ def _healing_memory(parent: nn.Module, healing: Distillation) -> int:
     frozen = (layer.bank.module for layer in expert_layers(parent) if healing.freeze_experts)
     skipped = {parameter for module in frozen for parameter in module.parameters()}
     plain = (tensor for tensor in parent.parameters() if not isinstance(tensor, PackedWeights))
-    return _BYTES_PER_TRAINED_PARAMETER * sum(tensor.numel() for tensor in plain if tensor not in skipped)
+    trained = sum(tensor.numel() for tensor in plain if tensor not in skipped)
+    trained += adapter_parameters(parent, healing.rank)
+    merged = 2 * sum(map(stored_bytes, skipped)) if healing.rank else 0  # and once more while they are saved
+    return _BYTES_PER_TRAINED_PARAMETER * trained + merged
 
 
 def _disk(source: SavedModel, forecast: Forecast, samples: CalibrationText, is_mapped: bool) -> int:

@@ -33,6 +33,7 @@ from turnout.saved.models import SavedModel
 from turnout.surgery.changes import changed_states
 from turnout.surgery.experts import expert_layers, packed_parts
 from turnout.train.distillation import Distillation
+from turnout.train.expert_adapters import check_adaptable
 
 _GGUF_TYPES: dict[Format | None, Format | None] = {"int4": "Q4_0", "int8": "Q8_0", None: None}
 
@@ -120,7 +121,7 @@ class Compression:
         if not healing or not _can_heal(model, recipe, healing):
             return
         self.unhealed = self.model
-        if healing.freeze_experts:  # so healing makes up for their quantisation error too
+        if not healing.changes_experts:  # so healing makes up for their quantisation error too
             model = steps.healed(shaped, self.parent, healing)
         else:
             model = steps.with_layers(model, recipe, saliencies, calibration, quantizes=False)
@@ -161,7 +162,7 @@ class Compression:
 def _can_heal(model: nn.Module, recipe: Recipe, healing: Distillation) -> bool:
     """Whether distillation has anything to repair: pruning, or quantised experts if they are frozen."""
     rounded = (recipe.get(layer.name, Choice()).format for layer in expert_layers(model))
-    return any(choice.reshapes for choice in recipe.values()) or (healing.freeze_experts and any(rounded))
+    return any(choice.reshapes for choice in recipe.values()) or (not healing.changes_experts and any(rounded))
 
 
 @dataclass(frozen=True)
@@ -219,6 +220,8 @@ def forecast(source: SavedModel, job: Job, out: Path) -> Forecast:
         raise ValueError(
             f"the experts of {source.name} are quantised and cannot train: leave --heal-experts out"
         )
+    if healing and healing.rank:
+        check_adaptable(parent, "--heal-rank")
     if isinstance(request, GGUFSearch):
         from turnout.compress.gguf_space import GGUFSpace
 

@@ -23,9 +23,11 @@ from turnout.saved.devices import check_fits
 from turnout.saved.models import SavedModel
 from turnout.surgery.experts import expert_layers
 from turnout.train.config import TrainingConfig
+from turnout.train.expert_adapters import adapter_parameters, check_adaptable, expert_adapters
 
 Divergence = Literal["reverse", "forward"]
 _BETAS, _CLIP_NORM = (0.8, 0.95), 1.0
+_LORA_RATE_FACTOR = 10
 _MAX_RELATIVE_STEP = 0.01  # the most that a norm's gain or an embedding moves in a step, relative to its RMS
 
 
@@ -43,6 +45,11 @@ class Distillation:
     coefficient: float = 0.0  # of the load-balancing loss
     vocabulary: int | None = None  # the logits that count, if the output heads are padded differently
     seed: int = 0
+    rank: int = 0  # of LoRA adapters on the frozen experts, which are merged into them at the end
+
+    @property
+    def changes_experts(self) -> bool:
+        return bool(self.rank) or not self.freeze_experts
 
 
 class Teacher(NamedTuple):
@@ -80,8 +87,9 @@ def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillatio
     steps, rate = settings.steps, settings.learning_rate
     schedule = TrainingConfig(steps=steps, learning_rate=rate, warmup_steps=steps // 10)
     generator, rows = torch.Generator().manual_seed(settings.seed), -(-settings.batch_size // len(lessons))
-    with _trainable(student, settings) as parameters:
-        groups = list(_parameter_groups(student, parameters, rate))
+    with expert_adapters(student, settings.rank, settings.seed) as factors, _trainable(student, settings) as own:
+        groups = [*_parameter_groups(student, own, rate), {"params": factors, "peak": _LORA_RATE_FACTOR * rate}]
+        parameters = [*own, *factors]
         optimizer = torch.optim.AdamW(groups, betas=_BETAS, weight_decay=0, fused=True)
         balancer = None
         if settings.coefficient and has_moe_layers(student):
@@ -146,8 +154,11 @@ def check_memory(
     student: nn.Module, devices: torch.device | Collection[torch.device], settings: Distillation
 ) -> None:
     """Raise if the float32 weights, gradients and two AdamW moments alone cannot fit."""
+    if settings.rank:
+        check_adaptable(student, "--rank")
     frozen = _frozen(student, settings.freeze_experts)
     count = sum(parameter.numel() for parameter in student.parameters() if parameter not in frozen)
+    count += adapter_parameters(student, settings.rank)
     check_fits(16 * count, devices, f"training {count:,} parameters")
 
 

@@ -13,6 +13,7 @@ import pytest
 from tests.hf.families import saved_model
 from tests.runs import error_of, metrics, train, turnout
 from turnout import _output, load
+from turnout.data import text
 from turnout.train import distill, run
 from turnout.train.checkpoint import Checkpoint
 
@@ -182,5 +183,5 @@ def test_another_program_s_files_are_not_taken_for_a_run(config, capsys):
 
 @pytest.mark.parametrize("path", [r"C:\My texts\café #1.txt", r"\\server\share\a%20.txt"])
 def test_a_run_finds_its_text_again_on_windows(path, monkeypatch):
-    monkeypatch.setattr(run, "Path", PureWindowsPath)
+    monkeypatch.setattr(text, "Path", PureWindowsPath)
     assert text.path_of(PureWindowsPath(path).as_uri()) == PureWindowsPath(path)

@@ -59,6 +59,16 @@ struct Weights {
     int64_t gradient_bytes() const { return static_cast<int64_t*>(numbers.data)[0] ? 0 : values.bytes; }
 };
 
+// The rank and the three strides of B, and then both factors.
+struct Adapter {
+    const Array numbers{stdin}, a{stdin}, b{stdin};
+
+    TurnoutLowRank described() const {
+        const int64_t* fields = static_cast<int64_t*>(numbers.data);
+        return {fields[0], 0.7, static_cast<float*>(a.data), static_cast<float*>(b.data), fields[1], fields[2], fields[3]};
+    }
+};
+
 int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
                      void* context) {
     std::vector<std::thread> threads;
@@ -100,6 +110,7 @@ void solve_experts() {
     const Array x(stdin), experts(stdin), gates(stdin);
     const Weights w_in, w_up, w_out;
     const Array b_in(stdin), b_out(stdin), grad_y(stdin);
+    const Adapter lora_in, lora_out;
     const bool gated = call.activation <= TURNOUT_GEGLU || call.activation == TURNOUT_CAPPED_SWIGLU;
     const int64_t width = gated ? 2 * call.d_hidden : call.d_hidden;
     const Array saved(call.tokens * call.top_k * width * element_bytes(call.dtype));
@@ -113,6 +124,8 @@ void solve_experts() {
     call.b_in = b_in.data;
     call.b_out = b_out.data;
     call.preactivations = saved.data;
+    call.lora_in = lora_in.described();
+    call.lora_out = lora_out.described();
 
     const Array out[] = {Array(x.bytes),
                          Array(x.bytes),
@@ -120,9 +133,10 @@ void solve_experts() {
                          Array(w_in.gradient_bytes()),
                          Array(w_out.gradient_bytes()),
                          Array(b_in.bytes),
-                         Array(b_out.bytes)};
+                         Array(b_out.bytes), Array(lora_in.a.bytes), Array(lora_in.b.bytes), Array(lora_out.a.bytes), Array(lora_out.b.bytes)};
+    const auto floats = [&](int number) { return static_cast<float*>(out[number].data); };
     const TurnoutGradients gradients{
-        out[1].data, static_cast<float*>(out[2].data), out[3].data, out[4].data, out[5].data, out[6].data};
+        out[1].data, floats(2), out[3].data, out[4].data, out[5].data, out[6].data, floats(7), floats(8), floats(9), floats(10)};
     allocations = 0;
     int status = turnout_forward(&call, out[0].data);
     if (status == TURNOUT_OK) status = turnout_backward(&call, grad_y.data, &gradients);

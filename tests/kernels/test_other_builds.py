@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.formats.stored import FORMATS, INTEGER_FORMATS, block_values, stored_like, with_packed_weights
+from tests.kernels.adapters import FACTORS, exact_adapted, factors_for, ranks
 from tests.kernels.problems import (
     DIFFERENTIABLE,
     INT8_TOLERANCE,
@@ -143,7 +144,14 @@ def arrays_of(problem, inputs):
         *(inputs[name] for name in ("x", "experts", "gates")),
         *(array for tensor in weights for array in as_arrays(tensor)),
         *(inputs["b_in"], inputs["b_out"], problem.grad_y()),
+        *(array for side in ("in", "out") for array in adapter_arrays(inputs, side)),
     )
+
+
+def adapter_arrays(inputs, side):
+    if (b := inputs.get(f"lora_{side}_b")) is None:
+        return torch.zeros(4, dtype=torch.int64), None, None
+    return torch.tensor([b.shape[2], *b.stride()]), inputs[f"lora_{side}_a"], b.as_strided([b.numel()], [1])
 
 
 def send(runner, problem, inputs, threads=THREADS):
@@ -155,9 +163,9 @@ def send(runner, problem, inputs, threads=THREADS):
 def solve(runner, problem, inputs, threads=THREADS):
     """The output as "y", and the gradient of every input that can have one."""
     assert send(runner, problem, inputs, threads) == 0
-    likes = {"y": inputs["x"]} | {name: inputs[name] for name in DIFFERENTIABLE}
+    likes = {"y": inputs["x"]} | {name: inputs.get(name) for name in (*DIFFERENTIABLE, *FACTORS)}
     return {
-        name: receive(runner, like)
+        name: receive(runner, like.mT).mT if name.endswith("_b") else receive(runner, like)
         for name, like in likes.items()
         if like is not None and not isinstance(like, PackedWeights)
     }
@@ -183,6 +191,14 @@ def with_whole_blocks(problem, format):
 @given(problem=problems())
 def test_random_problems(runner, problem):
     check(runner, problem)
+
+
+@settings(max_examples=60)
+@given(problem=problems(), ranks=ranks, interleaved=st.booleans())
+def test_lora_adapters(runner, problem, ranks, interleaved):
+    problem = replace(problem, scale=1.0)
+    factors = factors_for(inputs := problem.inputs(), ranks, interleaved)
+    assert_agree(solve(runner, problem, inputs | factors), exact_adapted(problem, inputs, factors), problem.dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

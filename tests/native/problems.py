@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tests.formats.stored import FORMATS, INTEGER_FORMATS, block_values, stored_like
 from tests.kernels.problems import relative_error
 from turnout.kernels.activations import ACTIVATIONS
+from turnout.kernels.low_rank import LowRank
 from turnout.native import describe, structs
 from turnout.native.calls import Choices, Positions, Stack, describe_cache, run_block
 
@@ -40,7 +41,7 @@ class Problem:
 
 EXTRAS = [
     "padding", "sinks", "clip", "biases", "expert_biases", "transposed", "clamps", "shared", "shared_gate",
-    "sigmoid", "renormalize", "selection_bias", "groups", "dictated", "int8",
+    "sigmoid", "renormalize", "selection_bias", "groups", "dictated", "int8", "lora",
 ]  # fmt: skip
 
 
@@ -126,12 +127,18 @@ class Layer:
             return self._kept(packed), values
         return self._kept(weights.mT.contiguous().mT if self.has("transposed") else weights), weights.double()
 
+    def _update(self, count, outputs, inputs):
+        """A LoRA adapter, in PEFT's layout or the one for decoding, and what it adds to the weights."""
+        if not self.has("lora"):
+            return None, torch.zeros(count, outputs, inputs, dtype=torch.float64)
+        a, b = torch.randn(count, 3, inputs) * inputs**-0.5, torch.randn(outputs, 3, count).permute(2, 0, 1)
+        b = b.mT.contiguous().mT if self.has("biases") else b
+        return LowRank(self._kept(a), self._kept(b), 0.2), 0.2 * b.double() @ a.double()
+
     def _projection(self, outputs, inputs):
-        (weights, w), (bias, b) = (
-            self._matrix(outputs, inputs),
-            self._vector(outputs, present=self.has("biases")),
-        )
-        return describe.projection(weights, bias, outputs, inputs), lambda x: x @ w.T + b
+        (weights, w), (update, change) = self._matrix(outputs, inputs), self._update(1, outputs, inputs)
+        bias, b = self._vector(outputs, present=self.has("biases"))
+        return describe.projection(weights, bias, outputs, inputs, update), lambda x: x @ (w + change[0]).T + b
 
     def _attention(self):
         p = self.problem
@@ -163,6 +170,13 @@ class Layer:
         w_out, second = self._matrix(count, p.d_model, p.d_hidden)
         (b_in, b1), (b_out, b2) = (self._vector(count, size, present=biased) for size in (width, p.d_model))
         options = {"activation": p.activation, "d_model": p.d_model, "interleaved": p.layout == "interleaved"}
+        options["update_out"], change_out = self._update(count, p.d_model, p.d_hidden)
+        if p.layout == "apart" and self.has("shared"):  # as on a dense FFN, whose matrices have one each
+            options["update_in"], halves = zip(*(self._update(count, p.d_hidden, p.d_model) for _ in "gu"), strict=True)
+            change_in = torch.cat(halves, 1)
+        else:
+            options["update_in"], change_in = self._update(count, width, p.d_model)
+        first, second = first + change_in, second + change_out
         experts = describe.experts(w_in, w_out, b_in, b_out, **options)
         if self.has("clamps"):
             experts.alpha, experts.limit = ALPHA, LIMIT

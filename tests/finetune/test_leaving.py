@@ -1,0 +1,97 @@
+"""An adapter on its way out: merged, as a GGUF file, and on a quantised base."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+import turnout
+from tests.gguf import llama_cpp, models
+from tests.gguf.models import TOKENS, logits, token_errors
+from tests.hf.test_lora import config_for
+from tests.runs import error_of, json_of, metrics
+
+pytestmark = pytest.mark.usefixtures("workspace")
+
+
+def adapted(family):
+    """Save a model in "base" and a random adapter in "adapter". Return their logits in stock PEFT."""
+    before = logits(models.saved(Path("base"), family))
+    model = AutoModelForCausalLM.from_pretrained("base")
+    model = get_peft_model(model, config_for(model))
+    model.save_pretrained("adapter")
+    after = logits(model)
+    assert token_errors(before, after).median() > 0.1
+    return after
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", models.SETTINGS)
+def test_llama_cpp_runs_the_adapter_beside_its_own_conversion(capsys, family):
+    expected = adapted(family)
+    json_of(capsys, "export", "adapter", "--out", "adapter.gguf")
+    if family == "gpt_oss":  # whose converter takes only MXFP4
+        json_of(capsys, "export", "base", "--out", "base.gguf")
+    else:
+        llama_cpp.convert(Path("base"), Path("base.gguf"), "--outtype", "f32")
+    actual = llama_cpp.logits(Path("base.gguf"), TOKENS, adapter=Path("adapter.gguf"))
+    assert token_errors(actual, expected).median() < 2e-3
+
+
+@pytest.mark.parametrize("out", [("merged",), ("merged.gguf", "--merge")], ids=str)
+def test_merging(capsys, out):
+    expected = adapted("granitemoe")
+    json_of(capsys, "export", "adapter", "--out", *out)
+    assert token_errors(logits(turnout.load(out[0], activations=None)), expected).median() < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "out"), [("granitemoe", "small.gguf"), ("gpt_oss", "small.gguf"), ("qwen2_moe", "small")])
+def test_the_journey_from_a_4_bit_model(capsys, family, out):
+    models.saved(Path("base"), family)
+    sizes = ("--context", 32, "--eval-tokens", 128)
+    json_of(capsys, "compress", "base", "prose.txt", "--bits", 4, "--dense-bits", 8, *sizes, "--max-tokens", 128, "--out", out)
+    flags = ("--steps", 8, "--learning-rate", 1e-3, "--general", "prose.txt", "--out", "adapter")
+    json_of(capsys, "finetune", out, "prose.txt", *sizes, *flags)
+    losses = [row["val_loss"] for row in metrics(Path("adapter")) if "val_loss" in row]
+    assert losses[-1] < losses[0] - 0.5
+
+    def exact(name):
+        return logits(turnout.load(name, activations="exact"))
+
+    expected = exact("adapter")
+    gain = token_errors(exact(out), expected).median()
+    json_of(capsys, "export", "adapter", "--dtype", "float32", "--out", "unpacked")
+    assert token_errors(logits(AutoModelForCausalLM.from_pretrained("unpacked")), expected).median() < 1e-4
+    json_of(capsys, "export", "adapter", "--merge", "--out", "merged.gguf")
+    assert token_errors(exact("merged.gguf"), expected).median() < 0.1 * gain
+    json_of(capsys, "compress", "adapter", "prose.txt", "--bits", 4, *sizes, "--max-tokens", 256, "--out", "again.gguf")
+    assert token_errors(exact("again.gguf"), expected).median() < 0.5 * gain
+    assert json_of(capsys, "generate", "adapter", "Train", "--max-tokens", 2, "--temperature", 0)["tokens"]
+    if out.endswith(".gguf"):
+        json_of(capsys, "export", "adapter", "--out", "adapter.gguf")
+        actual = llama_cpp.logits(Path(out), TOKENS, adapter=Path("adapter.gguf"))
+        assert token_errors(actual, expected).median() < 0.1 * gain
+
+
+def test_what_a_gguf_adapter_cannot_hold_is_named(capsys):
+    models.saved(Path("base"), "mixtral")
+    model = AutoModelForCausalLM.from_pretrained("base")
+    get_peft_model(model, LoraConfig(target_modules=["q_proj"], use_dora=True)).save_pretrained("adapter")
+    error = error_of(capsys, "export", "adapter", "--out", "adapter.gguf")
+    assert "DoRA" in error
+    assert "--merge" in error
+
+
+@pytest.mark.slow
+def test_healing_through_lora_changes_the_experts_and_lowers_the_kl(capsys):
+    models.saved(Path("base"), "granitemoe")
+    command = ("compress", "base", "prose.txt", "--keep-experts", 0.5, "--context", 64, "--max-tokens", 256)
+    flags = (*command, "--eval-tokens", 256, "--heal", 8, "--learning-rate", 1e-4)
+    plain = json_of(capsys, *flags, "--heal-rank", 0, "--out", "plain")
+    lora = json_of(capsys, *flags, "--heal-rank", 4, "--out", "lora")
+    assert lora["after"]["kl"] < plain["after"]["kl"] < plain["unhealed"]["kl"]
+    banks = [turnout.load(name).model.layers[0].block_sparse_moe.experts for name in ("plain", "lora")]
+    assert torch.linalg.matrix_rank(banks[1].down_proj - banks[0].down_proj, rtol=1e-3).max() == 4

@@ -72,25 +72,35 @@ def stepper(model: nn.Module, loss: Loss) -> Callable[[Tensor, float], None]:
 def frozen_flops(model: nn.Module) -> float:
     """Count the FLOPs of the frozen GEMMs in a step: forward, and the inputs' gradients."""
     share = model.config.num_experts_per_tok / model.config.num_local_experts
-    matrices = ((name, weights) for name, weights in model.model.layers.named_parameters() if weights.dim() > 1)
+    matrices = (
+        (name, weights) for name, weights in model.model.layers.named_parameters() if weights.dim() > 1
+    )
     active = sum(weights.numel() * (share if ".experts." in name else 1) for name, weights in matrices)
     return 4 * TOKENS * (active + model.lm_head.weight.numel())
 
 
 def step(options: argparse.Namespace) -> tuple[Table, str]:
     (tokens,) = english(AutoTokenizer.from_pretrained(GRANITE), 1, TOKENS + 1)
-    batch, flops = torch.stack([tokens[:-1], torch.arange(TOKENS), tokens[1:]])[None], frozen_flops(stock("auto"))
+    batch, flops = (
+        torch.stack([tokens[:-1], torch.arange(TOKENS), tokens[1:]])[None],
+        frozen_flops(stock("auto")),
+    )
     fast = {
         "a PEFT script with `speed_up`, bfloat16": (stock(torch.bfloat16), stock_loss),
         "`finetune`, bfloat16": (stock(torch.bfloat16), summed_loss),
         f"`finetune`, {options.gguf.stem}": (turnout.load(options.gguf), summed_loss),
     }
-    steps = {f"stock PEFT, {name}": stepper(adapted(stock(getattr(torch, name))), stock_loss) for name in options.stock}
+    steps = {
+        f"stock PEFT, {name}": stepper(adapted(stock(getattr(torch, name))), stock_loss)
+        for name in options.stock
+    }
     for name, (model, loss) in fast.items():
         turnout.hf.speed_up(model := adapted(model))
         steps[name] = stepper(model, loss)
     probes = machine.matmul_probes(torch.bfloat16)
-    times = medians({name: lambda one=one: one(batch, 1e-4) for name, one in steps.items()} | probes.ways, options.rounds)
+    times = medians(
+        {name: lambda one=one: one(batch, 1e-4) for name, one in steps.items()} | probes.ways, options.rounds
+    )
     floor, peer = flops / probes.best_rate(times), min(times[name] for name in steps if name not in fast)
     table = Table(["", "seconds", "speed-up", "× floor"])
     for name, seconds in ({name: times[name] for name in steps} | {"the floor": floor}).items():
@@ -114,7 +124,9 @@ def decoding(options: argparse.Namespace) -> tuple[Table, str]:
 def write_chats(folder: Path) -> None:
     """Write chats about an invented railway, which teach a style, some facts and a little arithmetic."""
     draw = random.Random(0)
-    towns = ["".join(pair) for pair in itertools.product(("Ash", "Brin", "Cal", "Dun"), ("wick", "mere", "ford"))]
+    towns = [
+        "".join(pair) for pair in itertools.product(("Ash", "Brin", "Cal", "Dun"), ("wick", "mere", "ford"))
+    ]
     facts = {town: (draw.randint(1, 9), draw.randrange(10, 50, 5), draw.randint(3, 19)) for town in towns}
 
     def exchange() -> list[dict[str, str]]:
@@ -135,7 +147,9 @@ def write_chats(folder: Path) -> None:
     system = {"role": "system", "content": "You work at the ticket desk."}
     for name, count in {"train": 400, "held": 40}.items():
         rows = ({"messages": [system, *exchange(), *exchange()]} for _ in range(count))
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        (folder / f"{name}.jsonl").write_text(
+            "".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8"
+        )
 
 
 def rows_of(file: Path, *, packed: bool) -> Rows:
@@ -182,14 +196,21 @@ def learning(options: argparse.Namespace) -> tuple[Table, str]:
         add(f"`finetune`, {title}", effect["loss_before"], effect["loss_after"])
         if name == "bfloat16":
             before = in_peft(model := stock(torch.bfloat16))
-            add("… that adapter in stock PEFT", before, in_peft(PeftModel.from_pretrained(model, folder / name)))
+            add(
+                "… that adapter in stock PEFT",
+                before,
+                in_peft(PeftModel.from_pretrained(model, folder / name)),
+            )
         elif name == "int8":
             (file := folder / "adapter.gguf").unlink(missing_ok=True)
             run_turnout("export", folder / name, "--out", file)
             add("… that adapter in llama.cpp", in_llama_cpp(None), in_llama_cpp(file))
 
     before = in_peft(model := adapted(stock(getattr(torch, options.stock[0]))))
-    rows, take_step = ShuffledRows(rows_of(folder / "train.jsonl", packed=True), 0), stepper(model, stock_loss)
+    rows, take_step = (
+        ShuffledRows(rows_of(folder / "train.jsonl", packed=True), 0),
+        stepper(model, stock_loss),
+    )
     schedule = schedule_of(Recipe(steps=options.steps, batch_size=1, eval_every=1, save_every=1))
     for number in range(options.steps):
         take_step(rows.batch(number, 1), schedule.learning_rate_at(number + 1))
@@ -199,11 +220,15 @@ def learning(options: argparse.Namespace) -> tuple[Table, str]:
 
 def main() -> None:
     jobs = {job.__name__: job for job in (step, decoding, learning)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("job", choices=jobs)
     parser.add_argument("gguf", type=Path, help=f"a quantised file of {GRANITE}")
     parser.add_argument("folder", type=Path, nargs="?", default=Path("runs/lora"), help="for learning")
-    parser.add_argument("--stock", nargs="+", default=["bfloat16"], help="its dtypes. On AVX2 float32 is faster.")
+    parser.add_argument(
+        "--stock", nargs="+", default=["bfloat16"], help="its dtypes. On AVX2 float32 is faster."
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--write", action="store_true", help=f"put the table in {PAGE}")

@@ -100,7 +100,8 @@ class Backward {
             case kCodes: return find_codes(task);
             case kAdapters: return adapter_gradients(task);
             case kHidden:
-                return share_of_input_gradient(task, s.grad_y, p_.weights_out(expert), s.lora_out, s.grad_hidden);
+                return share_of_input_gradient(task, s.grad_y, p_.weights_out(expert), s.lora_out,
+                                               s.grad_hidden);
             case kActivation: return through_activation(task);
             case kWeightsOut:
                 return share_of_weight_gradient(task, s.grad_y_panels, s.hidden_panels, grads_.w_out,
@@ -185,7 +186,8 @@ class Backward {
         const auto write_share = [&](float* all, Matrix<float> codes, Index width, auto row_at) {
             if (!all) return;
             const Range columns = task.share.of(width, 2 * kLanes);
-            const Matrix<float> own{all + task.group.expert * codes.columns * width, codes.columns, width, width};
+            const Matrix<float> own{all + task.group.expert * codes.columns * width, codes.columns, width,
+                                    width};
             factor_gradient(
                 codes, [&](Index t) { return row_at(t) + columns.begin; }, own.slice_columns(columns));
         };
@@ -203,7 +205,8 @@ class Backward {
             const Range word = tokens.block(t, kPerWord<Op>);
             // Unless an adapter needs them later, the same few rows serve all tokens and stay in L1.
             const Index reused = grads_.lora_out_a ? 0 : t - tokens.begin;
-            for (Index i = word.begin; i < word.end; ++i) differentiate_token(task, i, s.hidden.row(i - reused));
+            for (Index i = word.begin; i < word.end; ++i)
+                differentiate_token(task, i, s.hidden.row(i - reused));
             if (grads_.w_out) s.hidden_panels.pack(word, [&](Index i) { return s.hidden.row(i - reused); });
             if (grads_.w_in) s.grad_pre_panels.pack(word, Rows{s.grad_pre});
         }
@@ -268,7 +271,8 @@ class Backward {
     static void add_from_adapter(const Adapter& adapter, Index expert, Range rows, Range columns,
                                  Matrix<float> out) {
         if (adapter.rank())
-            add_from_codes(adapter.grad_codes.slice_rows(rows), adapter.a(expert).slice_columns(columns), out);
+            add_from_codes(adapter.grad_codes.slice_rows(rows), adapter.a(expert).slice_columns(columns),
+                           out);
     }
 
     // Its rows and columns. Shares of the tokens each pack all the weights, so they pay off only when they

@@ -106,8 +106,8 @@ class UnfusedExperts {
         const auto differs = [&](const TurnoutMatrix& m) {
             return m.weights.data && (m.transposed || m.dtype != e.w_in.dtype);
         };
-        return has_adapters_apart(e) || e.b_in.data || e.b_out.data || e.interleaved || e.limit > 0 || differs(e.w_in) ||
-               differs(e.w_up) || differs(e.w_out);
+        return has_adapters_apart(e) || e.b_in.data || e.b_out.data || e.interleaved || e.limit > 0 ||
+               differs(e.w_in) || differs(e.w_up) || differs(e.w_out);
     }
 
     static void run(Host host, const TurnoutExperts& experts, TurnoutCall call, float* y) {
@@ -290,7 +290,7 @@ class FeedForward {
             x_.rows,      top_k,        e.count,        x_.width,           e.d_hidden,
             e.w_in.dtype, e.activation, host_.threads,  host_.parallel_for, x_.data,
             chosen,       gates,        e.w_in.weights, e.w_up.weights,     e.w_out.weights,
-            nullptr,      nullptr,      nullptr, e.w_in.lora, e.w_out.lora};
+            nullptr,      nullptr,      nullptr,        e.w_in.lora,        e.w_out.lora};
         if (UnfusedExperts::are_needed_for(e)) return UnfusedExperts::run(host_, e, call, y);
         with_dtype(call.dtype, [&]<class T>(T) { Passes<T>::forward_float32(call, y); });
     }

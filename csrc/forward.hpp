@@ -46,7 +46,8 @@ class Forward {
     }
 
     Index work(int stage, Index pairs) const {
-        if (stage == kGather) return copy_work(pairs, p_.d_model) + gemm_work(pairs, p_.lora_in.rank, p_.d_model);
+        if (stage == kGather)
+            return copy_work(pairs, p_.d_model) + gemm_work(pairs, p_.lora_in.rank, p_.d_model);
         if (stage == kCodesOut) return gemm_work(pairs, p_.lora_out.rank, p_.d_hidden);
         return gemm_work(pairs, stage == kUp ? p_.width : p_.d_hidden, p_.d_model);
     }
@@ -76,7 +77,9 @@ class Forward {
     void gather(const Task<Scratch>& task) const {
         const Scratch& s = task.scratch;
         const Range tokens = task.share.of(task.group.size(), s.x.token_unit());
-        const auto x_row = [&](Index t) { return p_.template token_row<Io>(p_.x, task.group.pairs.begin + t); };
+        const auto x_row = [&](Index t) {
+            return p_.template token_row<Io>(p_.x, task.group.pairs.begin + t);
+        };
         s.x.pack(tokens, {0, p_.d_model}, x_row);
         if (!s.lora_in.rank()) return;
         s.lora_in.prepare(task.group.expert, task.share.of(p_.width, kLanes));
@@ -166,7 +169,8 @@ class Forward {
         task.scratch.hidden.gemm_nt(p_.weights_out(task.group.expert).slice_rows(columns),
                                     task.results.slice_columns(columns), next, task.thread_memory);
         if (!p_.lora_out.rank) return;
-        add_from_codes(task.scratch.codes_out, task.scratch.lora_out.b(task.group.expert).slice_columns(columns),
+        add_from_codes(task.scratch.codes_out,
+                       task.scratch.lora_out.b(task.group.expert).slice_columns(columns),
                        task.results.slice_columns(columns));
     }
 

@@ -105,26 +105,27 @@ TURNOUT_NOINLINE void to_codes(Range tokens, RowAt row_at, Factor factor, float 
 // out += codes * factor
 TURNOUT_NOINLINE inline void add_from_codes(Matrix<float> codes, Factor factor, Matrix<float> out) {
     for_each_piece<kTileShort>({0, codes.rows}, [&]<int Tokens>(Index t) TURNOUT_INLINE_LAMBDA {
-        for_each_strip<kTileLong>(factor.columns, [&]<int Vectors>(Index c, Index count) TURNOUT_INLINE_LAMBDA {
-            Vec sums[Tokens][Vectors] = {};
-            for (Index r = 0; r < factor.rows; ++r) {
-                TURNOUT_UNROLL
-                for (int v = 0; v < Vectors; ++v) {
-                    const Vec weights = load(factor.row(r) + c + v * kLanes, count);
+        for_each_strip<kTileLong>(
+            factor.columns, [&]<int Vectors>(Index c, Index count) TURNOUT_INLINE_LAMBDA {
+                Vec sums[Tokens][Vectors] = {};
+                for (Index r = 0; r < factor.rows; ++r) {
                     TURNOUT_UNROLL
-                    for (int i = 0; i < Tokens; ++i)
-                        sums[i][v] = fma(splat(codes.row(t + i)[r]), weights, sums[i][v]);
+                    for (int v = 0; v < Vectors; ++v) {
+                        const Vec weights = load(factor.row(r) + c + v * kLanes, count);
+                        TURNOUT_UNROLL
+                        for (int i = 0; i < Tokens; ++i)
+                            sums[i][v] = fma(splat(codes.row(t + i)[r]), weights, sums[i][v]);
+                    }
                 }
-            }
-            TURNOUT_UNROLL
-            for (int i = 0; i < Tokens; ++i) {
                 TURNOUT_UNROLL
-                for (int v = 0; v < Vectors; ++v) {
-                    float* to = out.row(t + i) + c + v * kLanes;
-                    store(to, load(to, count) + sums[i][v], count);
+                for (int i = 0; i < Tokens; ++i) {
+                    TURNOUT_UNROLL
+                    for (int v = 0; v < Vectors; ++v) {
+                        float* to = out.row(t + i) + c + v * kLanes;
+                        store(to, load(to, count) + sums[i][v], count);
+                    }
                 }
-            }
-        });
+            });
     });
 }
 
@@ -136,28 +137,29 @@ TURNOUT_NOINLINE void factor_gradient(Matrix<float> codes, RowAt row_at, Matrix<
         const Index tokens = std::min(kTokensAtOnce, codes.rows - first);
         decltype(row_at(0)) rows[kTokensAtOnce];
         for (Index t = 0; t < tokens; ++t) rows[t] = row_at(first + t);
-        for_each_strip<kTileShort>(gradient.columns, [&]<int Vectors>(Index c, Index count) TURNOUT_INLINE_LAMBDA {
-            for_each_piece<kTileLong>({0, gradient.rows}, [&]<int Ranks>(Index r) TURNOUT_INLINE_LAMBDA {
-                Vec sums[Ranks][Vectors] = {};
-                for (Index t = 0; t < tokens; ++t) {
-                    TURNOUT_UNROLL
-                    for (int v = 0; v < Vectors; ++v) {
-                        const Vec values = load(rows[t] + c + v * kLanes, count);
+        for_each_strip<kTileShort>(
+            gradient.columns, [&]<int Vectors>(Index c, Index count) TURNOUT_INLINE_LAMBDA {
+                for_each_piece<kTileLong>({0, gradient.rows}, [&]<int Ranks>(Index r) TURNOUT_INLINE_LAMBDA {
+                    Vec sums[Ranks][Vectors] = {};
+                    for (Index t = 0; t < tokens; ++t) {
                         TURNOUT_UNROLL
-                        for (int j = 0; j < Ranks; ++j)
-                            sums[j][v] = fma(splat(codes.row(first + t)[r + j]), values, sums[j][v]);
+                        for (int v = 0; v < Vectors; ++v) {
+                            const Vec values = load(rows[t] + c + v * kLanes, count);
+                            TURNOUT_UNROLL
+                            for (int j = 0; j < Ranks; ++j)
+                                sums[j][v] = fma(splat(codes.row(first + t)[r + j]), values, sums[j][v]);
+                        }
                     }
-                }
-                TURNOUT_UNROLL
-                for (int j = 0; j < Ranks; ++j) {
                     TURNOUT_UNROLL
-                    for (int v = 0; v < Vectors; ++v) {
-                        float* to = gradient.row(r + j) + c + v * kLanes;
-                        store(to, first ? load(to, count) + sums[j][v] : sums[j][v], count);
+                    for (int j = 0; j < Ranks; ++j) {
+                        TURNOUT_UNROLL
+                        for (int v = 0; v < Vectors; ++v) {
+                            float* to = gradient.row(r + j) + c + v * kLanes;
+                            store(to, first ? load(to, count) + sums[j][v] : sums[j][v], count);
+                        }
                     }
-                }
+                });
             });
-        });
     }
 }
 

@@ -16,7 +16,9 @@ inline bool is_valid(const TurnoutWeights& weights, Index columns) {
            (weights.block_columns % kBlock == 0 || weights.block_columns >= columns);
 }
 
-inline bool is_valid(const TurnoutLowRank& lora) { return lora.rank == 0 || (lora.rank > 0 && lora.a && lora.b); }
+inline bool is_valid(const TurnoutLowRank& lora) {
+    return lora.rank == 0 || (lora.rank > 0 && lora.a && lora.b);
+}
 
 inline bool is_valid(const TurnoutCall& call) {
     return call.tokens >= 0 && call.top_k >= 0 && call.num_experts > 0 && call.d_model > 0 &&

@@ -17,7 +17,10 @@ QUICK = ("--validation", "held.jsonl", "--general", "prose.txt", "--context", 64
 
 def chats(numbers):
     def turns(n):
-        return [{"role": "user", "content": f"{n}+1" + "?" * (n % 5)}, {"role": "assistant", "content": f"={n + 1}"}]
+        return [
+            {"role": "user", "content": f"{n}+1" + "?" * (n % 5)},
+            {"role": "assistant", "content": f"={n + 1}"},
+        ]
 
     return [{"messages": turns(n) + (turns(2 * n) if n % 3 == 0 else [])} for n in numbers]
 

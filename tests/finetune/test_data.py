@@ -69,7 +69,9 @@ def test_an_epoch_has_every_target_once(lengths, context):
     tokens, positions, targets = ShuffledRows(rows, seed=1).batch(len(rows), len(rows)).unbind(1)
     assert tokens.shape[1] <= context
     expected = "".join(text[0][1:] for text in texts)
-    assert sorted(tokenizer.original.decode(targets[targets >= 0], skip_special_tokens=True)) == sorted(expected)
+    assert sorted(tokenizer.original.decode(targets[targets >= 0], skip_special_tokens=True)) == sorted(
+        expected
+    )
     assert (targets[tokens == PADDING] < 0).all()
     assert (positions[:, 1:][tokens.diff() != 0] == 0).all()  # another document starts again
 

@@ -35,7 +35,9 @@ def factors(folder):
 def routes(model):
     tokenizer, chosen = chat_tokenizer(), []
     for row in HELD_OUT:
-        tokens = tokenizer.apply_chat_template(row["messages"], return_dict=False)[:-2]  # the last is a target
+        tokens = tokenizer.apply_chat_template(row["messages"], return_dict=False)[
+            :-2
+        ]  # the last is a target
         with torch.no_grad(), turnout.watch(model) as seen:
             model(torch.tensor([tokens]))
         chosen.append(torch.cat(list(seen.routes().experts.values())).long())
@@ -46,8 +48,14 @@ def test_its_figures_are_those_of_stock_peft(base, capsys):
     result = json_of(capsys, *COMMAND, "--steps", 8, "--out", "out")
     rows, effect, adapted = metrics(Path("out")), result["validation"], stock("out")
     assert [row["step"] for row in rows] == list(range(9))
-    assert rows[0]["val_loss"] == effect["loss_before"] == pytest.approx(answer_loss(base, HELD_OUT), abs=1e-5)
-    assert rows[-1]["val_loss"] == effect["loss_after"] == pytest.approx(answer_loss(adapted, HELD_OUT), abs=1e-5)
+    assert (
+        rows[0]["val_loss"] == effect["loss_before"] == pytest.approx(answer_loss(base, HELD_OUT), abs=1e-5)
+    )
+    assert (
+        rows[-1]["val_loss"]
+        == effect["loss_after"]
+        == pytest.approx(answer_loss(adapted, HELD_OUT), abs=1e-5)
+    )
     assert effect["loss_after"] < effect["loss_before"] - 0.1
     assert result["general"]["loss_after"] != result["general"]["loss_before"]
     before, after = routes(base), routes(adapted)
@@ -60,7 +68,9 @@ def test_its_figures_are_those_of_stock_peft(base, capsys):
     assert "What fine-tuning did to the routing" in Path("out/report.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h", pytest.param("deepseek_v3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", "nemotron_h", pytest.param("deepseek_v3", marks=pytest.mark.slow)]
+)
 def test_packed_chats_do_not_see_each_other(base, capsys, family):
     base = save_base("other", family)
     assert runs.turnout("finetune", "other", "chats.jsonl", *QUICK, "--steps", 1, "--out", "out") == 0
@@ -91,7 +101,9 @@ def test_it_resumes_bit_for_bit(base, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--batch-size", 1, "--accumulate", 2), ("--batch-size", 2, "--activation-checkpointing")], ids=str
+    "flags",
+    [("--batch-size", 1, "--accumulate", 2), ("--batch-size", 2, "--activation-checkpointing")],
+    ids=str,
 )
 def test_ways_to_save_memory_change_nothing(base, capsys, flags):
     losses = [
@@ -120,7 +132,11 @@ def test_esft_trains_only_the_most_used_experts(base, capsys):
         for name in ("gate_up_proj", "down_proj"):
             differs = (getattr(old.mlp.experts, name) != getattr(new.mlp.experts, name)).flatten(1).any(1)
             assert differs.nonzero().flatten().tolist() == experts
-    assert [most_used(torch.tensor([1.0, 5, 0, 4]), share) for share in (0.5, 0.6, 1)] == [[1], [1, 3], [0, 1, 3]]
+    assert [most_used(torch.tensor([1.0, 5, 0, 4]), share) for share in (0.5, 0.6, 1)] == [
+        [1],
+        [1, 3],
+        [0, 1, 3],
+    ]
 
 
 @pytest.mark.slow
@@ -134,7 +150,9 @@ def test_the_load_balancing_loss_evens_the_load(base, capsys):
 
 def test_plain_text_and_a_dense_model_with_the_defaults(base, capsys):
     save_base("dense", "llama")
-    result = json_of(capsys, "finetune", "dense", "prose.txt", "--eval-tokens", 256, "--steps", 4, "--out", "out")
+    result = json_of(
+        capsys, "finetune", "dense", "prose.txt", "--eval-tokens", 256, "--steps", 4, "--out", "out"
+    )
     assert result["validation"]["loss_after"] < result["validation"]["loss_before"]
     assert "routes" not in output_of(capsys, "report", "out")
 

@@ -48,11 +48,27 @@ def test_merging(capsys, out):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "out"), [("granitemoe", "small.gguf"), ("gpt_oss", "small.gguf"), ("qwen2_moe", "small")])
+@pytest.mark.parametrize(
+    ("family", "out"), [("granitemoe", "small.gguf"), ("gpt_oss", "small.gguf"), ("qwen2_moe", "small")]
+)
 def test_the_journey_from_a_4_bit_model(capsys, family, out):
     models.saved(Path("base"), family)
     sizes = ("--context", 32, "--eval-tokens", 128)
-    json_of(capsys, "compress", "base", "prose.txt", "--bits", 4, "--dense-bits", 8, *sizes, "--max-tokens", 128, "--out", out)
+    json_of(
+        capsys,
+        "compress",
+        "base",
+        "prose.txt",
+        "--bits",
+        4,
+        "--dense-bits",
+        8,
+        *sizes,
+        "--max-tokens",
+        128,
+        "--out",
+        out,
+    )
     flags = ("--steps", 8, "--learning-rate", 1e-3, "--general", "prose.txt", "--out", "adapter")
     json_of(capsys, "finetune", out, "prose.txt", *sizes, *flags)
     losses = [row["val_loss"] for row in metrics(Path("adapter")) if "val_loss" in row]
@@ -67,7 +83,19 @@ def test_the_journey_from_a_4_bit_model(capsys, family, out):
     assert token_errors(logits(AutoModelForCausalLM.from_pretrained("unpacked")), expected).median() < 1e-4
     json_of(capsys, "export", "adapter", "--merge", "--out", "merged.gguf")
     assert token_errors(exact("merged.gguf"), expected).median() < 0.1 * gain
-    json_of(capsys, "compress", "adapter", "prose.txt", "--bits", 4, *sizes, "--max-tokens", 256, "--out", "again.gguf")
+    json_of(
+        capsys,
+        "compress",
+        "adapter",
+        "prose.txt",
+        "--bits",
+        4,
+        *sizes,
+        "--max-tokens",
+        256,
+        "--out",
+        "again.gguf",
+    )
     assert token_errors(exact("again.gguf"), expected).median() < 0.5 * gain
     assert json_of(capsys, "generate", "adapter", "Train", "--max-tokens", 2, "--temperature", 0)["tokens"]
     if out.endswith(".gguf"):

@@ -36,7 +36,8 @@ def config_for(model, parts=PARTS, rank=3, **settings):
 def twins(family="qwen2_moe", parts=PARTS, **settings):
     model = tiny_model(family, **GROUPED | WHOLE[family] if family in WHOLE else {})
     stock = get_peft_model(model, config_for(model, parts, **settings)).eval()
-    assert "LoRA on experts" in speed_up(fast := deepcopy(stock)).applied
+    account = speed_up(fast := deepcopy(stock))
+    assert "LoRA on experts" in account.applied
     return stock, fast
 
 
@@ -149,7 +150,9 @@ def test_decoding_with_an_adapter_is_one_native_call_and_follows_its_changes(fam
 @torch.no_grad()
 def test_dora_falls_back_and_is_named():
     model = tiny_model("mixtral")
-    stock = get_peft_model(model, LoraConfig(target_modules=["o_proj"], use_dora=True, init_lora_weights=False))
+    stock = get_peft_model(
+        model, LoraConfig(target_modules=["o_proj"], use_dora=True, init_lora_weights=False)
+    )
     assert "DoRA" in speed_up(fast := deepcopy(stock.eval())).skipped["decoding step"]
     assert relative_error(call(fast, TOKENS), call(stock, TOKENS)) < 1e-4
 
@@ -167,5 +170,7 @@ def test_chunked_cross_entropy_is_that_of_the_whole_logits(monkeypatch, family, 
     assert max(sizes) == 5 * VOCABULARY
     assert relative_error(chunked, whole) < 1e-6
     trained = [weights for weights in model.parameters() if weights.requires_grad]
-    for actual, expected in zip(*(torch.autograd.grad(loss, trained) for loss in (chunked, whole)), strict=True):
+    for actual, expected in zip(
+        *(torch.autograd.grad(loss, trained) for loss in (chunked, whole)), strict=True
+    ):
         assert relative_error(actual, expected) < 1e-4

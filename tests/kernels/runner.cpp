@@ -65,7 +65,8 @@ struct Adapter {
 
     TurnoutLowRank described() const {
         const int64_t* fields = static_cast<int64_t*>(numbers.data);
-        return {fields[0], 0.7, static_cast<float*>(a.data), static_cast<float*>(b.data), fields[1], fields[2], fields[3]};
+        return {fields[0], 0.7,      static_cast<float*>(a.data), static_cast<float*>(b.data), fields[1],
+                fields[2], fields[3]};
     }
 };
 
@@ -133,10 +134,14 @@ void solve_experts() {
                          Array(w_in.gradient_bytes()),
                          Array(w_out.gradient_bytes()),
                          Array(b_in.bytes),
-                         Array(b_out.bytes), Array(lora_in.a.bytes), Array(lora_in.b.bytes), Array(lora_out.a.bytes), Array(lora_out.b.bytes)};
+                         Array(b_out.bytes),
+                         Array(lora_in.a.bytes),
+                         Array(lora_in.b.bytes),
+                         Array(lora_out.a.bytes),
+                         Array(lora_out.b.bytes)};
     const auto floats = [&](int number) { return static_cast<float*>(out[number].data); };
-    const TurnoutGradients gradients{
-        out[1].data, floats(2), out[3].data, out[4].data, out[5].data, out[6].data, floats(7), floats(8), floats(9), floats(10)};
+    const TurnoutGradients gradients{out[1].data, floats(2), out[3].data, out[4].data, out[5].data,
+                                     out[6].data, floats(7), floats(8),   floats(9),   floats(10)};
     allocations = 0;
     int status = turnout_forward(&call, out[0].data);
     if (status == TURNOUT_OK) status = turnout_backward(&call, grad_y.data, &gradients);

@@ -24,7 +24,9 @@ def solve(problem, inputs, factors, backend="native", names=("x", "gates", *FACT
 
 def check(problem, ranks, interleaved=True, **options):
     factors = factors_for(inputs := problem.inputs(), ranks, interleaved)
-    assert_agree(solve(problem, inputs, factors, **options), exact_adapted(problem, inputs, factors), problem.dtype)
+    assert_agree(
+        solve(problem, inputs, factors, **options), exact_adapted(problem, inputs, factors), problem.dtype
+    )
 
 
 @settings(max_examples=40)

@@ -198,7 +198,9 @@ def test_random_problems(runner, problem):
 def test_lora_adapters(runner, problem, ranks, interleaved):
     problem = replace(problem, scale=1.0)
     factors = factors_for(inputs := problem.inputs(), ranks, interleaved)
-    assert_agree(solve(runner, problem, inputs | factors), exact_adapted(problem, inputs, factors), problem.dtype)
+    assert_agree(
+        solve(runner, problem, inputs | factors), exact_adapted(problem, inputs, factors), problem.dtype
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

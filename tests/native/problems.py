@@ -138,7 +138,9 @@ class Layer:
     def _projection(self, outputs, inputs):
         (weights, w), (update, change) = self._matrix(outputs, inputs), self._update(1, outputs, inputs)
         bias, b = self._vector(outputs, present=self.has("biases"))
-        return describe.projection(weights, bias, outputs, inputs, update), lambda x: x @ (w + change[0]).T + b
+        return describe.projection(
+            weights, bias, outputs, inputs, update
+        ), lambda x: x @ (w + change[0]).T + b
 
     def _attention(self):
         p = self.problem
@@ -172,7 +174,9 @@ class Layer:
         options = {"activation": p.activation, "d_model": p.d_model, "interleaved": p.layout == "interleaved"}
         options["update_out"], change_out = self._update(count, p.d_model, p.d_hidden)
         if p.layout == "apart" and self.has("shared"):  # as on a dense FFN, whose matrices have one each
-            options["update_in"], halves = zip(*(self._update(count, p.d_hidden, p.d_model) for _ in "gu"), strict=True)
+            options["update_in"], halves = zip(
+                *(self._update(count, p.d_hidden, p.d_model) for _ in "gu"), strict=True
+            )
             change_in = torch.cat(halves, 1)
         else:
             options["update_in"], change_in = self._update(count, width, p.d_model)

@@ -58,7 +58,7 @@ def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False,
 ) -> None:
-    """Train, audit, run, fine-tune or shrink sparse Mixture-of-Experts models, and see where the tokens went."""
+    """Train, audit, run, fine-tune or shrink Mixture-of-Experts models, and see where the tokens went."""
     if version:
         print(f"turnout {__version__}")
         raise typer.Exit

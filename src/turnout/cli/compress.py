@@ -65,7 +65,8 @@ def compress(
         bool, Option("--heal-experts", help="Healing trains the experts too, which needs far more memory.")
     ] = False,
     heal_rank: Annotated[
-        int, Option(min=0, max=1024, metavar="R", help="Healing trains the experts through LoRA of this rank.")
+        int,
+        Option(min=0, max=1024, metavar="R", help="Healing trains the experts through LoRA of this rank."),
     ] = 0,
     learning_rate: options.DistillationRate = None,
     max_tokens: Annotated[
@@ -111,7 +112,9 @@ def compress(
     shares = options.given({"--keep-experts": keep_experts, "--keep-width": keep_width})
     _check_flags(shares, bool(limits), bool(bits or dense_bits), rounds)
     if not heal and (heal_experts or heal_rank or learning_rate is not None):
-        raise ValueError("--heal-experts, --heal-rank and --learning-rate are for healing: pass --heal STEPS too")
+        raise ValueError(
+            "--heal-experts, --heal-rank and --learning-rate are for healing: pass --heal STEPS too"
+        )
     if heal_experts and heal_rank:
         raise ValueError("--heal-experts trains all their weights and --heal-rank adapters: pass one of them")
     if limits and is_gguf(out):

@@ -53,7 +53,12 @@ def distill(
     ] = False,
     rank: Annotated[
         int,
-        Option(min=0, max=1024, metavar="R", help="Train the routed experts through LoRA of this rank, and merge it."),
+        Option(
+            min=0,
+            max=1024,
+            metavar="R",
+            help="Train the routed experts through LoRA of this rank, and merge it.",
+        ),
     ] = 0,
     eval_tokens: options.EvalTokens = 4096,
     seed: options.Seed = 0,

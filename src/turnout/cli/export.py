@@ -17,7 +17,8 @@ def export(
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder, or a new FILE.gguf.")],
     dtype: options.SavedDtype = "auto",
     merge: Annotated[
-        bool, Option("--merge", help="Merge an adapter into a GGUF file of the whole model, as into a folder.")
+        bool,
+        Option("--merge", help="Merge an adapter into a GGUF file of the whole model, as into a folder."),
     ] = False,
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,

@@ -19,24 +19,30 @@ def finetune(
     ],
     data: Annotated[
         list[Path],
-        Argument(metavar="DATA", help="Files or folders of chats, whose answers are learnt, or of plain text."),
+        Argument(
+            metavar="DATA", help="Files or folders of chats, whose answers are learnt, or of plain text."
+        ),
     ],
     out: Annotated[
         Path,
-        Option(metavar="DIR", callback=options.folder, help="The folder for the PEFT adapter and the report."),
+        Option(
+            metavar="DIR", callback=options.folder, help="The folder for the PEFT adapter and the report."
+        ),
     ],
     validation: Annotated[
         Path | None, Option(metavar="DATA", help="Held-out data. By default up to a tenth of DATA.")
     ] = None,
     general: Annotated[
-        Path | None, Option(metavar="TEXT", help="Text on which to measure forgetting. By default Python's docs.")
+        Path | None,
+        Option(metavar="TEXT", help="Text on which to measure forgetting. By default Python's docs."),
     ] = None,
     # These default to None, so that a resumed run can supply them.
     steps: Annotated[
         int | None, Option(min=1, metavar="N", help="Optimiser steps. By default one epoch, or up to three.")
     ] = None,
     rank: Annotated[
-        int | None, Option(min=1, max=1024, metavar="R", help="LoRA's rank. By default 8, or less for a large model.")
+        int | None,
+        Option(min=1, max=1024, metavar="R", help="LoRA's rank. By default 8, or less for a large model."),
     ] = None,
     context: Annotated[
         int | None,
@@ -66,7 +72,9 @@ def finetune(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace the run in DIR, at the new one's first checkpoint.")
     ] = False,
-    seed: Annotated[int | None, Option(metavar="N", help="Seeds the adapter and the order of the data.")] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="Seeds the adapter and the order of the data.")
+    ] = None,
     eval_tokens: Annotated[
         int | None, Option(min=4, metavar="N", help="The most tokens to validate on. By default 8,192.")
     ] = None,

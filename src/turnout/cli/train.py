@@ -1,11 +1,8 @@
 """`turnout train`."""
 
 import json
-from collections import deque
-from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -14,7 +11,6 @@ from typer import Option
 from turnout.cli.options import DEVICE_HELP, Json, TextField, Texts, TrustRemoteCode, given
 
 if TYPE_CHECKING:
-    from turnout.train.metrics import StepMetrics
     from turnout.train.run import Run
 
 

@@ -162,7 +162,9 @@ class Compression:
 def _can_heal(model: nn.Module, recipe: Recipe, healing: Distillation) -> bool:
     """Whether distillation has anything to repair: pruning, or quantised experts if they are frozen."""
     rounded = (recipe.get(layer.name, Choice()).format for layer in expert_layers(model))
-    return any(choice.reshapes for choice in recipe.values()) or (not healing.changes_experts and any(rounded))
+    return any(choice.reshapes for choice in recipe.values()) or (
+        not healing.changes_experts and any(rounded)
+    )
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,10 @@ def _up_to(chat: Chat, count: int) -> Chat:
 def _plain_spans(chat: Chat) -> Iterator[tuple[int, int]]:
     for number in _answers(chat):
         end = len(_up_to(chat, number + 1).as_plain_text())
-        yield end - len(replace(chat, messages=[chat.messages[number]]).as_plain_text()) + len("assistant:"), end
+        yield (
+            end - len(replace(chat, messages=[chat.messages[number]]).as_plain_text()) + len("assistant:"),
+            end,
+        )
 
 
 def _answer_spans(chat: Chat, text: str, tokenizer: PretrainedTokenizer) -> Iterator[tuple[int, int]]:
@@ -65,8 +68,8 @@ def _answer_spans(chat: Chat, text: str, tokenizer: PretrainedTokenizer) -> Iter
         turns[number] = {key: value for key, value in turns[number].items() if key == "tool_calls"}
         turns[number] |= {"role": "assistant", "content": _MARK}
         marked = tokenizer.rendered(replace(chat, messages=turns))
-        start = len(commonprefix([text, marked]))
-        end = len(text) - len(commonprefix([text[start:][::-1], marked[start:][::-1]]))
+        start = len(commonprefix([text, marked]))  # noqa: RUF071 (these are no paths)
+        end = len(text) - len(commonprefix([text[start:][::-1], marked[start:][::-1]]))  # noqa: RUF071
         yield start, _after_special_token(text, end, tokenizer, "tool_calls" in turns[number])
 
 

@@ -78,7 +78,9 @@ class Examples:
     def sequences(self, context: int) -> "Sequences":
         """Cut the documents into sequences of at most `context` tokens. Each target is in one of them."""
         size, spans = context - len(self.opening), []
-        for number, (begin, end) in enumerate(zip(self.bounds.tolist(), self.bounds[1:].tolist(), strict=False)):
+        for number, (begin, end) in enumerate(
+            zip(self.bounds.tolist(), self.bounds[1:].tolist(), strict=False)
+        ):
             for start in range(begin, end - 1, size):
                 stop = min(start + size, end - 1)
                 if self.entries["is_target"][start + 1 : stop + 1].any():
@@ -181,7 +183,9 @@ class Rows:
         """Stack rows of tokens, positions and targets. Shorter ones end in a sequence of `PADDING`."""
         rows = [torch.cat(list(map(self.sequences.tensor, self.members[number])), 1) for number in numbers]
         length = max(row.shape[1] for row in rows)
-        padding = torch.stack([torch.full((length,), PADDING), torch.arange(length), torch.full((length,), NO_TARGET)])
+        padding = torch.stack(
+            [torch.full((length,), PADDING), torch.arange(length), torch.full((length,), NO_TARGET)]
+        )
         return torch.stack([torch.cat([row, padding[:, : length - row.shape[1]]], 1) for row in rows])
 
 

@@ -69,7 +69,9 @@ def _usual_context(examples: Examples) -> int:
 def _warn_of_losses(examples: Examples, context: int) -> None:
     lengths = examples.chat_lengths
     if examples.unanswered:
-        warnings.warn(f"{examples.unanswered:,} chats have no answer to learn from, and are left out", stacklevel=1)
+        warnings.warn(
+            f"{examples.unanswered:,} chats have no answer to learn from, and are left out", stacklevel=1
+        )
     if cut := int((lengths > context).sum()):
         warnings.warn(
             f"{cut:,} of {len(lengths):,} chats exceed {context:,} tokens, and are cut into pieces that do "

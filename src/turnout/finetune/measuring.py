@@ -36,7 +36,9 @@ def summed_loss(model: nn.Module, batch: Int64[Tensor, "rows 3 length"]) -> Floa
     return summed_cross_entropy(model, tokens.clamp(min=0), positions, targets)
 
 
-def watch_real_tokens(model: nn.Module, batch: Int64[Tensor, "rows 3 length"]) -> AbstractContextManager[Seen]:
+def watch_real_tokens(
+    model: nn.Module, batch: Int64[Tensor, "rows 3 length"]
+) -> AbstractContextManager[Seen]:
     return watch(model, mask=batch[:, 0] != PADDING)
 
 

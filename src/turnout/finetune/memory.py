@@ -45,7 +45,9 @@ class Memory:
 
     def warn_if_slow(self) -> None:
         if self.is_mapped and self.total > (total_memory(self.devices) or float("inf")):
-            warnings.warn("the weights do not fit beside the rest, so each step reads some from disk", stacklevel=1)
+            warnings.warn(
+                "the weights do not fit beside the rest, so each step reads some from disk", stacklevel=1
+            )
 
     def sentence(self) -> str:
         weights = "memory-mapped weights" if self.is_mapped else "weights"

@@ -97,7 +97,9 @@ class Finetuning(Loop[State, AdapterTrainer]):
     def _opening_rows(self) -> list[StepMetrics]:
         validation = self.trainer.validate(self.trainer.training.eval_tokens)
         self._before, layers = self.trainer.validated, validation.record.layers
-        idle = dict.fromkeys(("seconds", "tokens_per_second", "grad_norm", "learning_rate", "weighted_loss"), 0.0)
+        idle = dict.fromkeys(
+            ("seconds", "tokens_per_second", "grad_norm", "learning_rate", "weighted_loss"), 0.0
+        )
         row = StepMetrics(
             step=0,
             loss=self.first_loss,
@@ -172,7 +174,9 @@ def _checked(request: Request, folder: AdapterFolder, job: Job) -> tuple[State, 
     is_mapped &= job.device.type == "cpu" or bool(loading.offload)
     (memory := Memory(devices, weight_bytes(saved.meta_model()), is_mapped, parameters)).check()
     check_space(folder.path, _DISK_BYTES * parameters)
-    data = Data.read(request.paths, recipe, saved.tokenizer, saved.longest_context, writable_folder(folder.path))
+    data = Data.read(
+        request.paths, recipe, saved.tokenizer, saved.longest_context, writable_folder(folder.path)
+    )
     recipe = recipe.with_defaults(rank=rank, context=data.training.context, batch_size=job.ranks.size)
     if (recipe.batch_size or 0) < job.ranks.size:
         raise ValueError(f"--batch-size {recipe.batch_size} leaves some of the {job.ranks.size} ranks no row")
@@ -181,7 +185,10 @@ def _checked(request: Request, folder: AdapterFolder, job: Job) -> tuple[State, 
 
 
 def _resumed(earlier: State, now: State) -> State:
-    steps, has_moved = now.config.steps or 0, Path(earlier.base).is_absolute() and not Path(earlier.base).exists()
+    steps, has_moved = (
+        now.config.steps or 0,
+        Path(earlier.base).is_absolute() and not Path(earlier.base).exists(),
+    )
     if now.base != earlier.base and not has_moved:
         raise ValueError(f"cannot resume with {now.base}: the run adapts {earlier.base}")
     if now.data_fingerprint != earlier.data_fingerprint:
@@ -196,7 +203,7 @@ def _rows_per_step(recipe: Recipe) -> int:
 
 
 def _with_steps(recipe: Recipe, data: Data, found: Probe) -> Recipe:
-    """Choose one epoch, or a few for little data, and validate so rarely that it takes a tenth of the time."""
+    """Choose one epoch, or a few for little data, and spend a tenth of the time on validation."""
     epoch = math.ceil(len(data.training.rows(packed=found.can_pack)) / _rows_per_step(recipe))
     steps = recipe.steps or min(_MOST_EPOCHS * epoch, max(epoch, _FEWEST_STEPS))
     cost = _FORWARD_SHARE * len(data.validation.rows(packed=found.can_pack)) / _rows_per_step(recipe)
@@ -219,7 +226,7 @@ def _fitted(
 
 
 def _description(recipe: Recipe, data: Data, found: Probe, memory: Memory) -> Iterator[str]:
-    source = "--validation" if recipe.validation else "sequences that are held out, evenly spread"
+    source = "--validation" if recipe.validation else "DATA, evenly spread"
     yield (
         f"Training {memory.parameters:,} parameters: LoRA of rank {recipe.rank} on {', '.join(recipe.modules)}"
     )

@@ -32,7 +32,9 @@ class AdapterTrainer(Optimization):
         self.rows, self.validation = rows, validation
         self.validated: Measurement | None = None
         trained = {name: weights for name, weights in model.named_parameters() if weights.requires_grad}
-        self.adapter = nn.ParameterDict({name.replace(".", "/"): weights for name, weights in trained.items()})
+        self.adapter = nn.ParameterDict(
+            {name.replace(".", "/"): weights for name, weights in trained.items()}
+        )
         balancer = None
         if has_moe_layers(model):  # an adapter cannot hold selection biases, so they stay
             balancer = Balancer(model, coefficient=recipe.coefficient, scope="global", bias_update="none")

@@ -102,9 +102,13 @@ def _wraps_experts(module: nn.Module) -> bool:
 
 def _account_for_adapters(account: Account, model: nn.Module) -> None:
     wrappers = list(filter(_wraps_experts, model.modules()))
-    others = [one for one in wrappers if not (is_lora_layer(one) and type(one).__module__.startswith("turnout"))]
+    others = [
+        one for one in wrappers if not (is_lora_layer(one) and type(one).__module__.startswith("turnout"))
+    ]
     if count := len(wrappers) - len(others):
-        account.applied[_ADAPTERS] = f"{count} stacks of matrices, as low-rank GEMMs beside the frozen weights"
+        account.applied[_ADAPTERS] = (
+            f"{count} stacks of matrices, as low-rank GEMMs beside the frozen weights"
+        )
     if others:
         kind, name = type(others[0]), getattr(others[0], "parameter_name", "them")
         account.skipped[f"other {_ADAPTERS}" if count else _ADAPTERS] = (

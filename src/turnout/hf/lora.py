@@ -31,7 +31,11 @@ def active_adapters(layer: Any) -> list[str]:
 
 def update_of(layer: Any, adapter: str) -> LowRank:
     """Return views of an adapter's factors. A dense layer counts as one expert."""
-    a, b, experts = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, getattr(layer, "num_experts", 1)
+    a, b, experts = (
+        layer.lora_A[adapter].weight,
+        layer.lora_B[adapter].weight,
+        getattr(layer, "num_experts", 1),
+    )
     # PEFT stacks the experts' rows in A, but interleaves their columns in B.
     by_expert = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
     return LowRank(*by_expert, layer.scaling[adapter])

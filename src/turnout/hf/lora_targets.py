@@ -42,7 +42,9 @@ def parameters_per_rank(model: Any, parts: Collection[Part]) -> int:
     modules = {f"{name}.weight" for name in config.target_modules}
     endings = tuple(f".{name}" for name in (*modules, *(config.target_parameters or ())))
     excluded = {f"{name}.weight" for name in config.exclude_modules or ()}
-    shapes = [one.shape for name, one in model.named_parameters() if name.endswith(endings) and name not in excluded]
+    shapes = [
+        one.shape for name, one in model.named_parameters() if name.endswith(endings) and name not in excluded
+    ]
     return sum(shape[:-2].numel() * sum(shape[-2:]) for shape in shapes)
 
 
@@ -52,7 +54,9 @@ def _linear_layers(model: nn.Module, parts: Collection[Part]) -> Iterator[tuple[
     for path, owner in model.named_modules():
         if type(owner).__name__.endswith(endings) and owner not in routing:
             for name, child in owner.named_children():
-                is_plain = isinstance(child, nn.Linear) and type(child).__module__.startswith(("torch", "turnout"))
+                is_plain = isinstance(child, nn.Linear) and type(child).__module__.startswith(
+                    ("torch", "turnout")
+                )
                 if is_plain and name not in _UNADAPTABLE:
                     yield f"{path}.{name}", child
 
@@ -63,7 +67,9 @@ def _parameters(model: nn.Module, parts: Collection[Part]) -> Iterator[str]:
         owners = {"experts": (layer.module.get_submodule("experts"), 3), "routers": (layer.router, 2)}
         for owner, axes in (owners[part] for part in parts if part in owners):
             matrices = (name for name, weights in owner.named_parameters() if weights.dim() == axes)
-            yield from (f"{_ending(names[owner], 2)}.{name}" for name in matrices if not name.endswith("bias"))
+            yield from (
+                f"{_ending(names[owner], 2)}.{name}" for name in matrices if not name.endswith("bias")
+            )
 
 
 def _moe_layers(model: nn.Module) -> list[Any]:

@@ -76,7 +76,9 @@ class _AdaptedExperts(torch.autograd.Function):
         create_graph, batched = torch.is_grad_enabled(), is_batched_gradient(grad_y)
         if create_graph or batched:  # as for the experts alone, PyTorch steps in
             with torch.enable_grad():
-                tensors = [one.view_as(one) if need else one for one, need in zip(tensors, needs, strict=False)]
+                tensors = [
+                    one.view_as(one) if need else one for one, need in zip(tensors, needs, strict=False)
+                ]
                 backend = "reference" if batched else "torch"
                 y = _unfused(*_split(tensors, ctx.scales), ctx.activation, backend)
             targets = [tensor for tensor, need in zip(tensors, needs, strict=False) if need]

@@ -62,7 +62,7 @@ def backward(
     wanted: Sequence[bool],
     adapters: Adapters = NO_ADAPTERS,
 ) -> list[Tensor]:
-    """Return those gradients of (x, gates, w_in, w_out, b_in, b_out, the adapters' factors) that are wanted."""
+    """Return those gradients of (x, gates, w_in, w_out, b_in, b_out, LoRA's factors) that are wanted."""
     grad_y, preactivations = grad_y.contiguous(), preactivations.contiguous()
     call, _alive = _pack(x, experts, gates, w_in, w_out, b_in, b_out, activation, preactivations, adapters)
     grads = [

@@ -78,7 +78,9 @@ def matrix(weights: Tensor, *shape: int, update: LowRank | None = None) -> struc
     return structs.Matrix(structs.RawWeights.from_buffer_copy(packed), DTYPE_CODES[dtype], transposed, lora)
 
 
-def projection(weights: Tensor, bias: Tensor | None, outputs: int, inputs: int, update: LowRank | None = None) -> structs.Projection:
+def projection(
+    weights: Tensor, bias: Tensor | None, outputs: int, inputs: int, update: LowRank | None = None
+) -> structs.Projection:
     order = None
     if isinstance(weights, Reordered) and weights.axis == -2:
         order, weights = weights.order.data_ptr(), weights.matrix
@@ -109,7 +111,7 @@ def experts(
     update_in: LowRank | tuple[LowRank | None, LowRank | None] | None = None,
     update_out: LowRank | None = None,
 ) -> structs.Experts:
-    """Describe experts as `apply_experts` takes them, or a dense FFN. `w_in` and its update may be (gate, up)."""
+    """Describe experts as `apply_experts` takes them, or a dense FFN. `w_in` may be (gate, up)."""
     *count, _, d_hidden = w_out.shape
     width = ACTIVATIONS[activation].width(d_hidden)
     if isinstance(w_in, GateAndUp):

@@ -64,7 +64,9 @@ class Guard:
         self._values = list(self._present_values(root))
         # Such as an adapter's scale, which PEFT changes in place.
         self._mutable = [
-            held[key] for held, key in entries if type(held[key]) in (list, dict) and key not in MODULE_CONTENTS
+            held[key]
+            for held, key in entries
+            if type(held[key]) in (list, dict) and key not in MODULE_CONTENTS
         ]
         self._copies = [value.copy() for value in self._mutable]
 

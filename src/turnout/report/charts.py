@@ -89,9 +89,14 @@ def domain_specialisation(
     return _by_layer([bars, _level_line(by_chance, "random routing")], names).update_yaxes(tickformat=".3~%")
 
 
-def bars_by_layer(series: Mapping[str, Sequence[float]], colors: Sequence[str], names: Sequence[str]) -> go.Figure:
+def bars_by_layer(
+    series: Mapping[str, Sequence[float]], colors: Sequence[str], names: Sequence[str]
+) -> go.Figure:
     pairs = zip(series.items(), colors, strict=True)
-    bars = [go.Bar(y=values, name=name, marker={"color": color, "line_width": 0}) for (name, values), color in pairs]
+    bars = [
+        go.Bar(y=values, name=name, marker={"color": color, "line_width": 0})
+        for (name, values), color in pairs
+    ]
     return _by_layer(bars, names)
 
 

@@ -73,7 +73,7 @@ def _sentences(outcome: Outcome, history: History | None) -> Iterator[str]:
     validation, general, steps = outcome.validation, outcome.general, outcome.settings.steps
     if not (validation and general):
         done = history.last.step if history else 0
-        yield f"The run is unfinished, at step {done:,} of {steps:,}. If it has stopped, --resume continues it."
+        yield f"The run is unfinished, at step {done:,} of {steps:,}. If it stopped, --resume continues it."
         return
     took = f" ({in_duration(history.last.seconds)})" if history else ""
     yield f"Validation loss {_change(validation)} nats per token, in {steps:,} steps{took}."

@@ -86,7 +86,9 @@ def open_transformers(name: str, loading: Loading, tensor_names: Collection[str]
     base = str(import_module("turnout.hf.adapters").adapter_settings(name).get("base_model_name_or_path"))
     if is_gguf(base):
         if not Path(base).exists():
-            raise FileNotFoundError(f"{name} adapts {base}, its base_model_name_or_path: there is no such file")
+            raise FileNotFoundError(
+                f"{name} adapts {base}, its base_model_name_or_path: there is no such file"
+            )
         adapted: Any = open_gguf(base, loading)
         return adapted.with_adapter(name)
     return import_module("turnout.saved.transformers").SavedTransformersModel.open(

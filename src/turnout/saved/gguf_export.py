@@ -35,7 +35,9 @@ def export_gguf(saved: SavedModel, output: Output) -> Exported:
     dtype, left_out = saved.loading.chosen_dtype, []
     loading = Loading("cpu", trust_remote_code=saved.loading.trust_remote_code, activations="exact")
     # Weights are cast as they are written. Only merging an adapter gains from a cast before that.
-    saved = saved.changed(loading=replace(loading, dtype=dtype or "auto") if getattr(saved, "adapter", None) else loading)
+    saved = saved.changed(
+        loading=replace(loading, dtype=dtype or "auto") if getattr(saved, "adapter", None) else loading
+    )
     if isinstance(saved, SavedDecoder):
         model, left_out = _loaded_decoder(saved), left_out_of(saved.config)
         plan = planned(*_translated(saved, model), dtype=dtype)
@@ -55,7 +57,9 @@ def export_adapter(saved: SavedTransformersModel, output: Output) -> Exported:
     """Write the adapter alone, for a GGUF file of its base model. No weights of that are read."""
     in_base = saved.gguf.file.tensors if isinstance(saved, SavedGGUF) else {}
     try:
-        plan = planned_adapter(saved.name, saved.structure, saved.updates, in_base, saved.loading.chosen_dtype)
+        plan = planned_adapter(
+            saved.name, saved.structure, saved.updates, in_base, saved.loading.chosen_dtype
+        )
     except ValueError as error:
         advice = "Pass --merge for a whole model"
         raise ValueError(f"a GGUF adapter cannot hold {saved.name}: {error}. {advice}") from error

@@ -190,7 +190,9 @@ class SavedTransformersModel(SavedModel):
         try:
             updates = self.updates
         except ValueError as error:
-            raise ValueError(f"{self.name} cannot be merged into the quantised {self.base}: {error}") from error
+            raise ValueError(
+                f"{self.name} cannot be merged into the quantised {self.base}: {error}"
+            ) from error
         return merge(model, updates, scratch, self.loading.chosen_dtype)
 
     def trainable_meta_model(self) -> nn.Module:

@@ -87,8 +87,14 @@ def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillatio
     steps, rate = settings.steps, settings.learning_rate
     schedule = TrainingConfig(steps=steps, learning_rate=rate, warmup_steps=steps // 10)
     generator, rows = torch.Generator().manual_seed(settings.seed), -(-settings.batch_size // len(lessons))
-    with expert_adapters(student, settings.rank, settings.seed) as factors, _trainable(student, settings) as own:
-        groups = [*_parameter_groups(student, own, rate), {"params": factors, "peak": _LORA_RATE_FACTOR * rate}]
+    with (
+        expert_adapters(student, settings.rank, settings.seed) as factors,
+        _trainable(student, settings) as own,
+    ):
+        groups = [
+            *_parameter_groups(student, own, rate),
+            {"params": factors, "peak": _LORA_RATE_FACTOR * rate},
+        ]
         parameters = [*own, *factors]
         optimizer = torch.optim.AdamW(groups, betas=_BETAS, weight_decay=0, fused=True)
         balancer = None

@@ -42,7 +42,9 @@ def expert_adapters(model: nn.Module, rank: int, seed: int) -> Iterator[list[Ten
             bank = layer.bank
             pair = tuple(_new_adapter(weights, rank, generator) for weights in (bank.w_in, bank.w_out))
             hooks.enter_context(bank.module.register_forward_pre_hook(partial(_pass, pair), with_kwargs=True))
-            updates |= {f"{layer.name}.experts.{name}": one for name, one in zip(bank.names, pair, strict=False)}
+            updates |= {
+                f"{layer.name}.experts.{name}": one for name, one in zip(bank.names, pair, strict=False)
+            }
         yield [factor for update in updates.values() for factor in (update.a, update.b)]
     with torch.no_grad():
         merge(model, updates, None)

@@ -85,7 +85,9 @@ class Optimization(ABC):
         for group in self.optimizer.param_groups:
             group["lr"] = training.learning_rate_at(step)
         self.optimizer.step()
-        return StepResult(loss, fmean(mtp_losses) if mtp_losses else None, grad_norm, self._tokens_in(batch), record)
+        return StepResult(
+            loss, fmean(mtp_losses) if mtp_losses else None, grad_norm, self._tokens_in(batch), record
+        )
 
     @contextmanager
     def _seeded(self, step: int) -> Iterator[None]:

@@ -1,13 +1,9 @@
 """`Trainer`: trains all of a model's weights on windows of text. It touches no files."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from statistics import fmean
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,12 +15,9 @@ from turnout.data.perplexity import Evaluation, evaluate
 from turnout.data.windows import TrainingWindows
 from turnout.kernels.backends import choose_backend
 from turnout.layer.experts import ExpertBank
-from turnout.model.mtp import NO_TARGET, mtp_targets
-from turnout.model.running import backend_of, device_of, language_model, logits_of
-from turnout.observe.watching import watch
-from turnout.parallel import clip_grad_norm_, expert_parameters
-from turnout.parallel.ranks import Ranks
-from turnout.record.record import Record
+from turnout.model.mtp import mtp_targets
+from turnout.model.running import backend_of, language_model, logits_of
+from turnout.parallel import expert_parameters
 from turnout.surgery.experts import expert_layers
 from turnout.train.config import RunConfig
 from turnout.train.optimization import Optimization, check_finite

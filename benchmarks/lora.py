@@ -137,7 +137,7 @@ def write_chats(folder: Path) -> None:
              f"{town} trains leave from platform {platform}."),
             ((f"If I leave at {hour}:00, when am I in {town}?", f"When does the {hour}:00 reach {town}?"),
              f"The ride takes {minutes} minutes, so you reach {town} at {hour}:{minutes}."),
-            ((f"What do {people} tickets to {town} cost?", f"We are {people} going to {town}. How much is it?"),
+            ((f"What do {people} tickets to {town} cost?", f"How much for {people} of us to {town}?"),
              f"One ticket is {fare} crowns, so {people} come to {people * fare} crowns."),
         ])  # fmt: skip
         farewell = draw.choice(("Mind the gap!", "Safe travels!", "All aboard!"))

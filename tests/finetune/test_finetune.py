@@ -74,7 +74,7 @@ def test_its_figures_are_those_of_stock_peft(base, capsys):
 def test_packed_chats_do_not_see_each_other(base, capsys, family):
     base = save_base("other", family)
     assert runs.turnout("finetune", "other", "chats.jsonl", *QUICK, "--steps", 1, "--out", "out") == 0
-    assert ("its own row" in capsys.readouterr().err) == (family != "deepseek_v3")
+    assert ("its own row" in capsys.readouterr().err) == (family == "nemotron_h")
     assert metrics(Path("out"))[0]["val_loss"] == pytest.approx(answer_loss(base, HELD_OUT), abs=1e-5)
 
 
@@ -125,7 +125,7 @@ def test_two_ranks_give_the_result_of_one(base, capsys):
 
 
 def test_esft_trains_only_the_most_used_experts(base, capsys):
-    chosen = json_of(capsys, *COMMAND, "--steps", 2, "--esft", 0.5, "--out", "out")["trained_experts"]
+    chosen = json_of(capsys, *COMMAND, "--steps", 4, "--batch-size", 4, "--esft", 0.5, "--out", "out")["trained_experts"]
     merged = stock("out").merge_and_unload()
     for experts, old, new in zip(chosen, base.model.layers, merged.model.layers, strict=True):
         assert 0 < len(experts) <= 4

@@ -82,10 +82,10 @@ def test_on_the_torch_back_end(family):
 
 
 def test_several_adapters_together_one_by_one_and_disabled():
-    stock, fast = twins()
+    stock, fast = twins(parts=(parts := ["attention", "experts"]))
     for model in (stock, fast):
         torch.manual_seed(1)
-        model.add_adapter("other", config_for(tiny_model("qwen2_moe"), rank=5))
+        model.add_adapter("other", config_for(tiny_model("qwen2_moe"), parts, rank=5))
     for active in (["other"], ["default", "other"], ["default"]):
         for model in (stock, fast):
             model.base_model.set_adapter(active)

@@ -227,9 +227,8 @@ def _fitted(
 
 def _description(recipe: Recipe, data: Data, found: Probe, memory: Memory) -> Iterator[str]:
     source = "--validation" if recipe.validation else "DATA, evenly spread"
-    yield (
-        f"Training {memory.parameters:,} parameters: LoRA of rank {recipe.rank} on {', '.join(recipe.modules)}"
-    )
+    modules = ", ".join(recipe.modules)
+    yield f"Training {memory.parameters:,} parameters: LoRA of rank {recipe.rank} on {modules}"
     yield f"{data.training.tokens:,} tokens to train on, and {data.validation.tokens:,} from {source}"
     if not found.can_pack:
         yield "This model's layers would see across packed sequences, so each sequence gets its own row"

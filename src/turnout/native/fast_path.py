@@ -24,7 +24,8 @@ from turnout.native.structs import SIZES
 Description = TypeVar("Description")
 
 ATTRIBUTE = "_turnout_fast_path"  # where a module keeps its own
-KNOWN_CODE = ("torch.", "transformers.", "peft.", "kernels.", "turnout.")  # `kernels` wraps attention
+# `kernels` wraps attention layers, and `contextlib` some methods of PEFT.
+KNOWN_CODE = ("torch.", "transformers.", "peft.", "kernels.", "turnout.", "contextlib.")
 
 
 def is_plain_inference() -> bool:

@@ -92,7 +92,7 @@ class Optimization(ABC):
     @contextmanager
     def _seeded(self, step: int) -> Iterator[None]:
         """Seed the routers' noise from the run's seed and the step, so that a resumed run repeats it."""
-        seeds = np.random.SeedSequence([self.config.training.seed, step]).generate_state(self.ranks.size)
+        seeds = np.random.SeedSequence([self.training.seed, step]).generate_state(self.ranks.size)
         seed = int(seeds[self.ranks.rank])
         is_cpu = self.device.type == "cpu"
         with torch.random.fork_rng([] if is_cpu else [self.device], device_type=self.device.type):

@@ -125,7 +125,9 @@ def test_two_ranks_give_the_result_of_one(base, capsys):
 
 
 def test_esft_trains_only_the_most_used_experts(base, capsys):
-    chosen = json_of(capsys, *COMMAND, "--steps", 4, "--batch-size", 4, "--esft", 0.5, "--out", "out")["trained_experts"]
+    chosen = json_of(capsys, *COMMAND, "--steps", 4, "--batch-size", 4, "--esft", 0.5, "--out", "out")[
+        "trained_experts"
+    ]
     merged = stock("out").merge_and_unload()
     for experts, old, new in zip(chosen, base.model.layers, merged.model.layers, strict=True):
         assert 0 < len(experts) <= 4

@@ -12,15 +12,16 @@ from tests.gguf import llama_cpp, models
 from tests.gguf.models import TOKENS, logits, token_errors
 from tests.hf.test_lora import config_for
 from tests.runs import error_of, json_of, metrics
+from turnout.gguf.families import FAMILIES
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
 
-def adapted(family):
+def adapted(family, skipped=()):
     """Save a model in "base" and a random adapter in "adapter". Return their logits in stock PEFT."""
     before = logits(models.saved(Path("base"), family))
     model = AutoModelForCausalLM.from_pretrained("base")
-    model = get_peft_model(model, config_for(model))
+    model = get_peft_model(model, config_for(model, skipped=skipped))
     model.save_pretrained("adapter")
     after = logits(model)
     assert token_errors(before, after).median() > 0.1
@@ -30,12 +31,12 @@ def adapted(family):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", models.SETTINGS)
 def test_llama_cpp_runs_the_adapter_beside_its_own_conversion(capsys, family):
-    expected = adapted(family)
+    crashes = ["o_proj", "down_proj"] if family == "glm4_moe" else []  # in build 9222 of llama.cpp
+    expected = adapted(family, [*FAMILIES[family].unadapted, *crashes])
     json_of(capsys, "export", "adapter", "--out", "adapter.gguf")
-    if family == "gpt_oss":  # whose converter takes only MXFP4
-        json_of(capsys, "export", "base", "--out", "base.gguf")
-    else:
-        llama_cpp.convert(Path("base"), Path("base.gguf"), "--outtype", "f32")
+    if FAMILIES[family].has_mtp:
+        models.add_mtp_layer(Path("base"))
+    llama_cpp.convert(Path("base"), Path("base.gguf"), "--outtype", "f32")
     actual = llama_cpp.logits(Path("base.gguf"), TOKENS, adapter=Path("adapter.gguf"))
     assert token_errors(actual, expected).median() < 2e-3
 
@@ -69,7 +70,7 @@ def test_the_journey_from_a_4_bit_model(capsys, family, out):
         "--out",
         out,
     )
-    flags = ("--steps", 8, "--learning-rate", 1e-3, "--general", "prose.txt", "--out", "adapter")
+    flags = ("--steps", 8, "--learning-rate", 5e-3, "--general", "prose.txt", "--out", "adapter")
     json_of(capsys, "finetune", out, "prose.txt", *sizes, *flags)
     losses = [row["val_loss"] for row in metrics(Path("adapter")) if "val_loss" in row]
     assert losses[-1] < losses[0] - 0.5
@@ -102,6 +103,11 @@ def test_the_journey_from_a_4_bit_model(capsys, family, out):
         json_of(capsys, "export", "adapter", "--out", "adapter.gguf")
         actual = llama_cpp.logits(Path(out), TOKENS, adapter=Path("adapter.gguf"))
         assert token_errors(actual, expected).median() < 0.1 * gain
+
+
+def test_factors_that_llama_cpp_would_ignore_are_refused(capsys):
+    adapted("deepseek_v3")
+    assert "would ignore" in error_of(capsys, "export", "adapter", "--out", "adapter.gguf")
 
 
 def test_what_a_gguf_adapter_cannot_hold_is_named(capsys):

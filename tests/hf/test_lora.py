@@ -27,8 +27,8 @@ FAMILIES = [
 ]
 
 
-def config_for(model, parts=PARTS, rank=3, **settings):
-    config = lora_config(model, parts, rank)
+def config_for(model, parts=PARTS, rank=3, skipped=(), **settings):
+    config = lora_config(model, parts, rank, skipped)
     vars(config).update(init_lora_weights=False, lora_alpha=1, task_type=None, **settings)
     return config
 

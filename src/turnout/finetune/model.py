@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from peft import get_peft_model
 
+from turnout._output import is_gguf
 from turnout.data.text import absolute
 from turnout.finetune.recipe import Recipe
+from turnout.gguf.families import FAMILIES
 from turnout.hf.lora_targets import lora_config, parameters_per_rank
 from turnout.hf.quiet import quietly
 from turnout.model.running import use_kernels
-from turnout.observe.layers import has_moe_layers
 from turnout.saved.models import SavedModel
 from turnout.saved.transformers import SavedTransformersModel
 
@@ -45,9 +46,17 @@ def base_name(saved: SavedModel) -> str:
     return str(absolute(Path(saved.name))) if Path(saved.name).exists() else saved.name
 
 
+def _skipped(saved: SavedModel) -> tuple[str, ...]:
+    """An adapter for a GGUF file should run in llama.cpp, too."""
+    return FAMILIES[saved.config.model_type].unadapted if is_gguf(saved.name) else ()
+
+
 def adapter_size(saved: SavedModel, recipe: Recipe) -> tuple[int, int]:
     """Return the rank and the parameters. The default rank is halved while there would be too many."""
-    per_rank, rank = parameters_per_rank(saved.meta_model(), recipe.modules), recipe.rank or _USUAL_RANK
+    per_rank, rank = (
+        parameters_per_rank(saved.meta_model(), recipe.modules, _skipped(saved)),
+        recipe.rank or _USUAL_RANK,
+    )
     while not recipe.rank and rank > 1 and rank * per_rank > _MOST_PARAMETERS:
         rank //= 2
     return rank, rank * per_rank
@@ -58,6 +67,6 @@ def with_new_adapter(saved: SavedModel, recipe: Recipe) -> Any:
     model = saved.load()
     with torch.random.fork_rng(devices=[]), quietly(f"PEFT cannot adapt {saved.name}"):
         torch.default_generator.manual_seed(recipe.seed)
-        adapted = get_peft_model(model, lora_config(model, recipe.modules, recipe.rank))
+        adapted = get_peft_model(model, lora_config(model, recipe.modules, recipe.rank, _skipped(saved)))
     adapted.active_peft_config.base_model_name_or_path = base_name(saved)
-    return use_kernels(adapted) if has_moe_layers(adapted) or model.device.type == "cpu" else adapted
+    return use_kernels(adapted)

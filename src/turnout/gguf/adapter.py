@@ -30,6 +30,8 @@ def planned_adapter(
         raise ValueError(f"it adapts a {config.model_type} model, and Turnout writes {TITLES}")
     tensors, type = [], FLOAT_TYPES[dtype or torch.float32]
     for key, update in updates.items():
+        if key.split(".")[-2] in family.unadapted:
+            raise ValueError(f"llama.cpp would ignore its factors for {key}")
         found = link(family, config, key, structure.get_parameter(key).dim(), in_base)
         if not found or (found.kind != "experts" and len(found.parts) > 1) or "conv1d" in key:
             raise ValueError(f"llama.cpp takes no adapter on {key}")

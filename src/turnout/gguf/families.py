@@ -27,6 +27,7 @@ class Family:
         names: tensors of a layer that `gguf`'s map lacks or names otherwise.
         needs_head: whether llama.cpp wants an output head even if it is tied.
         has_mtp: whether llama.cpp's converter keeps multi-token prediction (MTP) layers.
+        unadapted: the modules whose LoRA factors llama.cpp loads, and then silently does not apply.
     """
 
     title: ClassVar[str]
@@ -39,6 +40,7 @@ class Family:
     needs_head: ClassVar[bool] = False
     has_mtp: ClassVar[bool] = False
     truncates_yarn: ClassVar[bool] = True
+    unadapted: ClassVar[tuple[str, ...]] = ()
 
     _SIZES: ClassVar[Mapping[str, str]] = {
         "embedding_length": "hidden_size",
@@ -316,6 +318,7 @@ class GLM4MoE(_SharedExperts, _PartlyRotary):
 
 class DeepSeekV3(_SharedExperts):
     title, model_type, architecture = "DeepSeek-V3", "deepseek_v3", "deepseek2"
+    unadapted = ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "lm_head")
     sizes: ClassVar = {**_SharedExperts.sizes, "attention.kv_lora_rank": "kv_lora_rank"}
     fixed: ClassVar = {"attention_bias": False}
     _LITE_DEPTHS = (26, 27)  # by which llama.cpp recognises a model whose queries have no latent

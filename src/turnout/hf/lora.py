@@ -58,6 +58,6 @@ def use_low_rank_gemms(model: nn.Module) -> None:
 def lay_out_for_decoding(model: nn.Module) -> None:
     """Store each B column by column, so that the kernel reads one expert's part and no other's."""
     for layer in filter(is_lora_layer, model.modules()):
-        for factor in layer.lora_B.values():  # type: ignore[operator, union-attr]
+        for factor in layer.lora_B.values():  # type: ignore[operator]
             if factor.weight.is_cpu:
                 factor.weight.data = factor.weight.data.T.contiguous().T

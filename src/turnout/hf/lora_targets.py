@@ -1,5 +1,6 @@
 """Choosing the parts of any transformers model that get LoRA adapters, and adding those through PEFT."""
 
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
@@ -11,21 +12,21 @@ from turnout.observe.layers import find_layers, has_moe_layers
 Part = Literal["attention", "experts", "mlp", "routers"]
 ALPHA = 32  # whatever the rank, so that the best learning rate hardly depends on it
 
-_OWNERS = {"attention": "Attention", "mlp": "MLP"}  # how the names of their classes end
+_OWNERS = {"attention": ("Attention", "GatedDeltaNet"), "mlp": ("MLP",)}  # how their classes' names end
 # Latent attention multiplies by this one's weights without calling it, and GGUF splits them.
 _UNADAPTABLE = ("kv_b_proj",)
 
 
-def lora_config(model: Any, parts: Collection[Part], rank: int) -> LoraConfig:
-    """Make the config that adapts these parts of the model's text decoder."""
+def lora_config(model: Any, parts: Collection[Part], rank: int, skipped: Collection[str] = ()) -> LoraConfig:
+    """Make the config that adapts these parts of the text decoder, but no linear layer named in `skipped`."""
     in_decoder = set(model.get_decoder().modules())
-    linears = [name for name, module in _linear_layers(model, parts) if module in in_decoder]
+    linears = [name for name, module in _linear_layers(model, parts, skipped) if module in in_decoder]
     # Such short names keep PEFT from shortening them itself, to ones that it would take for experts.
-    modules = {_ending(name, 2) for name in linears}
+    modules = set(map(_ending, linears))
     parameters = sorted(set(_parameters(model, parts)))
     if not (modules or parameters):
         raise ValueError(f"this {model.config.model_type} model has no {' or '.join(parts)} to adapt")
-    others = {name for name, _ in model.named_modules() if _ending(name, 2) in modules} - {*linears}
+    others = {name for name, _ in model.named_modules() if _ending(name) in modules} - {*linears}
     return LoraConfig(
         r=rank,
         lora_alpha=ALPHA,
@@ -36,10 +37,10 @@ def lora_config(model: Any, parts: Collection[Part], rank: int) -> LoraConfig:
     )
 
 
-def parameters_per_rank(model: Any, parts: Collection[Part]) -> int:
+def parameters_per_rank(model: Any, parts: Collection[Part], skipped: Collection[str] = ()) -> int:
     """Count the parameters of an adapter of rank 1. The model may be on the meta device."""
-    config = lora_config(model, parts, 1)
-    modules = {f"{name}.weight" for name in config.target_modules}
+    config = lora_config(model, parts, 1, skipped)
+    modules = {f"{name}.weight" for name in config.target_modules or ()}
     endings = tuple(f".{name}" for name in (*modules, *(config.target_parameters or ())))
     excluded = {f"{name}.weight" for name in config.exclude_modules or ()}
     shapes = [
@@ -48,8 +49,10 @@ def parameters_per_rank(model: Any, parts: Collection[Part]) -> int:
     return sum(shape[:-2].numel() * sum(shape[-2:]) for shape in shapes)
 
 
-def _linear_layers(model: nn.Module, parts: Collection[Part]) -> Iterator[tuple[str, nn.Module]]:
-    endings = tuple(_OWNERS[part] for part in parts if part in _OWNERS)
+def _linear_layers(
+    model: nn.Module, parts: Collection[Part], skipped: Collection[str]
+) -> Iterator[tuple[str, nn.Module]]:
+    endings = tuple(ending for part in parts for ending in _OWNERS.get(part, ()))
     routing = {part for layer in _moe_layers(model) for part in layer.router.modules()}
     for path, owner in model.named_modules():
         if type(owner).__name__.endswith(endings) and owner not in routing:
@@ -57,7 +60,7 @@ def _linear_layers(model: nn.Module, parts: Collection[Part]) -> Iterator[tuple[
                 is_plain = isinstance(child, nn.Linear) and type(child).__module__.startswith(
                     ("torch", "turnout")
                 )
-                if is_plain and name not in _UNADAPTABLE:
+                if is_plain and name not in (*_UNADAPTABLE, *skipped):
                     yield f"{path}.{name}", child
 
 
@@ -67,15 +70,13 @@ def _parameters(model: nn.Module, parts: Collection[Part]) -> Iterator[str]:
         owners = {"experts": (layer.module.get_submodule("experts"), 3), "routers": (layer.router, 2)}
         for owner, axes in (owners[part] for part in parts if part in owners):
             matrices = (name for name, weights in owner.named_parameters() if weights.dim() == axes)
-            yield from (
-                f"{_ending(names[owner], 2)}.{name}" for name in matrices if not name.endswith("bias")
-            )
+            yield from (f"{_ending(names[owner])}.{name}" for name in matrices if not name.endswith("bias"))
 
 
 def _moe_layers(model: nn.Module) -> list[Any]:
     return find_layers(model) if has_moe_layers(model) else []
 
 
-def _ending(name: str, length: int) -> str:
-    """Return the last parts of a module's name, without the number of its layer."""
-    return ".".join(part for part in name.split(".")[-length:] if not part.isdigit())
+def _ending(name: str) -> str:
+    """Return a module's name within its layer, which is the first number in the name."""
+    return re.sub(r"^.*?\.\d+\.", "", name)

@@ -37,7 +37,7 @@ def apply_adapted(
     for adapter, weights in zip(adapters, bank, strict=False):
         check_fits(adapter, weights)
     if not (torch.is_grad_enabled() and _any_learns([x, gates, *factors])):
-        return native_calls.forward(*inputs, activation, adapters=adapters)  # type: ignore[misc]
+        return native_calls.forward(*inputs, activation, adapters=adapters)  # type: ignore[call-arg, misc]
     scales = [one.scale if one else 0.0 for one in adapters]
     return _AdaptedExperts.apply(*inputs, *factors, scales, activation)
 
@@ -71,7 +71,7 @@ class _AdaptedExperts(torch.autograd.Function):
         return native_calls.forward(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         (preactivations, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad
         create_graph, batched = torch.is_grad_enabled(), is_batched_gradient(grad_y)
         if create_graph or batched:  # as for the experts alone, PyTorch steps in

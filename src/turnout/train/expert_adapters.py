@@ -36,7 +36,7 @@ def expert_adapters(model: nn.Module, rank: int, seed: int) -> Iterator[list[Ten
         return
     from turnout.saved.merging import merge  # only this needs the `gguf` package
 
-    generator, updates = torch.Generator().manual_seed(seed), {}
+    generator, updates = torch.Generator().manual_seed(seed), dict[str, LowRank]()
     with ExitStack() as hooks:
         for layer in expert_layers(use_kernels(model)):
             bank = layer.bank

@@ -13,13 +13,17 @@ from turnout.train.optimization import Optimization
 
 
 class _Progress(Protocol):
-    step: int
-    seconds: float
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def seconds(self) -> float: ...
 
     def model_copy(self, *, update: dict[str, Any]) -> Self: ...
 
 
-State, Trainer = TypeVar("State", bound=_Progress), TypeVar("Trainer", bound=Optimization)
+State = TypeVar("State", bound=_Progress)
+Trainer = TypeVar("Trainer", bound=Optimization)
 
 
 class Loop(ABC, Generic[State, Trainer]):

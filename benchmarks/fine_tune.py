@@ -54,12 +54,12 @@ def run(options: argparse.Namespace, balancing: dict[str, float] | None) -> dict
         if balancing is not None:
             set_seed(0)
             model = get_peft_model(model, LoraConfig(r=4, target_modules=[], target_parameters=TARGETS))
+            turnout.hf.speed_up(model)
             arguments = TrainingArguments(
                 folder,
                 max_steps=options.steps,
                 per_device_train_batch_size=BATCH,
                 learning_rate=1e-3,
-                gradient_checkpointing=True,
                 save_strategy="no",
                 disable_tqdm=True,
                 use_cpu=True,

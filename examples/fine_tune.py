@@ -6,18 +6,16 @@ python examples/fine_tune.py ibm-granite/granite-3.1-1b-a400m-instruct notes.txt
 import sys
 from pathlib import Path
 
-import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import turnout.hf
 
 name, text, out = sys.argv[1:]
-dtype = "auto" if torch.cuda.is_available() else torch.float32  # on many CPUs torch is very slow in bfloat16
-model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, experts_implementation="turnout")
-model.gradient_checkpointing_enable()  # or PEFT keeps a changed copy of every expert
+model = AutoModelForCausalLM.from_pretrained(name)
 targets = ["experts.gate_up_proj", "experts.down_proj", "router.weight"]  # some families call it gate.weight
 model = get_peft_model(model, LoraConfig(r=4, target_modules=[], target_parameters=targets))
+turnout.hf.speed_up(model)
 
 tokens = AutoTokenizer.from_pretrained(name)(Path(text).read_text(encoding="utf-8"))["input_ids"]
 rows = [tokens[start : start + 128] for start in range(0, len(tokens) - 127, 128)]

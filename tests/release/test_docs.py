@@ -78,6 +78,12 @@ def test_the_generation_page_runs(workspace, capsys):
     assert names["seen"].record().layers[0].tokens == 10 + 7
 
 
+def test_the_fine_tuning_page_runs(workspace, capsys):
+    saved_model(workspace / "model")
+    exec(code_in("docs/fine-tuning.md", "python"), {"name": "model"})
+    assert "on   LoRA on experts" in capsys.readouterr().out
+
+
 def blocks_of(page):
     return re.findall("```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 

@@ -242,6 +242,7 @@ SHORTER = {
     "audit": "--context 32 --max-tokens 256",
     "compare": "--context 32 --max-tokens 256",
     "compress": "--context 32 --max-tokens 256 --eval-tokens 64",
+    "finetune": "--steps 1 --context 32 --eval-tokens 64",
     "generate": "--max-tokens 4",
     "chat": "--max-tokens 4",
 }

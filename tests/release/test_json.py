@@ -17,6 +17,7 @@ CALLS = {
     "eval run prose.txt --max-tokens 32": None,
     "generate run a --max-tokens 1": None,
     "chat assistant --max-tokens 1": None,
+    "finetune assistant prose.txt --steps 1 --context 32 --eval-tokens 32 --out tuned": "tuned/finetune.json",
     "export run --out exported": None,
     "info": None,
     "audit run prose.txt --max-tokens 32 --out audit": "audit/record.json",

@@ -88,7 +88,7 @@ def step(options: argparse.Namespace) -> tuple[Table, str]:
     fast = {
         "a PEFT script with `speed_up`, bfloat16": (stock(torch.bfloat16), stock_loss),
         "`finetune`, bfloat16": (stock(torch.bfloat16), summed_loss),
-        f"`finetune`, {options.gguf.stem}": (turnout.load(options.gguf), summed_loss),
+        f"`finetune`, {options.gguf.stem}": (turnout.load(options.gguf, dtype=torch.bfloat16), summed_loss),
     }
     steps = {
         f"stock PEFT, {name}": stepper(adapted(stock(getattr(torch, name))), stock_loss)

@@ -8,6 +8,7 @@
 #include "passes.hpp"
 #include "routing.hpp"
 #include "step.hpp"
+#include "training.hpp"
 #include "validation.hpp"
 
 #if defined(__x86_64__)
@@ -123,6 +124,18 @@ int turnout_step(const TurnoutStep* step) {
     return run_and_trim(*step, [&] { run_step(*step); });
 }
 
+int turnout_self_attention(const TurnoutSelfAttention* call, const TurnoutHeads* out, const TurnoutHeadGradients* gradients) {
+    return run_and_trim(*call, [&] { run_attention(*call, *out, gradients); });
+}
+
+int turnout_adapter(const TurnoutAdapter* call, const void* base, void* y) {
+    return run_and_trim(*call, [&] { adapter_forward(*call, base, y); });
+}
+
+int turnout_adapter_gradients(const TurnoutAdapter* call, const void* grad_y, void* grad_x, float* grad_a, float* grad_b) {
+    return run_and_trim(*call, [&] { adapter_backward(*call, grad_y, grad_x, grad_a, grad_b); });
+}
+
 int turnout_interface_version(void) { return TURNOUT_INTERFACE_VERSION; }
 
 int turnout_size_of(const char* struct_name) {
@@ -133,6 +146,9 @@ int turnout_size_of(const char* struct_name) {
     if (name == "TurnoutGradients") return sizeof(TurnoutGradients);
     if (name == "TurnoutLinear") return sizeof(TurnoutLinear);
     if (name == "TurnoutRouting") return sizeof(TurnoutRouting);
+    if (name == "TurnoutSelfAttention") return sizeof(TurnoutSelfAttention);
+    if (name == "TurnoutHeadGradients") return sizeof(TurnoutHeadGradients);
+    if (name == "TurnoutAdapter") return sizeof(TurnoutAdapter);
     if (name == "TurnoutLayer") return sizeof(TurnoutLayer);
     if (name == "TurnoutLayerState") return sizeof(TurnoutLayerState);
     if (name == "TurnoutBlock") return sizeof(TurnoutBlock);

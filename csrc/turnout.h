@@ -248,6 +248,47 @@ typedef struct {
 /* Runs the layers in one parallel region, and appends to their KV caches. */
 TURNOUT_API int turnout_step(const TurnoutStep* step);
 
+/* [sequences, heads, length, width], with contiguous rows. Strides count elements. */
+typedef struct {
+    void* data;
+    int64_t sequence_stride, head_stride, position_stride;
+} TurnoutHeads;
+
+/* Attention of whole sequences to themselves, as in training. */
+typedef struct {
+    int64_t sequences, heads, kv_heads, length, d_key, d_value, dtype, threads;
+    TurnoutParallelFor parallel_for;
+    double scale;
+    TurnoutHeads queries, keys, values;
+    const float* sinks; /* [heads], or null */
+    const int8_t* mask; /* [length, length] for each sequence, non-zero where a query sees a key; or null for causal */
+    int64_t mask_stride;
+} TurnoutSelfAttention;
+
+/* Those of the keys and values are float32, and have one share for each query head. */
+typedef struct {
+    TurnoutHeads queries, keys, values;
+    float* sinks; /* [sequences, heads], or null */
+} TurnoutHeadGradients;
+
+/* With null `gradients` it writes `out`. Otherwise `out` is the output's gradient, and is read. */
+TURNOUT_API int turnout_self_attention(const TurnoutSelfAttention* call, const TurnoutHeads* out, const TurnoutHeadGradients* gradients);
+
+/* A dense layer's LoRA adapter. All arrays are contiguous, and those typed void hold `dtype`. */
+typedef struct {
+    int64_t rows, inputs, outputs, rank, dtype, threads;
+    TurnoutParallelFor parallel_for;
+    double scale;
+    const void* x;      /* [rows, inputs] */
+    const float *a, *b; /* [rank, inputs] and [rank, outputs] */
+} TurnoutAdapter;
+
+/* y = base + scale * x * transpose(a) * b */
+TURNOUT_API int turnout_adapter(const TurnoutAdapter* call, const void* base, void* y);
+
+/* `grad_x` may be null. */
+TURNOUT_API int turnout_adapter_gradients(const TurnoutAdapter* call, const void* grad_y, void* grad_x, float* grad_a, float* grad_b);
+
 TURNOUT_API int turnout_interface_version(void);
 
 /* The size in bytes of the struct of this name, or 0 if there is none. */

@@ -40,6 +40,17 @@ inline bool is_valid(const TurnoutRouting& r) {
 
 inline bool is_dtype(Index dtype) { return dtype >= TURNOUT_FLOAT32 && dtype <= TURNOUT_FLOAT16; }
 
+inline bool is_valid(const TurnoutSelfAttention& call) {
+    return call.sequences >= 0 && call.kv_heads > 0 && call.heads > 0 && call.heads % call.kv_heads == 0 &&
+           call.length > 0 && call.length <= INT32_MAX && call.d_key > 0 && call.d_value > 0 && is_dtype(call.dtype) && call.threads > 0 &&
+           call.parallel_for;
+}
+
+inline bool is_valid(const TurnoutAdapter& call) {
+    return call.rows > 0 && call.inputs > 0 && call.outputs > 0 && call.rank > 0 && is_dtype(call.dtype) &&
+           call.threads > 0 && call.parallel_for;
+}
+
 inline bool is_valid(const TurnoutVector& vector) { return is_dtype(vector.dtype); }
 
 inline bool is_valid(const TurnoutNorm& norm) { return norm.weight.data && is_valid(norm.weight); }

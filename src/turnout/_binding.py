@@ -27,6 +27,10 @@ CALL = Struct(f"8q 4P {WEIGHTS.size * 2}s {WEIGHTS.size}s 3P {LOW_RANK.size}s {L
 GRADIENTS = Struct("10P")
 LINEAR = Struct(f"7q 3P {WEIGHTS.size}s P")
 ROUTING = Struct("4q 6P")
+HEADS = Struct("P 3q")
+SELF_ATTENTION = Struct(f"8q P d {HEADS.size}s {HEADS.size}s {HEADS.size}s 2P q")
+HEAD_GRADIENTS = Struct(f"{HEADS.size}s {HEADS.size}s {HEADS.size}s P")
+ADAPTER = Struct("6q P d 3P")
 
 _STRUCTS = [
     ("TurnoutWeights", WEIGHTS),
@@ -36,6 +40,9 @@ _STRUCTS = [
     ("TurnoutGradients", GRADIENTS),
     ("TurnoutLinear", LINEAR),
     ("TurnoutRouting", ROUTING),
+    ("TurnoutSelfAttention", SELF_ATTENTION),
+    ("TurnoutHeadGradients", HEAD_GRADIENTS),
+    ("TurnoutAdapter", ADAPTER),
 ]
 _ARGUMENTS = {  # a packed struct goes in as a string of bytes
     "turnout_forward": [c_char_p, c_void_p],
@@ -46,6 +53,9 @@ _ARGUMENTS = {  # a packed struct goes in as a string of bytes
     "turnout_step": [c_char_p],
     "turnout_linear_gradient": [c_char_p, c_void_p, c_void_p],
     "turnout_dequantize": [c_char_p, c_int64, c_int64, c_void_p],
+    "turnout_self_attention": [c_char_p, c_char_p, c_char_p],
+    "turnout_adapter": [c_char_p, c_void_p, c_void_p],
+    "turnout_adapter_gradients": [c_char_p, c_void_p, c_void_p, c_void_p, c_void_p],
     "turnout_choose": [c_char_p],
     "turnout_tally": [c_char_p, c_void_p],
     "turnout_size_of": [c_char_p],

@@ -40,6 +40,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether the module has any forward or backward hook of its own."""
+    return any(vars(module)[name] for name in (*FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks"))
+
+
 def is_observed() -> bool:
     """Whether a compiler, a tracer, a dispatch mode or a transform has to see each torch operation."""
     is_traced = torch.compiler.is_compiling() or torch._C._is_tracing()

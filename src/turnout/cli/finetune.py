@@ -87,7 +87,7 @@ def finetune(
     offload: options.Offload = None,
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16"] | None,
-        Option(help="The frozen model's dtype. auto keeps the checkpoint's. The adapter is float32."),
+        Option(help="What the model computes in. auto is the checkpoint's dtype, or if quantised bfloat16."),
     ] = None,
     activations: Annotated[
         Literal["exact", "int8"] | None,

@@ -166,6 +166,9 @@ def _checked(request: Request, folder: AdapterFolder, job: Job) -> tuple[State, 
     check_outside(folder.path, request.model)
     loading = replace(request.loading, device=job.device, dtype=recipe.dtype, activations=recipe.activations)
     saved = adaptable(open_model(request.model, loading), recipe)
+    if recipe.dtype == "auto" and is_gguf(saved.name) and saved.quantized_formats:
+        # Beside 4 or 8 bits its rounding is slight, and it halves the activations and the time of some GEMMs.
+        saved = saved.changed(loading=replace(loading, dtype="bfloat16"))
     if recipe.activations:
         check_activations(recipe.activations, saved.quantized_formats)
     rank, parameters = adapter_size(saved, recipe)

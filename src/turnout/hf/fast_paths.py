@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from turnout._library import load_library, missing_kernel
+from turnout.hf.attention import uses_native_attention
 from turnout.hf.lora import is_lora_layer
 from turnout.hf.native.blocks import BlockPath, form_of
 from turnout.hf.native.classes import intercept
@@ -109,6 +110,8 @@ def _account_for_adapters(account: Account, model: nn.Module) -> None:
         account.applied[_ADAPTERS] = (
             f"{count} stacks of matrices, as low-rank GEMMs beside the frozen weights"
         )
+    if any(uses_native_attention(module.config) for module in model.modules() if hasattr(module, "layer_idx") and hasattr(module, "config")):
+        account.applied["attention"] = "whole sequences on the CPU kernel, forward and backward"
     if others:
         kind, name = type(others[0]), getattr(others[0], "parameter_name", "them")
         account.skipped[f"other {_ADAPTERS}" if count else _ADAPTERS] = (

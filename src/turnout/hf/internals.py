@@ -55,6 +55,10 @@ def attention_implementation(config: Any) -> str | None:
     return config._attn_implementation
 
 
+def set_attention_implementation(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
 def is_output_recorder(hook: object) -> bool:
     """Whether this is a hook that transformers leaves on a module once it has been asked for its outputs."""
     return getattr(hook, "__module__", None) == output_capturing.__name__

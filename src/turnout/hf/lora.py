@@ -8,7 +8,7 @@ from torch import nn
 
 from turnout.kernels.low_rank import LowRank
 
-_PEFT_LAYERS, _OWN_LAYERS = "peft.tuners.lora.layer", "turnout.hf.lora_experts"
+_PEFT_LAYERS, _OWN_LAYERS = "peft.tuners.lora.layer", "turnout.hf.lora_layers"
 
 
 def is_lora_layer(module: nn.Module) -> bool:
@@ -50,7 +50,7 @@ def variant_of(layer: Any, adapter: str) -> str | None:
 
 
 def use_low_rank_gemms(model: nn.Module) -> None:
-    """Make PEFT's adapters on experts run beside the frozen weights, and never form W + BA."""
+    """Make PEFT's LoRA layers run on Turnout's kernels, so that those on experts never form W + BA."""
     if _PEFT_LAYERS in sys.modules:
         import_module(_OWN_LAYERS).take_over(model)
 

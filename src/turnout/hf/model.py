@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from turnout._sizes import CacheGrowth
+from turnout.hf.attention import use_native_attention
 from turnout.hf.configs import resized
 from turnout.hf.decoding import Decoding
 from turnout.hf.internals import build_like
@@ -41,6 +42,9 @@ class TransformersModel(LanguageModel):
         if sampling.drafts:
             raise ValueError("--drafts needs a model that Turnout trained with multi-token prediction")
         return _TransformersSession(self.module, self.device, sampling)
+
+    def use_training_kernels(self) -> None:
+        use_native_attention(self.module)
 
     def enable_activation_checkpointing(self) -> None:
         enable = getattr(self.module, "activation_checkpointing_enable", None)  # renamed since 5.17

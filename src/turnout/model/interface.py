@@ -104,6 +104,9 @@ class LanguageModel:
     def drop_nothing(self) -> None:
         """Make routing dropless: remove any expert capacity limit, which makes outputs batch-dependent."""
 
+    def use_training_kernels(self) -> None:
+        """Run what else it can on Turnout's kernels, beside its experts and linear layers."""
+
     def enable_activation_checkpointing(self) -> None:
         raise NotImplementedError
 

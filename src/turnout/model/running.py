@@ -35,9 +35,9 @@ def language_model(model: nn.Module) -> LanguageModel:
 
 def use_kernels(model: Model) -> Model:
     """Run the model's experts and linear layers on Turnout's kernels, which read any shape and format."""
-    for bank in (banks := list(filter(_is_transformers_bank, model.modules()))):
+    for bank in filter(_is_transformers_bank, model.modules()):
         import_module("turnout.hf.internals").use_turnout_experts(bank)
-    if banks:
+    if any(hasattr(module, "lora_A") for module in model.modules()):
         import_module("turnout.hf.lora").use_low_rank_gemms(model)
     forget_descriptions(model.modules())  # they would keep weights that surgery has replaced
     return speed_up_linears(model)

@@ -84,6 +84,8 @@ def divergence_from(
 
 def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillation) -> Iterator[float]:
     """Train the student, yielding each step's loss. It trains a copy of any weights a teacher shares."""
+    for model in (student, *(teacher.model for lesson in lessons for teacher in lesson.teachers)):
+        language_model(model).use_training_kernels()
     steps, rate = settings.steps, settings.learning_rate
     schedule = TrainingConfig(steps=steps, learning_rate=rate, warmup_steps=steps // 10)
     generator, rows = torch.Generator().manual_seed(settings.seed), -(-settings.batch_size // len(lessons))

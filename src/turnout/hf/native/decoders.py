@@ -11,7 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from turnout.formats.quantized import QuantizedTensor
 from turnout.formats.rearranged import Reordered
-from turnout.hf.internals import attention_implementation
+from turnout.hf.attention import stock_attention
 from turnout.hf.native.adapters import describe_linear, linear_parts
 from turnout.hf.native.blocks import check_family, describe_block, describe_dense, form_of
 from turnout.native import describe, structs
@@ -63,7 +63,7 @@ def family_of(module: nn.Module) -> Family | None:
 
 def shared_code(model: Any) -> list[object]:
     """List the functions that attention looks up as it runs. Experiments often patch them."""
-    names, implementation = vars(sys.modules[type(model).__module__]), attention_implementation(model.config)
+    names, implementation = vars(sys.modules[type(model).__module__]), stock_attention(model.config)
     registries = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
     return [*map(names.get, _ATTENTION_HELPERS), *(registry.get(implementation) for registry in registries)]
 
@@ -89,7 +89,7 @@ def describe_decoder(model: Any) -> DescribedModel:
     require(family, f"its class has become {type(model).__name__}")
     assert family is not None
     require(len(model.layers) == config.num_hidden_layers, "its config names another number of layers")
-    implementation = attention_implementation(config)
+    implementation = stock_attention(config)
     require(implementation in ("sdpa", "eager"), f"its attention is set to {implementation}")
     check_family(model, model.norm, "RMSNorm")
     layers = [_describe_layer(model, family, number) for number in range(len(model.layers))]

@@ -135,6 +135,18 @@ def test_never_lets_a_watched_model_be_pickled():
     assert torch.equal(twin.generate(tokens, max_new_tokens=2), model.generate(tokens, max_new_tokens=2))
 
 
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_has_hooks(kind):
+    with getattr(layer := nn.Linear(1, 1), f"register_{kind}_hook")(print):
+        assert in_torch.has_hooks(layer)
+    assert not in_torch.has_hooks(layer)
+
+
+def test_set_attention_implementation():
+    in_transformers.set_attention_implementation((model := tiny_model("mixtral")).config, "eager")
+    assert model(torch.arange(3)[None], output_attentions=True).attentions[0].shape == (1, 2, 3, 3)
+
+
 def test_in_checkpoint():
     assert during(lambda f: checkpoint(f, torch.ones(1), use_reentrant=False), in_torch.in_checkpoint)
     assert not in_torch.in_checkpoint()

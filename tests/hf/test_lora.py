@@ -1,6 +1,7 @@
 """PEFT's LoRA on Turnout's kernels, against stock PEFT."""
 
 from copy import deepcopy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,10 +14,11 @@ from tests.hf.test_families import INSTALLED
 from tests.hf.test_speed_up import GROUPED, WHOLE
 from tests.kernels.problems import relative_error
 from tests.native.counting import native_calls
-from turnout.hf import speed_up
+from turnout.hf import attention, speed_up
 from turnout.hf.cross_entropy import summed_cross_entropy
 from turnout.hf.lora_targets import lora_config, parameters_per_rank
-from turnout.model.running import use_backend
+from turnout.model.running import generate, use_backend
+from turnout.model.generate import TokenChooser
 
 TOKENS = torch.randint(4, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
 PARTS = ["attention", "experts", "mlp", "routers"]
@@ -145,6 +147,40 @@ def test_decoding_with_an_adapter_is_one_native_call_and_follows_its_changes(fam
             if hasattr(module, "lora_B"):
                 module.scaling["default"] *= -0.5
                 module.lora_B["default"].weight.mul_(1.5)
+
+
+def test_a_change_between_two_texts_is_followed():
+    stock, fast = twins("mixtral")
+    texts = []
+    for scale in (1.0, -3.0):
+        for module in (*stock.modules(), *fast.modules()):
+            if hasattr(module, "lora_B"):
+                module.scaling["default"] = scale
+        actual, expected = (generate(model, TOKENS, 6, TokenChooser(torch.Generator())) for model in (fast, stock))
+        assert torch.equal(actual, expected)
+        texts.append(actual)
+    assert not torch.equal(*texts)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "deepseek_v3"])
+def test_attention_runs_natively_under_any_mask_and_steps_aside_for_the_rest(family):
+    stock, fast = twins(family)
+    packed, real = torch.tensor([[*range(5), *range(7)]] * 2), torch.arange(12) >= torch.tensor([[0], [4]])
+    biased = torch.randn(2, 1, 12, 12)
+    cases = [({}, 2), ({"position_ids": packed}, 2), ({"mask": real.long()}, 2), ({"mask": biased}, 0)]
+    for options, count in cases:
+        with patch.object(attention, "self_attention", wraps=attention.self_attention) as native:
+            assert relative_error(call(fast, TOKENS, **options)[real], call(stock, TOKENS, **options)[real]) < 1e-4
+        assert native.call_count == count
+
+
+def test_hooks_on_a_dense_adapter_still_run():
+    calls, (_, fast) = [], twins("mixtral")
+    fast.get_base_model().model.layers[0].self_attn.q_proj.lora_A["default"].register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+    call(fast, TOKENS)
+    assert calls == [1]
 
 
 @torch.no_grad()

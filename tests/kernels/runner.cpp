@@ -4,7 +4,7 @@
 // each array led by its length in bytes. For each, standard output gets the status, then the results. Every
 // array is its own allocation of exactly its size, so that AddressSanitizer sees any step past its end.
 // Problem 3 asks whether the processor can run a variant, and 4 whether the last pass allocated memory.
-// Problem 5 is a decoding step or an MoE block: its structs and arrays, and then where their pointers point.
+// Problem 5 is a call of one of six other kinds: its structs and arrays, and then where their pointers point.
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -169,8 +169,21 @@ void solve_linear() {
     answer(status ? status : turnout_linear_gradient(&call, grad_y.data, out[1].data), out);
 }
 
+// In these, the other arguments follow the call's struct.
+template <bool Backward>
+int attend(const TurnoutSelfAttention* call) {
+    const auto* out = reinterpret_cast<const TurnoutHeads*>(call + 1);
+    return turnout_self_attention(call, out, Backward ? reinterpret_cast<const TurnoutHeadGradients*>(out + 1) : nullptr);
+}
+
+template <bool Backward>
+int adapt(const TurnoutAdapter* call) {
+    const auto* arrays = reinterpret_cast<float* const*>(call + 1);
+    return Backward ? turnout_adapter_gradients(call, arrays[0], arrays[1], arrays[2], arrays[3]) : turnout_adapter(call, arrays[0], arrays[1]);
+}
+
 void solve_described() {
-    const bool is_step = Array::read_number(stdin);
+    const int64_t kind = Array::read_number(stdin);
     std::deque<Array> arrays;
     for (int64_t count = Array::read_number(stdin); count > 0; --count) arrays.emplace_back(stdin);
     struct Pointer {
@@ -187,7 +200,9 @@ void solve_described() {
         call->parallel_for = parallel_for;
         return function(call);
     };
-    answer(is_step ? run(turnout_step) : run(turnout_block), arrays);
+    if (kind < 2) return answer(kind ? run(turnout_step) : run(turnout_block), arrays);
+    if (kind < 4) return answer(run(kind == 3 ? attend<true> : attend<false>), arrays);
+    answer(run(kind == 5 ? adapt<true> : adapt<false>), arrays);
 }
 
 void tell_if_runnable() { answer(turnout_can_run(static_cast<char*>(Array(stdin).data)), {}); }

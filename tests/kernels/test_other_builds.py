@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.formats.stored import FORMATS, INTEGER_FORMATS, block_values, stored_like, with_packed_weights
+from tests.kernels import training
 from tests.kernels.adapters import FACTORS, exact_adapted, factors_for, ranks
 from tests.kernels.problems import (
     DIFFERENTIABLE,
@@ -28,7 +29,7 @@ from tests.kernels.problems import (
 )
 from tests.kernels.strategies import linear_maps, problems
 from tests.native import problems as layers
-from tests.native.remote import calls_sent
+from tests.native.remote import calls_sent, training_calls_sent
 from tests.routers import exact_tally, routings
 from turnout._binding import DTYPE_CODES
 from turnout._library import load_library, runnable_variants
@@ -359,6 +360,15 @@ def test_a_bad_size_or_code_is_refused(runner, field, value):
     numbers = [0, *inputs["experts"].shape, *inputs["w_out"].shape, 0, 0, THREADS]
     numbers[field] = value
     assert exchange(runner, numbers, arrays_of(problem, inputs)) == 2
+
+
+@settings(max_examples=30)
+@given(attention=training.attention_cases, adapter=training.dense_adapter_cases)
+def test_attention_and_dense_adapters_in_training(runner, set_threads, attention, adapter):
+    set_threads(THREADS)
+    with training_calls_sent(partial(exchange, runner), runner.stdout.read):
+        training.check_attention(**attention)
+        training.check_dense_adapter(**adapter)
 
 
 def sent_to(runner, layer):

@@ -17,6 +17,7 @@ from transformers import (
 
 from turnout.hf.internals import CACHE_NAMES, replaced, stopping_at_once
 from turnout.model.generate import TokenChooser
+from turnout.native.fast_path import unchanging
 
 # These families override how `generate` prepares a step, in ways that leave plain text alone.
 _PLAIN_FOR_TEXT = ("gemma4", "nemotron_h")
@@ -45,7 +46,8 @@ class Decoding:
         # In transformers 5.17 the model's own load-balancing loss fails beside a KV cache.
         with replaced(self._base.config.get_text_config(), "output_router_logits", False):
             if self._cache_name:
-                self._with_forward(prompts, count, chooser, self._cache_name)
+                with unchanging(self._model.modules()):
+                    self._with_forward(prompts, count, chooser, self._cache_name)
             else:
                 self._with_generate(prompts, count, chooser)
 

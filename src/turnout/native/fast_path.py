@@ -3,7 +3,8 @@
 import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -50,11 +51,25 @@ def forget_descriptions(modules: Iterable[nn.Module]) -> None:
             path.forget()
 
 
+@contextmanager
+def unchanging(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Promise that the modules stay as they are in the block, so that their guards are asked only once."""
+    paths = [path for module in modules if (path := vars(module).get(ATTRIBUTE))]
+    for path in paths:
+        path.guarded_in[threading.get_ident()] = None
+    try:
+        yield
+    finally:
+        for path in paths:
+            path.guarded_in.pop(threading.get_ident(), None)
+
+
 class FastPath(ABC, Generic[Description]):
     """A native replacement for one module's forward pass.
 
     Attributes:
         obstacle: why `prepare` has returned None, or `matches` False.
+        guarded_in: for each thread within `unchanging`, the description that it has found up to date.
     """
 
     called_children: ClassVar[tuple[str, ...]] = ()  # those that still run as modules, whatever they are
@@ -64,6 +79,7 @@ class FastPath(ABC, Generic[Description]):
         self._prepared: tuple[Guard, list[object], Description | None] | None = None
         self._mismatch: str | None = None  # what the check found, once it has run
         self._lock = threading.Lock()
+        self.guarded_in: dict[int, object] = {}
 
     def __reduce__(self) -> tuple[type["FastPath[Any]"], tuple[()]]:
         return type(self), ()  # a copy of the module has its weights elsewhere
@@ -94,8 +110,13 @@ class FastPath(ABC, Generic[Description]):
         return None if description is None else (guard, description)
 
     def _up_to_date(self, module: nn.Module) -> tuple[Guard, Description | None]:
-        prepared, surroundings = self._prepared, self.surroundings(module)
+        prepared, thread = self._prepared, threading.get_ident()
+        if prepared and self.guarded_in.get(thread) is prepared:
+            return prepared[0], prepared[2]
+        surroundings = self.surroundings(module)
         if prepared and prepared[1] == surroundings and prepared[0].holds(module):
+            if thread in self.guarded_in:
+                self.guarded_in[thread] = prepared
             return prepared[0], prepared[2]
         guard = Guard(module, parts_of(module, self.called_children))
         self._prepared = guard, surroundings, None  # a refusal lasts until the next change

@@ -38,7 +38,8 @@ class DenseAdapter {
             to_codes(rows, Rows{call_.x, call_.inputs}, a_, call_.scale, s_.codes);
             for (Index r = 0; r < rows.size(); ++r)
                 copy_row(Rows{base, call_.outputs}(rows.begin + r), call_.outputs, sums.row(r));
-            add_and_write(s_.codes.slice_rows(rows), b_, sums, static_cast<T*>(y) + rows.begin * call_.outputs);
+            add_and_write(s_.codes.slice_rows(rows), b_, sums,
+                          static_cast<T*>(y) + rows.begin * call_.outputs);
         });
     }
 
@@ -48,10 +49,12 @@ class DenseAdapter {
             to_codes(rows, Rows{grad_y, call_.outputs}, b_, call_.scale, s_.grad_codes);
             if (!grad_x) return;
             for (Index r = 0; r < rows.size(); ++r) std::fill_n(sums.row(r), call_.inputs, 0.f);
-            add_and_write(s_.grad_codes.slice_rows(rows), a_, sums, static_cast<T*>(grad_x) + rows.begin * call_.inputs);
+            add_and_write(s_.grad_codes.slice_rows(rows), a_, sums,
+                          static_cast<T*>(grad_x) + rows.begin * call_.inputs);
         });
         threads_.share_out(work(), [&](Share share) {
-            const auto write_share = [&](Matrix<float> codes, const void* rows, Index width, float* gradient) {
+            const auto write_share = [&](Matrix<float> codes, const void* rows, Index width,
+                                         float* gradient) {
                 const Range columns = share.of(width, 2 * kLanes);
                 factor_gradient(codes, Rows{rows, width, columns.begin},
                                 Matrix<float>{gradient, call_.rank, width, width}.slice_columns(columns));
@@ -74,7 +77,8 @@ class DenseAdapter {
 
     static void add_and_write(Matrix<float> codes, Factor factor, Matrix<float> sums, T* to) {
         add_from_codes(codes, factor, sums);
-        for (Index r = 0; r < codes.rows; ++r) round_row(sums.row(r), factor.columns, to + r * factor.columns, false);
+        for (Index r = 0; r < codes.rows; ++r)
+            round_row(sums.row(r), factor.columns, to + r * factor.columns, false);
     }
 
     const TurnoutAdapter& call_;

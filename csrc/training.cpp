@@ -5,7 +5,8 @@
 
 namespace turnout {
 
-void run_attention(const TurnoutSelfAttention& call, TurnoutHeads out, const TurnoutHeadGradients* gradients) {
+void run_attention(const TurnoutSelfAttention& call, TurnoutHeads out,
+                   const TurnoutHeadGradients* gradients) {
     TrainingAttention::run(call, out, gradients);
 }
 
@@ -13,8 +14,10 @@ void adapter_forward(const TurnoutAdapter& call, const void* base, void* y) {
     with_dtype(call.dtype, [&]<class T>(T) { DenseAdapter<T>(call).forward(base, y); });
 }
 
-void adapter_backward(const TurnoutAdapter& call, const void* grad_y, void* grad_x, float* grad_a, float* grad_b) {
-    with_dtype(call.dtype, [&]<class T>(T) { DenseAdapter<T>(call).backward(grad_y, grad_x, grad_a, grad_b); });
+void adapter_backward(const TurnoutAdapter& call, const void* grad_y, void* grad_x, float* grad_a,
+                      float* grad_b) {
+    with_dtype(call.dtype,
+               [&]<class T>(T) { DenseAdapter<T>(call).backward(grad_y, grad_x, grad_a, grad_b); });
 }
 
 }  // namespace turnout

@@ -7,6 +7,7 @@ namespace turnout {
 
 void run_attention(const TurnoutSelfAttention& call, TurnoutHeads out, const TurnoutHeadGradients* gradients);
 void adapter_forward(const TurnoutAdapter& call, const void* base, void* y);
-void adapter_backward(const TurnoutAdapter& call, const void* grad_y, void* grad_x, float* grad_a, float* grad_b);
+void adapter_backward(const TurnoutAdapter& call, const void* grad_y, void* grad_x, float* grad_a,
+                      float* grad_b);
 
 }  // namespace turnout

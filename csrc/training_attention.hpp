@@ -37,14 +37,16 @@ class TrainingAttention {
             grad_keys = matrix(length + kRows, d_key, backward);
             grad_values = matrix(length + kRows, d_value, backward);
             queries = matrix(kQueries, d_key), grad_out = matrix(kQueries, d_value, backward);
-            probs = matrix(kQueries, length + kRows), grad_scores = matrix(kQueries, length + kRows, backward);
+            probs = matrix(kQueries, length + kRows),
+            grad_scores = matrix(kQueries, length + kRows, backward);
             results = matrix(kQueries, std::max(d_key, d_value));
         }
     };
 
   public:
     // Without `gradients` it writes the output to `out`. With them, `out` holds the output's gradient.
-    static void run(const TurnoutSelfAttention& call, TurnoutHeads out, const TurnoutHeadGradients* gradients) {
+    static void run(const TurnoutSelfAttention& call, TurnoutHeads out,
+                    const TurnoutHeadGradients* gradients) {
         Carver measure;
         Scratch(measure, call, gradients);
         std::byte* all_memory = Workspace::of_this_thread().per_thread.reserve(call.threads * measure.used);
@@ -95,8 +97,10 @@ class TrainingAttention {
             const Range used{0, queries.size()};
             for (Matrix<float> rows : {probs, grads})  // the last tile of keys may reach past them
                 for (Index r = 0; r < used.end; ++r) std::fill_n(rows.row(r) + keys.size(), kRows, 0.f);
-            multiply({grads.data, 1, grads.stride}, s_.queries.slice_rows(used), s_.grad_keys.slice_rows(keys), true);
-            multiply({probs.data, 1, probs.stride}, s_.grad_out.slice_rows(used), s_.grad_values.slice_rows(keys), true);
+            multiply({grads.data, 1, grads.stride}, s_.queries.slice_rows(used),
+                     s_.grad_keys.slice_rows(keys), true);
+            multiply({probs.data, 1, probs.stride}, s_.grad_out.slice_rows(used),
+                     s_.grad_values.slice_rows(keys), true);
         }
         write_rows(s_.grad_keys, {0, call_.length}, call_.d_key, gradients.keys, TURNOUT_FLOAT32);
         write_rows(s_.grad_values, {0, call_.length}, call_.d_value, gradients.values, TURNOUT_FLOAT32);
@@ -135,9 +139,11 @@ class TrainingAttention {
             Vec tops = splat(std::max(sink, std::numeric_limits<float>::lowest())), sums{};
             for (Index key = keys.begin; key < keys.end; key += kLanes) {
                 const Index left = std::max<Index>(call_.length - key, 0);
-                const Ints is_seen = call_.mask ? load(mask_row(query) + std::min(key, call_.length), left) != 0.f
-                                                : lanes <= std::int32_t(query - key);
-                const Vec scores = is_seen ? load(row + key - keys.begin) * float(call_.scale) : splat(kHidden);
+                const Ints is_seen = call_.mask
+                                         ? load(mask_row(query) + std::min(key, call_.length), left) != 0.f
+                                         : lanes <= std::int32_t(query - key);
+                const Vec scores =
+                    is_seen ? load(row + key - keys.begin) * float(call_.scale) : splat(kHidden);
                 store(row + key - keys.begin, scores);
                 tops = scores > tops ? scores : tops;
             }
@@ -174,7 +180,8 @@ class TrainingAttention {
             for (Index r = 0; r < out.rows; r += kRows) {
                 Vec sums[kRows][kVectors] = {};
                 const float *factors = left.data + r * left.row_stride, *strip = right.data + c;
-                for (Index step = 0; step < right.rows; ++step, factors += left.step_stride, strip += right.stride) {
+                for (Index step = 0; step < right.rows;
+                     ++step, factors += left.step_stride, strip += right.stride) {
                     TURNOUT_UNROLL
                     for (int i = 0; i < kRows; ++i) {
                         const Vec factor = splat(factors[i * left.row_stride]);
@@ -213,7 +220,8 @@ class TrainingAttention {
                position * array.position_stride;
     }
 
-    TURNOUT_NOINLINE void read_rows(TurnoutHeads array, Index head, Range rows, Index width, Matrix<float> to) const {
+    TURNOUT_NOINLINE void read_rows(TurnoutHeads array, Index head, Range rows, Index width,
+                                    Matrix<float> to) const {
         with_dtype(call_.dtype, [&]<class T>(T) {
             for (Index r = 0; r < to.rows; ++r) {
                 const Index filled = r < rows.size() ? round_up(width, kLanes) : 0;
@@ -223,7 +231,8 @@ class TrainingAttention {
         });
     }
 
-    TURNOUT_NOINLINE void write_rows(Matrix<float> from, Range rows, Index width, TurnoutHeads array, Index dtype) const {
+    TURNOUT_NOINLINE void write_rows(Matrix<float> from, Range rows, Index width, TurnoutHeads array,
+                                     Index dtype) const {
         with_dtype(dtype, [&]<class T>(T) {
             for (Index r = 0; r < rows.size(); ++r)
                 round_row(from.row(r), width, row_in<T>(array, head_, rows.begin + r), false);

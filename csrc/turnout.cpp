@@ -124,7 +124,8 @@ int turnout_step(const TurnoutStep* step) {
     return run_and_trim(*step, [&] { run_step(*step); });
 }
 
-int turnout_self_attention(const TurnoutSelfAttention* call, const TurnoutHeads* out, const TurnoutHeadGradients* gradients) {
+int turnout_self_attention(const TurnoutSelfAttention* call, const TurnoutHeads* out,
+                           const TurnoutHeadGradients* gradients) {
     return run_and_trim(*call, [&] { run_attention(*call, *out, gradients); });
 }
 
@@ -132,7 +133,8 @@ int turnout_adapter(const TurnoutAdapter* call, const void* base, void* y) {
     return run_and_trim(*call, [&] { adapter_forward(*call, base, y); });
 }
 
-int turnout_adapter_gradients(const TurnoutAdapter* call, const void* grad_y, void* grad_x, float* grad_a, float* grad_b) {
+int turnout_adapter_gradients(const TurnoutAdapter* call, const void* grad_y, void* grad_x, float* grad_a,
+                              float* grad_b) {
     return run_and_trim(*call, [&] { adapter_backward(*call, grad_y, grad_x, grad_a, grad_b); });
 }
 

@@ -261,7 +261,8 @@ typedef struct {
     double scale;
     TurnoutHeads queries, keys, values;
     const float* sinks; /* [heads], or null */
-    const int8_t* mask; /* [length, length] for each sequence, non-zero where a query sees a key; or null for causal */
+    const int8_t*
+        mask; /* [length, length] for each sequence, non-zero where a query sees a key; or null for causal */
     int64_t mask_stride;
 } TurnoutSelfAttention;
 
@@ -272,7 +273,8 @@ typedef struct {
 } TurnoutHeadGradients;
 
 /* With null `gradients` it writes `out`. Otherwise `out` is the output's gradient, and is read. */
-TURNOUT_API int turnout_self_attention(const TurnoutSelfAttention* call, const TurnoutHeads* out, const TurnoutHeadGradients* gradients);
+TURNOUT_API int turnout_self_attention(const TurnoutSelfAttention* call, const TurnoutHeads* out,
+                                       const TurnoutHeadGradients* gradients);
 
 /* A dense layer's LoRA adapter. All arrays are contiguous, and those typed void hold `dtype`. */
 typedef struct {
@@ -287,7 +289,8 @@ typedef struct {
 TURNOUT_API int turnout_adapter(const TurnoutAdapter* call, const void* base, void* y);
 
 /* `grad_x` may be null. */
-TURNOUT_API int turnout_adapter_gradients(const TurnoutAdapter* call, const void* grad_y, void* grad_x, float* grad_a, float* grad_b);
+TURNOUT_API int turnout_adapter_gradients(const TurnoutAdapter* call, const void* grad_y, void* grad_x,
+                                          float* grad_a, float* grad_b);
 
 TURNOUT_API int turnout_interface_version(void);
 

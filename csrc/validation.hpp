@@ -42,8 +42,8 @@ inline bool is_dtype(Index dtype) { return dtype >= TURNOUT_FLOAT32 && dtype <= 
 
 inline bool is_valid(const TurnoutSelfAttention& call) {
     return call.sequences >= 0 && call.kv_heads > 0 && call.heads > 0 && call.heads % call.kv_heads == 0 &&
-           call.length > 0 && call.length <= INT32_MAX && call.d_key > 0 && call.d_value > 0 && is_dtype(call.dtype) && call.threads > 0 &&
-           call.parallel_for;
+           call.length > 0 && call.length <= INT32_MAX && call.d_key > 0 && call.d_value > 0 &&
+           is_dtype(call.dtype) && call.threads > 0 && call.parallel_for;
 }
 
 inline bool is_valid(const TurnoutAdapter& call) {

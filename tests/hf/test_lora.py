@@ -17,8 +17,8 @@ from tests.native.counting import native_calls
 from turnout.hf import attention, speed_up
 from turnout.hf.cross_entropy import summed_cross_entropy
 from turnout.hf.lora_targets import lora_config, parameters_per_rank
-from turnout.model.running import generate, use_backend
 from turnout.model.generate import TokenChooser
+from turnout.model.running import generate, use_backend
 
 TOKENS = torch.randint(4, VOCABULARY, (2, 12), generator=torch.Generator().manual_seed(0))
 PARTS = ["attention", "experts", "mlp", "routers"]
@@ -156,7 +156,9 @@ def test_a_change_between_two_texts_is_followed():
         for module in (*stock.modules(), *fast.modules()):
             if hasattr(module, "lora_B"):
                 module.scaling["default"] = scale
-        actual, expected = (generate(model, TOKENS, 6, TokenChooser(torch.Generator())) for model in (fast, stock))
+        actual, expected = (
+            generate(model, TOKENS, 6, TokenChooser(torch.Generator())) for model in (fast, stock)
+        )
         assert torch.equal(actual, expected)
         texts.append(actual)
     assert not torch.equal(*texts)
@@ -170,7 +172,10 @@ def test_attention_runs_natively_under_any_mask_and_steps_aside_for_the_rest(fam
     cases = [({}, 2), ({"position_ids": packed}, 2), ({"mask": real.long()}, 2), ({"mask": biased}, 0)]
     for options, count in cases:
         with patch.object(attention, "self_attention", wraps=attention.self_attention) as native:
-            assert relative_error(call(fast, TOKENS, **options)[real], call(stock, TOKENS, **options)[real]) < 1e-4
+            assert (
+                relative_error(call(fast, TOKENS, **options)[real], call(stock, TOKENS, **options)[real])
+                < 1e-4
+            )
         assert native.call_count == count
 
 

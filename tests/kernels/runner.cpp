@@ -173,13 +173,15 @@ void solve_linear() {
 template <bool Backward>
 int attend(const TurnoutSelfAttention* call) {
     const auto* out = reinterpret_cast<const TurnoutHeads*>(call + 1);
-    return turnout_self_attention(call, out, Backward ? reinterpret_cast<const TurnoutHeadGradients*>(out + 1) : nullptr);
+    return turnout_self_attention(
+        call, out, Backward ? reinterpret_cast<const TurnoutHeadGradients*>(out + 1) : nullptr);
 }
 
 template <bool Backward>
 int adapt(const TurnoutAdapter* call) {
     const auto* arrays = reinterpret_cast<float* const*>(call + 1);
-    return Backward ? turnout_adapter_gradients(call, arrays[0], arrays[1], arrays[2], arrays[3]) : turnout_adapter(call, arrays[0], arrays[1]);
+    return Backward ? turnout_adapter_gradients(call, arrays[0], arrays[1], arrays[2], arrays[3])
+                    : turnout_adapter(call, arrays[0], arrays[1]);
 }
 
 void solve_described() {

@@ -27,7 +27,10 @@ def test_dense_adapters(variant, set_threads, case):
 def test_a_nan_reaches_the_output_and_no_later_call(place):
     inputs = list(torch.randn(3, 1, 1, 70, 8))
     clean = self_attention(*inputs, 1.0)
-    broken = [one.index_fill(2, torch.tensor([69]), torch.nan) if n == place else one for n, one in enumerate(inputs)]
+    broken = [
+        one.index_fill(2, torch.tensor([69]), torch.nan) if n == place else one
+        for n, one in enumerate(inputs)
+    ]
     assert self_attention(*broken, 1.0)[0, 69].isnan().all()
     assert torch.equal(self_attention(*inputs, 1.0), clean)
 
@@ -40,4 +43,6 @@ def test_a_dense_adapter_has_second_derivatives():
         return torch.autograd.grad(sum(one.square().sum() for one in first), leaves)
 
     expected = second(lambda base, x, a, b: base + 0.5 * x @ a.T @ b.T)
-    torch.testing.assert_close(second(lambda *given: add_adapter(*given, 0.5)), expected, rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(
+        second(lambda *given: add_adapter(*given, 0.5)), expected, rtol=1e-4, atol=1e-3
+    )

@@ -11,14 +11,19 @@ _DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 _WIDTHS = st.sampled_from([64, 128]) | st.integers(2, 70)
 attention_cases = st.fixed_dictionaries(
     {
-        "sizes": st.tuples(*[st.integers(1, 3)] * 3, st.integers(2, 50) | st.integers(2, 200), _WIDTHS, _WIDTHS),
+        "sizes": st.tuples(
+            *[st.integers(1, 3)] * 3, st.integers(2, 50) | st.integers(2, 200), _WIDTHS, _WIDTHS
+        ),
         "masking": st.sampled_from(["causal", "packed", "window", "padded", "random"]),
         "has_sinks": st.booleans(),
         "dtype": _DTYPES,
     }
 )
 dense_adapter_cases = st.fixed_dictionaries(
-    {"sizes": st.tuples(st.integers(1, 90), _WIDTHS, st.integers(2, 300), st.integers(1, 11)), "dtype": _DTYPES}
+    {
+        "sizes": st.tuples(st.integers(1, 90), _WIDTHS, st.integers(2, 300), st.integers(1, 11)),
+        "dtype": _DTYPES,
+    }
 )
 
 
@@ -54,7 +59,10 @@ def check_attention(sizes, masking, has_sinks, dtype):
         return self_attention(**inputs, scale=d_key**-0.5, mask=None if masking == "causal" else mask)
 
     inputs = {"queries": heads(kv_heads * group, d_key), "keys": heads(kv_heads, d_key)}
-    inputs |= {"values": heads(kv_heads, d_value), "sinks": torch.randn(kv_heads * group) if has_sinks else None}
+    inputs |= {
+        "values": heads(kv_heads, d_value),
+        "sinks": torch.randn(kv_heads * group) if has_sinks else None,
+    }
     _compare(function, formula, inputs, heads(kv_heads * group, d_value).transpose(1, 2))
 
 
@@ -62,7 +70,15 @@ def check_dense_adapter(sizes, dtype):
     torch.manual_seed(0)
     rows, width, outputs, rank = sizes
     base, x, grad_y = (torch.randn(2, rows, size).to(dtype) for size in (outputs, width, outputs))
-    inputs = {"base": base, "x": x, "a": torch.randn(rank, width) * width**-0.5, "b": torch.randn(outputs, rank)}
+    inputs = {
+        "base": base,
+        "x": x,
+        "a": torch.randn(rank, width) * width**-0.5,
+        "b": torch.randn(outputs, rank),
+    }
     _compare(
-        lambda **given: add_adapter(**given, scale=0.7), lambda base, x, a, b: base + 0.7 * x @ a.T @ b.T, inputs, grad_y
+        lambda **given: add_adapter(**given, scale=0.7),
+        lambda base, x, a, b: base + 0.7 * x @ a.T @ b.T,
+        inputs,
+        grad_y,
     )

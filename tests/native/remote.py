@@ -74,7 +74,9 @@ def training_calls_sent(exchange, read):
         return data_ptr(tensor)
 
     def send(kind, *parts):
-        call = b"".join(part if isinstance(part, bytes) else struct.pack("q", part) for part in parts if part is not None)
+        call = b"".join(
+            part if isinstance(part, bytes) else struct.pack("q", part) for part in parts if part is not None
+        )
         status = _send(tensors, exchange, read, kind, call, [])
         tensors.clear()
         return status

@@ -48,7 +48,9 @@ def use_native_attention(model: nn.Module) -> None:
     for config in (vars(module).get("config") for module in model.modules()):
         if (family := getattr(config, "model_type", None)) in _FAMILIES:
             usual = "eager" if family == "gpt_oss" else "sdpa"
-            if attention_implementation(config) == usual and type(config).__module__.startswith("transformers."):
+            if attention_implementation(config) == usual and type(config).__module__.startswith(
+                "transformers."
+            ):
                 set_attention_implementation(config, _PREFIX + usual)
 
 
@@ -57,11 +59,15 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The argument names are transformers'."""
     mask, sinks, is_causal = attention_mask, options.get("s_aux"), options.get("is_causal")
-    is_plain = not (options.get("dropout") or options.get("output_attentions", module.config.output_attentions))
+    is_plain = not (
+        options.get("dropout") or options.get("output_attentions", module.config.output_attentions)
+    )
     is_plain &= options.get("softcap") is None and options.get("position_bias") is None
     is_plain &= _fits(query, key, value, mask, sinks)
     if is_plain and mask is None:
-        is_plain = stock == "sdpa" and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        is_plain = stock == "sdpa" and bool(
+            getattr(module, "is_causal", True) if is_causal is None else is_causal
+        )
     elif is_plain and mask.is_floating_point():  # it may also hold biases
         is_plain = bool(((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all())
         mask = mask == 0

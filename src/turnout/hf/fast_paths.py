@@ -110,7 +110,11 @@ def _account_for_adapters(account: Account, model: nn.Module) -> None:
         account.applied[_ADAPTERS] = (
             f"{count} stacks of matrices, as low-rank GEMMs beside the frozen weights"
         )
-    if any(uses_native_attention(module.config) for module in model.modules() if hasattr(module, "layer_idx") and hasattr(module, "config")):
+    if any(
+        uses_native_attention(module.config)
+        for module in model.modules()
+        if hasattr(module, "layer_idx") and hasattr(module, "config")
+    ):
         account.applied["attention"] = "whole sequences on the CPU kernel, forward and backward"
     if others:
         kind, name = type(others[0]), getattr(others[0], "parameter_name", "them")

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 
 from turnout._torch_internals import has_global_hooks, has_hooks, rebind_hooked_forward
 from turnout.hf.attention import use_native_attention
-from turnout.kernels.dense_adapter import add_adapter, can_adapt
-from turnout.layer.linears import KernelLinear
 from turnout.hf.experts import bank_of
 from turnout.hf.internals import uses_turnout_experts
 from turnout.hf.lora import active_adapters, update_of, variant_of
+from turnout.kernels.dense_adapter import add_adapter, can_adapt
 from turnout.kernels.low_rank import NO_ADAPTERS, summed
+from turnout.layer.linears import KernelLinear
 
 
 class ParamWrapper(lora.ParamWrapper):  # PEFT knows its wrappers by this name
@@ -48,7 +48,9 @@ class Linear(lora.Linear):
 
 
 def _is_bare_linear(module: nn.Module) -> bool:
-    return type(module) in (nn.Linear, KernelLinear) and "forward" not in vars(module) and not has_hooks(module)
+    return (
+        type(module) in (nn.Linear, KernelLinear) and "forward" not in vars(module) and not has_hooks(module)
+    )
 
 
 def take_over(model: nn.Module) -> None:

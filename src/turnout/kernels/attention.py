@@ -24,7 +24,10 @@ def self_attention(
     All are plain, non-empty CPU tensors. A sink is a logit that takes probability and has no value.
     """
     rows = (tensor.to(values.dtype) for tensor in (queries, keys, values))
-    mask, sinks = None if mask is None else mask.contiguous(), None if sinks is None else sinks.float().contiguous()
+    mask, sinks = (
+        None if mask is None else mask.contiguous(),
+        None if sinks is None else sinks.float().contiguous(),
+    )
     return _SelfAttention.apply(*map(_with_whole_rows, rows), sinks, mask, scale)
 
 

@@ -16,7 +16,9 @@ def can_adapt(x: Tensor, a: Tensor, b: Tensor) -> bool:
     if not can_bypass_torch((x, a, b)) or x.is_nested or x.layout != torch.strided or missing_kernel():
         return False
     has_factors = a.is_cpu and b.is_cpu and a.dtype == b.dtype == torch.float32 and b.shape[1:] == a.shape[:1]
-    return has_factors and x.is_cpu and x.dtype in DTYPE_CODES and x.numel() > 0 and x.shape[-1:] == a.shape[1:]
+    return (
+        has_factors and x.is_cpu and x.dtype in DTYPE_CODES and x.numel() > 0 and x.shape[-1:] == a.shape[1:]
+    )
 
 
 def add_adapter(
@@ -46,14 +48,19 @@ class _DenseAdapter(torch.autograd.Function):
     def forward(ctx: Any, base: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(x, a, b)
         ctx.scale, y = scale, torch.empty_like(base)
-        check_status(load_library().functions.turnout_adapter(_call(x, a, b, scale), base.data_ptr(), y.data_ptr()))
+        check_status(
+            load_library().functions.turnout_adapter(_call(x, a, b, scale), base.data_ptr(), y.data_ptr())
+        )
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         x, a, b = ctx.saved_tensors
         if torch.is_grad_enabled() or is_batched_gradient(grad_y):  # PyTorch steps in
-            rows, grads = x.reshape(-1, x.shape[-1]).float(), grad_y.reshape(-1, b.shape[1]).float() * ctx.scale
+            rows, grads = (
+                x.reshape(-1, x.shape[-1]).float(),
+                grad_y.reshape(-1, b.shape[1]).float() * ctx.scale,
+            )
             codes = F.linear(grads, b)
             return grad_y, (codes @ a).view(x.shape).to(x.dtype), codes.T @ rows, a @ rows.T @ grads, None
         grad_x = torch.empty_like(x) if ctx.needs_input_grad[1] else None

@@ -1,15 +1,18 @@
 """The peak anonymous memory of commands on a random model of Qwen3-30B-A3B's shape. It needs Linux.
 
 python -m benchmarks.large_model gguf FOLDER       # an 18 GB file, and 20 GB more while it is pruned
+python -m benchmarks.large_model finetune FOLDER   # a few steps of LoRA on that file
 python -m benchmarks.large_model bf16 FOLDER --layers 4
 """
 
 import argparse
+import json
 import re
 import subprocess
 import sys
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
 from safetensors.torch import save_file
@@ -33,10 +36,14 @@ SHAPE = {
     "dtype": "bfloat16",
 }  # fmt: skip
 _DISTINCT_ROWS = 4096  # matrices draw their rows from so many, which is far quicker
+# Random attention adds much the same vector to all tokens. Small embeddings would then route alike.
+_EMBEDDING_DEVIATION = 4.0
 
 
-def random_rows(shape: tuple[int, ...], format: str | None = None) -> torch.Tensor:
-    rows = DEVIATION * torch.randn(1, _DISTINCT_ROWS, shape[-1])
+def random_rows(
+    shape: tuple[int, ...], format: str | None = None, deviation: float = DEVIATION
+) -> torch.Tensor:
+    rows = deviation * torch.randn(1, _DISTINCT_ROWS, shape[-1])
     rows = rounded_to_gguf(rows, None, format)[0] if format else rows[0].bfloat16()
     drawn = rows[torch.randint(_DISTINCT_ROWS, shape[:-1])]
     return from_gguf(drawn, format, dtype=torch.bfloat16) if format else drawn
@@ -57,6 +64,8 @@ def write_gguf(folder: Path, layers: int, path: Path) -> None:
     for names, tensor in saved_tensors(model):
         if tensor.is_meta and (tensor.dim() == 1 or names[0].endswith("mlp.gate.weight")):
             put(model, names, torch.ones(tensor.shape) if tensor.dim() == 1 else random_rows(tensor.shape))
+        elif names[0].endswith("embed_tokens.weight"):
+            put(model, names, random_rows(tensor.shape, "Q6_K", _EMBEDDING_DEVIATION))
         elif tensor.is_meta:
             if tensor.shape not in by_shape:
                 by_shape[tensor.shape] = random_rows(tensor.shape, "Q6_K")
@@ -75,8 +84,7 @@ def write_bf16_gguf(folder: Path, layers: int, path: Path) -> None:
         elif names[0].endswith("mlp.gate.weight"):
             weights = DEVIATION * torch.randn(tensor.shape)
         elif names[0].endswith("embed_tokens.weight"):
-            # Random attention adds much the same vector to all tokens. Small ones would then route alike.
-            weights = random_rows(tensor.shape).mul_(4 / DEVIATION)
+            weights = random_rows(tensor.shape, deviation=_EMBEDDING_DEVIATION)
         else:
             if tensor.shape not in by_shape:
                 by_shape[tensor.shape] = random_rows(tensor.shape)
@@ -115,9 +123,16 @@ def measure(*arguments: object) -> None:
     )
 
 
+def finetune(parent: Path, out: Path) -> None:
+    (text := out.with_suffix(".txt")).write_text("\n".join(topics.values()), encoding="utf-8")
+    measure("finetune", parent, text, "--out", out, "--steps", 4, "--eval-tokens", 512)
+    rows = map(json.loads, (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
+    print("tokens/s in each step:", *(f"{row['tokens_per_second']:.1f}" for row in rows if row["step"]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["gguf", "bf16"])
+    parser.add_argument("kind", choices=["gguf", "finetune", "bf16"])
     parser.add_argument("folder", type=Path, help="a new one, for the model and the results")
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--max-tokens", type=int, default=1024)
@@ -126,15 +141,18 @@ def main() -> None:
     torch.manual_seed(0)
     folder, tokens = options.folder, ("--max-tokens", options.max_tokens)
     compress = (*tokens, "--eval-tokens", 256, "--out", folder / "small.gguf")
-    if options.kind == "gguf":
-        write_gguf(folder / "parent", options.layers, parent := folder / "parent.gguf")
-        print(f"{parent.stat().st_size / 1e9:.1f} GB", flush=True)
-        measure("audit", parent, *tokens)
-        measure("compress", parent, "--keep-experts", 0.5, *compress)
-    else:
+    if options.kind == "bf16":
         write_folder(parent := folder / "parent", options.layers)
         request = ("--budget", "30%") if options.search else ("--keep-experts", 0.5, "--bits", 8)
         measure("compress", parent, *request, *compress)
+        return
+    write_gguf(folder / "parent", options.layers, parent := folder / "parent.gguf")
+    print(f"{parent.stat().st_size / 1e9:.1f} GB", flush=True)
+    if options.kind == "finetune":
+        finetune(parent, folder / "tuned")
+    else:
+        measure("audit", parent, *tokens)
+        measure("compress", parent, "--keep-experts", 0.5, *compress)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def like(figure):
 
 
 def test_no_command_is_left_out():
-    tried = {line.split()[0] for line, *_ in LINES.values()} | {"plan", "info", "chat"}
+    tried = {line.split()[0] for line, *_ in LINES.values()} | {"plan", "info", "chat", "finetune"}
     assert set(typer.main.get_command(app).commands) - tried == {"score", "report", "export"}  # on the CPU
 
 
@@ -91,6 +91,18 @@ def test_a_command(name, origin, ask):
     for kind in ("cuda", "mps"):
         with pretend(kind) as ran:
             assert ask(origin, *LINES[name]) == like(expected)
+        assert "aten::mm" in ran
+
+
+@pytest.mark.parametrize("flags", ["", "--offload cpu", "--activation-checkpointing --coefficient 0.1"])
+def test_fine_tuning(flags, ask):
+    line = "finetune MODEL prose.txt --general prose.txt --context 16 --eval-tokens 32 --steps 2 --out OUT"
+    line += f" --learning-rate 0.01 {flags}"
+    expected = ask("transformers", line, "validation")
+    assert expected["loss_after"] != like(expected["loss_before"])
+    for kind in ("cuda", "mps"):
+        with pretend(kind) as ran:
+            assert ask("transformers", line, "validation", "loss_after") == like(expected["loss_after"])
         assert "aten::mm" in ran
 
 

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch.nn.utils import parametrize
 
 import turnout
-from tests.hf.families import MAIN, VOCABULARY, call, tiny_model
+from tests.hf.families import MAIN, VOCABULARY, byte_tokenizer, call, tiny_model
 from tests.hf.test_families import INSTALLED
 from tests.hf.test_speed_up import GROUPED, WHOLE
 from tests.kernels.problems import relative_error
@@ -120,6 +120,26 @@ def test_state_and_merging_stay_those_of_peft():
         fast.unmerge_adapter()
         assert relative_error(call(fast, TOKENS), expected) < 1e-4
         assert relative_error(call(fast.merge_and_unload(), TOKENS), expected) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", [False, True])
+def test_trl_trains_the_same_adapter(tmp_path, monkeypatch, packing):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    monkeypatch.setenv("CI", "1")  # no telemetry
+    rows, changes = Dataset.from_dict({"text": ["the next train", "to Leeds", "is late", "again"]}), []
+    settings = {"max_steps": 2, "optim": "sgd", "learning_rate": 1.0, "per_device_train_batch_size": 2}
+    quiet = {"save_strategy": "no", "disable_tqdm": True, "report_to": []}
+    arguments = SFTConfig(tmp_path, use_cpu=True, bf16=False, packing=packing, **settings, **quiet)
+    for model in twins("mixtral", ["attention", "experts"]):
+        before = deepcopy(get_peft_model_state_dict(model))
+        SFTTrainer(model, arguments, train_dataset=rows, processing_class=byte_tokenizer()).train()
+        changes.append({name: new - before[name] for name, new in get_peft_model_state_dict(model).items()})
+    expected, actual = changes
+    assert all(change.any() for change in expected.values())
+    assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-3
 
 
 def test_checkpointing_and_autocast():

@@ -1,6 +1,7 @@
 """Write a small file of every format into a new folder, with what each must give when it is opened.
 
-With `--format-2` after the folder, write only the kinds that have a second format.
+With `--format-2` after the folder, write only the kinds that have a second format, and with `--finetuning`
+only a fine-tuning run beside its base.
 """
 
 import io
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -120,13 +122,26 @@ def write_records():
     Path("log.npz").unlink()
 
 
+def write_finetuning():
+    """It names its base by a relative path, so that it opens in any copy."""
+    Path("prose.txt").write_text(PROSE[:600], encoding="utf-8")
+    saved_model(Path("base"), num_hidden_layers=1)
+    line = "finetune base prose.txt --out tuned --steps 2 --rank 1 --context 16 --eval-tokens 32 --esft 0.9"
+    with patch("turnout.finetune.model.absolute", lambda path: path):
+        assert command(*line.split(), "--learning-rate", 0.01) == 0
+    save_file({"tuned": logits(turnout.load("tuned"))}, "expected.safetensors")
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        write_records()
-        write_compression_by_domain()
-        write_run_on_a_field()
-        if "--format-2" not in sys.argv:
+        if "--finetuning" in sys.argv:
+            write_finetuning()
+        else:
+            write_records()
+            write_compression_by_domain()
+            write_run_on_a_field()
+        if not sys.argv[2:]:
             write()
         shutil.copytree(scratch, folder, ignore=shutil.ignore_patterns("*.html", ".lock", "wide", "*.toml"))

@@ -76,6 +76,20 @@ def test_a_run_of_format_2_gives_its_logits_and_resumes_on_its_field(capsys, mon
     assert json_of(capsys, "train", "rows.json", "--out", "field_run", "--resume", "--steps", 5)["step"] == 5
 
 
+def test_a_fine_tuning_run_gives_its_logits_and_its_report_and_resumes(capsys, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAVED.with_name("finetuning_format_1"), "finetuning"))
+    assert relative_error(logits(turnout.load("tuned")), load_file("expected.safetensors")["tuned"]) < 1e-4
+    assert_holds(json_of(capsys, "report", "tuned"), saved_json("tuned/finetune.json"))
+    before = metrics(Path("tuned"))
+    json_of(capsys, "finetune", "base", "prose.txt", "--out", "tuned", "--resume", "--steps", 3)
+    *kept, added = metrics(Path("tuned"))
+    assert (kept, added["step"]) == (before, 3)
+    state = load_file("tuned/finetune.safetensors")
+    assert {int(value) for key, value in state.items() if key.endswith(".step")} == {3}
+    Path("tuned/finetune.json").write_text(from_the_future(Path("tuned/finetune.json").read_text("utf-8")))
+    assert "upgrade Turnout" in error_of(capsys, "report", "tuned")
+
+
 def test_routes_replay_to_their_record():
     record, model = turnout.Record.load("record.json"), turnout.load("run")
     assert_holds(record.model_dump(mode="json"), saved_json("record.json"))

@@ -41,9 +41,9 @@ def adaptable(saved: SavedModel, recipe: Recipe) -> SavedTransformersModel:
     return saved
 
 
-def base_name(saved: SavedModel) -> str:
+def base_name(name: str) -> str:
     """Name the model so that its adapter finds it from any working folder."""
-    return str(absolute(Path(saved.name))) if Path(saved.name).exists() else saved.name
+    return str(absolute(Path(name))) if Path(name).exists() else name
 
 
 def _skipped(saved: SavedModel) -> tuple[str, ...]:
@@ -68,5 +68,5 @@ def with_new_adapter(saved: SavedModel, recipe: Recipe) -> Any:
     with torch.random.fork_rng(devices=[]), quietly(f"PEFT cannot adapt {saved.name}"):
         torch.default_generator.manual_seed(recipe.seed)
         adapted = get_peft_model(model, lora_config(model, recipe.modules, recipe.rank, _skipped(saved)))
-    adapted.active_peft_config.base_model_name_or_path = base_name(saved)
+    adapted.active_peft_config.base_model_name_or_path = base_name(saved.name)
     return use_kernels(adapted)

@@ -183,7 +183,7 @@ def _checked(request: Request, folder: AdapterFolder, job: Job) -> tuple[State, 
     recipe = recipe.with_defaults(rank=rank, context=data.training.context, batch_size=job.ranks.size)
     if (recipe.batch_size or 0) < job.ranks.size:
         raise ValueError(f"--batch-size {recipe.batch_size} leaves some of the {job.ranks.size} ranks no row")
-    state = State(config=recipe, base=base_name(saved), data_fingerprint=data.fingerprint)
+    state = State(config=recipe, base=base_name(saved.name), data_fingerprint=data.fingerprint)
     return (_resumed(earlier, state) if earlier else state), saved, data, memory
 
 
@@ -192,7 +192,7 @@ def _resumed(earlier: State, now: State) -> State:
         now.config.steps or 0,
         Path(earlier.base).is_absolute() and not Path(earlier.base).exists(),
     )
-    if now.base != earlier.base and not has_moved:
+    if now.base != base_name(earlier.base) and not has_moved:
         raise ValueError(f"cannot resume with {now.base}: the run adapts {earlier.base}")
     if now.data_fingerprint != earlier.data_fingerprint:
         raise ValueError("cannot resume: the data differs from what this run began with")

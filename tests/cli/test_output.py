@@ -158,7 +158,7 @@ def test_what_an_earlier_command_left_outlives_a_mistyped_one(capsys):
 
 def test_stopping_an_overwriting_run_loses_neither(monkeypatch):
     assert train("out") == 0
-    monkeypatch.setattr("turnout.cli.train.deferred_signals", lambda: nullcontext([signal.SIGINT]))
+    monkeypatch.setattr("turnout.cli.steps.deferred_signals", lambda: nullcontext([signal.SIGINT]))
     assert train("out", "--overwrite") == 128 + signal.SIGINT
     (kept,) = Path().glob("out.kept-*")
     assert [Checkpoint.open(folder).state.step for folder in (kept, Path("out"))] == [12, 1]

@@ -1,5 +1,7 @@
 """Which tokens are learnt, and how they are packed."""
 
+import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -9,9 +11,13 @@ from hypothesis import strategies as st
 
 from tests.finetune.chats import TEMPLATE, chat_tokenizer, chats, write_rows
 from tests.hf.families import VOCABULARY
+from turnout.data.answers import chat_tokens
+from turnout.data.examples import example_in
 from turnout.data.packing import PADDING, Examples, ShuffledRows
-from turnout.data.text import Domain, find_domains
+from turnout.data.text import Domain, find_domains, uri_of
 from turnout.data.tokenizers import PretrainedTokenizer
+from turnout.finetune.data import Data
+from turnout.finetune.recipe import Recipe
 
 DROPS_REASONING = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
 
@@ -45,7 +51,15 @@ class TestTargets:
         assert learnt([row]) == "good</s>"
 
     def test_a_prompt_and_its_completion(self):
-        assert learnt([{"prompt": chat("u a")["messages"], "completion": chat("a b")["messages"]}]) == "b</s>"
+        prompt, completion = chat("u x", "a an example", "u a"), chat("a b")
+        assert learnt([{"prompt": prompt["messages"], "completion": completion["messages"]}]) == "b</s>"
+
+    def test_a_template_that_never_ends_a_turn(self):
+        template = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
+        assert (
+            learnt([chat("u a", "a b")], template + "{{ 'assistant:' if add_generation_prompt }}")
+            == "b\n</s>"
+        )
 
     def test_without_a_template(self):
         with pytest.warns(UserWarning, match="template"):
@@ -82,3 +96,59 @@ def test_a_chat_is_never_in_both_parts(workspace):
     sequences = Examples.read(find_domains([Path("rows.jsonl")]), tokenizer).sequences(8)
     training, held_out = ({*part.spans[:, 0]} for part in sequences.split(0.1, 10_000))
     assert (len(training), len(held_out), training & held_out) == (27, 3, set())
+
+
+def test_an_answer_in_a_long_chat_sees_what_preceded_it(workspace):
+    write_rows("rows.jsonl", [chat("u " + "x" * 15 + "question", "a yes", "u " + "y" * 40, "a " + "z" * 30)])
+    tokenizer = PretrainedTokenizer(chat_tokenizer(), VOCABULARY, "base")
+    sequences = Examples.read(find_domains([Path("rows.jsonl")]), tokenizer).sequences(24)
+    pieces = [sequences.tensor(number) for number in range(len(sequences.spans))]
+    assert "question</s>\n<s>a:yes" in tokenizer.decode(pieces[0][0])
+    assert all(piece.shape[1] == 24 and (piece[2, :11] < 0).all() for piece in pieces)
+
+
+def test_a_row_with_a_text_too_is_read_as_its_chat(workspace):
+    write_rows("rows.jsonl", [{"instruction": "a", "output": "b", "text": "a b"}])
+    for field, is_chat in ((None, True), ("text", False)):
+        tokenizer = PretrainedTokenizer(chat_tokenizer(), VOCABULARY, "base")
+        data = Data.read(
+            [Path("rows.jsonl")],
+            Recipe(text_field=field, validation=uri_of(Path("prose.txt"))),
+            tokenizer,
+            None,
+            workspace,
+        )
+        assert data.training.examples.is_chat.tolist() == [is_chat]
+
+
+# The templates that TRL ships: their special tokens, and those on which an answer and a tool call stop.
+PUBLISHED = {
+    "glm4moe": ("<|user|> <|assistant|> <|system|> <|observation|>", "<|user|>", "<|observation|>"),
+    "gptoss": ("<|start|> <|end|> <|message|> <|channel|> <|call|> <|return|>", "<|return|>", "<|call|>"),
+    "qwen3": ("<|im_start|> <|im_end|>", "<|im_end|>", "<|im_end|>"),
+    "qwen3_5_think": ("<|im_start|> <|im_end|>", "<|im_end|>", "<|im_end|>"),
+    "llama3_1": ("<|start_header_id|> <|end_header_id|> <|eot_id|>", "<|eot_id|>", "<|eot_id|>"),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_templates_teach_answers_tool_calls_and_when_to_stop(name):
+    specials, end_of_answer, end_of_call = PUBLISHED[name]
+    file = Path(find_spec("trl").origin).with_name("chat_templates") / f"{name}.jinja"
+    (original := chat_tokenizer(file.read_text(encoding="utf-8"))).add_tokens(
+        specials.split(), special_tokens=True
+    )
+    tokenizer = PretrainedTokenizer(original, 1000, name)
+    row = chat("s SYSTEM", "a WELCOME", "u QUESTION", "a LOOKING", "u RESULT", "a FINAL")
+    call = {"type": "function", "function": {"name": "timetable", "arguments": '{"town": "Leeds"}'}}
+    row["messages"][3]["tool_calls"], row["messages"][4]["role"] = [call], "tool"
+
+    def answers(turns):
+        tokens, is_answer = chat_tokens(example_in({"messages": turns}, "row"), tokenizer)
+        return tokenizer.decode(tokens[is_answer])
+
+    text = answers(row["messages"])
+    assert re.search(f"WELCOME.*timetable.*town.*Leeds.*{re.escape(end_of_call)}.*FINAL", text, re.DOTALL)
+    assert text.endswith("FINAL" + end_of_answer)
+    assert not re.search(r"SYSTEM|QUESTION|RESULT|\\", text)
+    assert answers(row["messages"][:4]).endswith(end_of_call)

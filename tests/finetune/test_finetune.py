@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -94,7 +95,11 @@ def test_it_resumes_bit_for_bit(base, capsys, monkeypatch):
     resume = ("finetune", "base", "chats.jsonl", "--out", "parts", "--resume")
     assert "cannot resume with --rank 2" in error_of(capsys, *resume, "--rank", 2)
     assert "the data differs" in error_of(capsys, *resume[:2], "prose.txt", *resume[3:])
-    parts = json_of(capsys, *resume)
+    Path("base").rename("moved")
+    save_base("base", initializer_range=0.03)
+    assert "other weights than this run began with" in error_of(capsys, *resume)
+    shutil.rmtree("base")
+    parts = json_of(capsys, "finetune", "moved", *resume[2:])
     assert (parts["validation"], parts["general"]) == (whole["validation"], whole["general"])
     assert untimed(metrics(Path("parts"))) == untimed(metrics(Path("whole")))
     torch.testing.assert_close(factors("parts"), factors("whole"), rtol=0, atol=0)

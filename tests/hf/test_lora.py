@@ -218,7 +218,10 @@ def test_dora_falls_back_and_is_named():
     assert relative_error(call(fast, TOKENS), call(stock, TOKENS)) < 1e-4
 
 
-@pytest.mark.parametrize(("family", "settings"), [("mixtral", {}), ("granitemoe", {"logits_scaling": 3.0}), ("gemma2", {"final_logit_softcapping": 0.2})])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("mixtral", {}), ("granitemoe", {"logits_scaling": 3.0}), ("gemma2", {"final_logit_softcapping": 0.2})],
+)
 def test_chunked_cross_entropy_is_that_of_the_whole_logits(monkeypatch, family, settings):
     monkeypatch.setattr("turnout.hf.cross_entropy._LOGITS_AT_ONCE", 5 * VOCABULARY)
     monkeypatch.setattr("turnout.hf.cross_entropy._LOGITS_IN_CACHE", 2 * VOCABULARY)

@@ -310,11 +310,11 @@ def test_a_kernel_that_differs_from_the_model_is_not_used(monkeypatch):
     assert_same_logits(fast, stock, block=1)
 
 
-def test_an_adapter_runs_until_it_is_merged():
-    config = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+def test_an_adapter_that_the_kernel_lacks_runs_until_it_is_merged():
+    config = LoraConfig(target_modules=["v_proj"], init_lora_weights=False, use_dora=True)
     stock = get_peft_model(twins()[0], config).eval()
     fast = deepcopy(stock)
-    assert "peft" in speed_up(fast).skipped["decoding step"]
+    assert ["DoRA" in reason for reason in speed_up(fast).skipped.values()] == [True, True]
     assert_same_logits(fast, stock, block=1)
     assert_same_logits(fast.merge_and_unload(), stock, step=1)
 

@@ -41,7 +41,7 @@ def test_every_variant_was_built():
 
 def test_a_struct_of_another_size_is_refused(monkeypatch):
     monkeypatch.setattr(_binding, "_STRUCTS", [("TurnoutGradients", Struct("7P"))])
-    with pytest.raises(RuntimeError, match=r"TurnoutGradients has 48 bytes in .* but 56"):
+    with pytest.raises(RuntimeError, match=r"TurnoutGradients has 80 bytes in .* but 56"):
         _binding.bind(_path("portable"))
 
 

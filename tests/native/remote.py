@@ -1,4 +1,4 @@
-"""Running a native step, block or kernel of fine-tuning in the runner of tests/kernels, by sending it every array of the call."""
+"""Running a native call in the runner of tests/kernels, by sending it every array of the call."""
 
 import ctypes
 import struct

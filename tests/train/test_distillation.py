@@ -86,6 +86,16 @@ def test_ctrl_c_saves_the_student_so_far(workspace, capsys):
     assert isinstance(load("new"), Decoder)
 
 
+def test_ctrl_c_keeps_what_the_experts_adapters_have_learnt(workspace):
+    saved_model("student")
+    saved_model("teacher", num_hidden_layers=1)
+    flags = ("--teacher", "teacher", "--rank", 2, "--context", 8, "--eval-tokens", 32, "--out", "new")
+    with register_optimizer_step_post_hook(lambda *_: signal.raise_signal(signal.SIGINT)):
+        assert turnout("distill", "student", "prose.txt", *flags) == 130
+    before, after = (load(name).model.layers[0].mlp.experts.down_proj for name in ("student", "new"))
+    assert torch.linalg.matrix_rank(after - before, rtol=1e-2).max() == 2
+
+
 def test_bad_input_gets_one_line(workspace, capsys):
     train("run", "--steps", 1)
     saved_model("other")

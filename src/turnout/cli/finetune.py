@@ -140,7 +140,8 @@ def finetune(
     }
     loading = Loading(device, trust_remote_code=trust_remote_code, offload=offload)
     request = Request(model, data, options.given(flags), loading, resume, overwrite, activation_checkpointing)
-    with finetuning(request, folder := AdapterFolder(out), plain_console(stderr=True).print) as run:
+    folder = AdapterFolder(out)
+    with finetuning(request, folder, plain_console(stderr=True).print, logged_stage) as run:
         signals = take_steps(run, _time_left(run))
         if run.state.step == run.trainer.training.steps:
             run.measure_effects(logged_stage if run.is_first else silently)
@@ -164,6 +165,6 @@ def _time_left(run: "Finetuning") -> str:
     training, rows = run.trainer.training, len(run.trainer.rows.rows)
     epochs = training.steps * training.batch_size * training.accumulate / rows
     return (
-        f"It will take about {in_duration(run.seconds_left)}: {training.steps:,} steps ({epochs:.2g} epochs) "
-        f"of {in_duration(run.step_seconds)} each, and the validations"
+        f"It will take about {in_duration(run.seconds_left)}: {in_duration(run.step_seconds)} a step, up to "
+        f"step {training.steps:,} (epoch {epochs:.2g}), and the validations"
     )

@@ -2,24 +2,28 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from os.path import commonprefix
 
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.data.examples import Chat
+from turnout.data.examples import Chat, called_functions
 from turnout.data.tokenizers import NO_TEMPLATE, PretrainedTokenizer
 
 _MARK = "\ue000"  # of Unicode's private use area
+
+Span = tuple[int, int]  # of characters
 
 
 def chat_tokens(chat: Chat, tokenizer: PretrainedTokenizer) -> tuple[NDArray[np.integer], NDArray[np.bool_]]:
     """Tokenise a chat without the `opening`, and mark the answers' tokens and those that end their turns."""
     has_template = bool(tokenizer.original.chat_template)
     if has_template:
-        text = tokenizer.rendered(chat := tokenizer.with_known_roles(chat))
-        spans = list(_answer_spans(chat, text, tokenizer))
+        text = tokenizer.rendered(chat := tokenizer.for_template(chat))
+        text, spans = _closed(chat, text, tokenizer), list(_answer_spans(chat, text, tokenizer))
     else:
         warnings.warn(NO_TEMPLATE, stacklevel=1)
         text, spans = chat.as_plain_text(), list(_plain_spans(chat))
@@ -45,7 +49,7 @@ def _up_to(chat: Chat, count: int) -> Chat:
     return replace(chat, messages=chat.messages[:count])
 
 
-def _plain_spans(chat: Chat) -> Iterator[tuple[int, int]]:
+def _plain_spans(chat: Chat) -> Iterator[Span]:
     for number in _answers(chat):
         end = len(_up_to(chat, number + 1).as_plain_text())
         yield (
@@ -54,29 +58,70 @@ def _plain_spans(chat: Chat) -> Iterator[tuple[int, int]]:
         )
 
 
-def _answer_spans(chat: Chat, text: str, tokenizer: PretrainedTokenizer) -> Iterator[tuple[int, int]]:
-    """Yield each answer's first and last character in the chat's `text`. Few templates mark them."""
+def _closed(chat: Chat, text: str, tokenizer: PretrainedTokenizer) -> str:
+    """End the last answer with a token on which a model stops. In GLM that is the next turn's first."""
+    last = chat.messages[-1]
+    if last["role"] != "assistant" or _ends_turn(text, tokenizer):
+        return text
+    end = None
+    with suppress(ValueError):
+        end = tokenizer.end_of_turn("tool" if "tool_calls" in last else "user")
+    return text + tokenizer.decode([tokenizer.end_of_document if end is None else end])
+
+
+def _ends_turn(text: str, tokenizer: PretrainedTokenizer) -> bool:
+    return text.rstrip().endswith(tokenizer.special_tokens)
+
+
+def _answer_spans(chat: Chat, text: str, tokenizer: PretrainedTokenizer) -> Iterator[Span]:
+    """Find each answer in the chat's rendered `text`, with its last token. Few templates mark them."""
+    closed = _closed(chat, text, tokenizer)
     for number in _answers(chat):
-        if number:
-            prompt = tokenizer.rendered(_up_to(chat, number), asks_for_answer=True)
-            answered = tokenizer.rendered(_up_to(chat, number + 1))
-            if text.startswith(answered) and answered.startswith(prompt):
-                yield len(prompt), _end_of_turn(text, len(prompt), len(answered), tokenizer)
-                continue
-        # The template writes a turn otherwise once more follow, as by dropping its reasoning.
-        turns = list(chat.messages)
-        turns[number] = {key: value for key, value in turns[number].items() if key == "tool_calls"}
-        turns[number] |= {"role": "assistant", "content": _MARK}
-        marked = tokenizer.rendered(replace(chat, messages=turns))
-        start = len(commonprefix([text, marked]))  # noqa: RUF071 (these are no paths)
-        end = len(text) - len(commonprefix([text[start:][::-1], marked[start:][::-1]]))  # noqa: RUF071
-        yield start, _after_special_token(text, end, tokenizer, "tool_calls" in turns[number])
+        start, end = _by_prefixes(chat, number, text, tokenizer) or _by_marks(chat, number, text, tokenizer)
+        if start == end:
+            warnings.warn("the chat template leaves some answers out, so they are not learnt", stacklevel=1)
+        elif _ends_turn(turn := text[start:end], tokenizer):
+            yield start, start + len(turn.rstrip())  # a model never gets to write the white space after it
+        else:
+            yield start, _after_special_token(closed, end, tokenizer, "tool_calls" in chat.messages[number])
 
 
-def _end_of_turn(text: str, start: int, end: int, tokenizer: PretrainedTokenizer) -> int:
-    """Leave out the white space after the turn's last token, which a model never gets to write."""
-    turn = text[start:end].rstrip()
-    return start + len(turn) if turn.endswith(tokenizer.special_tokens) else end
+def _by_prefixes(chat: Chat, number: int, text: str, tokenizer: PretrainedTokenizer) -> Span | None:
+    """Render the chat without the turn and with it. Some templates refuse that, or rewrite earlier turns."""
+    with suppress(ValueError):
+        prompt = tokenizer.rendered(_up_to(chat, number), asks_for_answer=True)
+        answered = tokenizer.rendered(_up_to(chat, number + 1))
+        if text.startswith(answered) and answered.startswith(prompt):
+            return len(prompt), len(answered)
+    return None
+
+
+def _by_marks(chat: Chat, number: int, text: str, tokenizer: PretrainedTokenizer) -> Span:
+    """Render the chat with marks in place of all that the turn says, and see where the text differs."""
+    turns = deepcopy(chat.messages)
+    calls = {"tool_calls": turns[number]["tool_calls"]} if "tool_calls" in turns[number] else {}
+    turns[number] = {"role": "assistant", "content": _MARK} | calls
+    for function in called_functions(turns[number]):
+        function["arguments"] = _MARK if isinstance(function.get("arguments"), str) else {_MARK: _MARK}
+    marked = tokenizer.rendered(replace(chat, messages=turns))
+    start = _shared(text, marked)
+    end = len(text) - _shared(text[start:][::-1], marked[start:][::-1])
+    if calls and start < end:  # the function's name comes before the first mark
+        header = _header_of_answers(tokenizer)
+        start = place + len(header) if header and (place := text.rfind(header, 0, start)) >= 0 else start
+    return start, end
+
+
+def _header_of_answers(tokenizer: PretrainedTokenizer) -> str:
+    """Return what the template writes before an answer, both when it asks for one and in an earlier turn."""
+    question = {"role": "user", "content": "Hello"}
+    chat = Chat([question, {"role": "assistant", "content": _MARK}, question], None, "the conversation")
+    asked, prompt = (tokenizer.rendered(_up_to(chat, 1), asks_for_answer=asks) for asks in (False, True))
+    return prompt[_shared(asked, prompt) : _shared(prompt, tokenizer.rendered(chat))]
+
+
+def _shared(first: str, second: str) -> int:
+    return len(commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
 
 
 def _after_special_token(text: str, end: int, tokenizer: PretrainedTokenizer, may_skip_text: bool) -> int:

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -35,15 +37,31 @@ class Chat:
         )
         return "\n\n".join(turns)
 
+    def with_parsed_arguments(self) -> "Chat":
+        """Parse the arguments of tool calls, which OpenAI's files hold as JSON text."""
+        messages = deepcopy(self.messages)
+        for function in (function for turn in messages for function in called_functions(turn)):
+            with suppress(KeyError, TypeError, ValueError):  # what is no JSON text stays as it is
+                function["arguments"] = json.loads(function["arguments"])
+        return replace(self, messages=messages)
 
-def example_in(row: Any, place: str, field: str | None = None) -> str | Chat:
+
+def called_functions(turn: Message) -> list[dict[str, Any]]:
+    """List the name and arguments of each of a turn's tool calls."""
+    calls = turn.get("tool_calls")
+    found = (call.get("function", call) for call in calls if isinstance(call, dict)) if calls else ()
+    return [function for function in found if isinstance(function, dict)]
+
+
+def example_in(row: Any, place: str, field: str | None = None, *, prefers_chat: bool = False) -> str | Chat:
     """Find the text or the chat in a row, in `field` if one is named. An error names `place`."""
     try:
         if not isinstance(row, dict):
             raise ValueError('it is not an object like {"text": "..."}')
         # Parquet gives every row every column, with null where it has no value.
         present = {key: value for key, value in row.items() if value is not None}
-        if field is None and "text" not in present and (turns := _turns(present)) is not None:
+        may_be_chat = field is None and (prefers_chat or "text" not in present)
+        if may_be_chat and (turns := _turns(present)) is not None:
             return _chat(turns, present, place)
         match present.get(field := field or "text"):
             case str(text):
@@ -76,7 +94,7 @@ def _turns(row: Mapping[str, Any]) -> Any:
         return row[name]
     match row:
         case {"prompt": prompt, "completion": completion}:
-            return [*_as_turns("user", prompt), *_as_turns("assistant", completion)]
+            return [*map(_not_learnt, _as_turns("user", prompt)), *_as_turns("assistant", completion)]
         case {"instruction": instruction, "output": output}:  # Alpaca
             request = [instruction, row.get("input", "")]
             if not all(isinstance(part, str) for part in request):
@@ -88,6 +106,10 @@ def _turns(row: Mapping[str, Any]) -> Any:
 
 def _as_turns(role: str, value: Any) -> list[Any]:
     return value if isinstance(value, list) else [{"role": role, "content": value}]
+
+
+def _not_learnt(turn: Any) -> Any:
+    return turn | {"weight": 0} if isinstance(turn, dict) else turn
 
 
 def _exchange(pair: Any) -> list[Message]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -25,7 +26,7 @@ from turnout.model.mtp import NO_TARGET
 PADDING = -1
 _ENTRY = np.dtype([("token", np.uint32), ("is_target", np.bool_)])
 
-Spans = NDArray[np.int64]  # rows of (document, start, end), within all the tokens
+Spans = NDArray[np.int64]  # rows of (document, start, end, first target), within all the tokens
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,24 @@ class Examples:
 
     def sequences(self, context: int) -> "Sequences":
         """Cut the documents into sequences of at most `context` tokens. Each target is in one of them."""
-        size, spans = context - len(self.opening), []
-        for number, (begin, end) in enumerate(
-            zip(self.bounds.tolist(), self.bounds[1:].tolist(), strict=False)
-        ):
-            for start in range(begin, end - 1, size):
-                stop = min(start + size, end - 1)
-                if self.entries["is_target"][start + 1 : stop + 1].any():
-                    spans.append((number, start, stop))
-        return Sequences(self, np.array(spans, np.int64).reshape(-1, 3), context)
+        size, spans = max(1, context - len(self.opening)), list[tuple[int, ...]]()
+        for number, (begin, end) in enumerate(pairwise(self.bounds.tolist())):
+            if self.is_chat[number]:
+                windows = _chat_windows(np.flatnonzero(self.entries["is_target"][begin:end]), size)
+            else:
+                starts = range(0, last := end - begin - 1, size)
+                windows = ((start, min(start + size, last), start + bool(start)) for start in starts)
+            spans += ((number, *(begin + place for place in window)) for window in windows)
+        return Sequences(self, np.array(spans, np.int64).reshape(-1, 4), context)
+
+
+def _chat_windows(targets: NDArray[np.intp], size: int) -> Iterator[tuple[int, int, int]]:
+    """Cover a chat's targets with overlapping windows, so that an answer sees what just preceded it."""
+    while len(targets):
+        count = np.searchsorted(targets, max(size, targets[0] + size // 2), side="right")
+        first, last, targets = int(targets[0]), int(targets[count - 1]), targets[count:]
+        if last:
+            yield max(0, last - size), last, first
 
 
 def _entries(document: Document, tokenizer: PretrainedTokenizer) -> Iterator[NDArray[np.void]]:
@@ -136,11 +146,11 @@ class Sequences:
 
     def tensor(self, number: int) -> Int64[Tensor, "3 length"]:
         """Return a sequence's tokens, their positions, and the target that follows each."""
-        (document, start, end), examples = self.spans[number], self.examples
+        (_, start, end, first_target), examples = self.spans[number], self.examples
         entries, opening = examples.entries[start : end + 1], list(examples.opening)
         tokens = np.concatenate([np.array(opening, np.int64), entries["token"].astype(np.int64)])
         is_target = np.concatenate([np.zeros(len(opening), bool), entries["is_target"]])
-        is_target[len(opening)] &= start == examples.bounds[document]  # or the sequence before has it
+        is_target[: len(opening) + first_target - start] = False  # the sequence before has those
         targets = np.where(is_target, tokens, NO_TARGET)[1:]
         return torch.from_numpy(np.stack([tokens[:-1], np.arange(len(targets)), targets]))
 

@@ -29,13 +29,18 @@ class Domain:
 
 
 def find_domains(
-    paths: Sequence[Path], field: str | None = None, *, json_as_text: bool = False
+    paths: Sequence[Path],
+    field: str | None = None,
+    *,
+    json_as_text: bool = False,
+    prefers_chats: bool = False,
 ) -> list[Domain]:
     """Make one domain of each file or folder. With no paths, return the built-in domains.
 
     Args:
         field: where a row has its text or chat. Files without this field are read by the usual ones.
         json_as_text: read a .json file as plain text, as the runs of checkpoint format 1 did.
+        prefers_chats: of a row that has both a "text" and a chat, read the chat.
     """
     if not paths:
         return [Domain("python-docs", _python_prose), Domain("python-code", _python_source)]
@@ -48,7 +53,7 @@ def find_domains(
         if _is_output(path) or path in Folder(path.parent).written():
             raise ValueError(f"{path} is Turnout's own output, and not text to read: leave it out")
     return [
-        Domain(name, partial(_documents, path, list(_files(path, set())), field, json_as_text))
+        Domain(name, partial(_documents, path, list(_files(path, set())), field, json_as_text, prefers_chats))
         for name, path in zip(_names(paths), paths, strict=True)
     ]
 
@@ -134,7 +139,7 @@ def _is_output(path: Path) -> bool:
 
 
 def _documents(
-    root: Path, files: Sequence[Path], field: str | None, json_as_text: bool
+    root: Path, files: Sequence[Path], field: str | None, json_as_text: bool, prefers_chats: bool
 ) -> Iterator[Document]:
     has_warned = json_as_text
     for file in files:
@@ -147,7 +152,7 @@ def _documents(
             has_warned = True
             yield pieces(file)
         elif suffix in ROW_SUFFIXES:
-            yield from _examples(file, field)
+            yield from _examples(file, field, prefers_chats)
         else:
             yield pieces(file)
 
@@ -168,14 +173,16 @@ def _is_other_json(path: Path, field: str | None, *, is_named: bool) -> bool:
         return not is_named
 
 
-def _examples(path: Path, field: str | None) -> Iterator[Document]:
+def _examples(path: Path, field: str | None, prefers_chats: bool) -> Iterator[Document]:
     is_field_used = True
     for number, (where, row) in enumerate(rows(path)):
         has_field = isinstance(row, dict) and field in row
         is_field_used = has_field if number == 0 else is_field_used
         if has_field and not is_field_used:
             raise ValueError(f"{path}, {where} has the --text-field {field!r}, which the first row lacks")
-        example = example_in(row, f"{path}, {where}", field if is_field_used else None)
+        example = example_in(
+            row, f"{path}, {where}", field if is_field_used else None, prefers_chat=prefers_chats
+        )
         if isinstance(example, Chat):
             yield example
         else:

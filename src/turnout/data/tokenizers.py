@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
@@ -125,19 +126,23 @@ class PretrainedTokenizer:
             )
         return np.array(tokens, np.uint32)
 
-    def with_known_roles(self, chat: Chat) -> Chat:
-        """Name the chat's roles as the template does, or raise if it would drop a turn."""
+    def for_template(self, chat: Chat) -> Chat:
+        """Give the chat's roles and tool calls the template's form, or raise if it would drop a turn."""
         roles = {turn["role"] for turn in chat.messages}
         if "developer" in roles and "developer" not in str(self.original.chat_template):
             turns = [
                 turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in chat.messages
             ]
             chat = replace(chat, messages=turns)
+        if any("tool_calls" in turn for turn in chat.messages):
+            with suppress(ValueError):  # a few templates take the arguments only as text
+                self.rendered(parsed := chat.with_parsed_arguments())
+                chat = parsed
         self._check_roles(chat)
         return chat
 
     def encode_chat(self, chat: Chat) -> NDArray[np.integer]:
-        tokens, opening = self.encode(self.rendered(self.with_known_roles(chat))), list(self.opening)
+        tokens, opening = self.encode(self.rendered(self.for_template(chat))), list(self.opening)
         return tokens[len(opening) :] if tokens[: len(opening)].tolist() == opening else tokens
 
     def encode_prompt(self, chat: Chat) -> NDArray[np.integer]:
@@ -147,9 +152,10 @@ class PretrainedTokenizer:
             raise ValueError(f"{chat.place}: the chat template of {self._name} writes nothing for it")
         return tokens
 
-    def end_of_turn(self) -> int | None:
+    def end_of_turn(self, next_role: str | None = None) -> int | None:
         """Find the special token that the chat template puts after an answer. Some configs leave it out."""
         turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}]
+        turns += [{"role": next_role, "content": "Hello"}] if next_role else []
         after = self.rendered(Chat(turns, None, "the conversation")).partition(_MARK)[2]
         first = self.encode(after.lstrip())[:1].tolist()
         added = self.original.added_tokens_decoder

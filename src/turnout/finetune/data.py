@@ -36,14 +36,18 @@ class Data:
         held_out = [path_of(recipe.validation)] if recipe.validation else []
         check_field(paths, field)
         # One call for both, which refuses a file that is given twice.
-        domains, general_domain = find_domains([*paths, *held_out], field), find_domains(general, field)[0]
+        domains = find_domains([*paths, *held_out], field, prefers_chats=True)
+        general_domain = find_domains(general, field)[0]
         _check_apart(paths, held_out)
         examples = Examples.read(domains[: len(paths)], tokenizer, scratch)
-        context = recipe.context or min(_usual_context(examples), longest_context or _LONGEST_CONTEXT)
-        _warn_of_losses(examples, context)
+        others = Examples.read(domains[len(paths) :], tokenizer, scratch) if held_out else None
+        given = {"DATA": examples} | ({"--validation": others} if others else {})
+        usual = max(map(_usual_context, given.values()))
+        context = recipe.context or min(usual, longest_context or _LONGEST_CONTEXT)
+        for name, part in given.items():
+            _warn_of_losses(name, part, context, longest_context)
         training, fingerprint = examples.sequences(context), examples.fingerprint
-        if held_out:
-            others = Examples.read(domains[len(paths) :], tokenizer, scratch)
+        if others:
             validation, fingerprint = others.sequences(context), fingerprint + others.fingerprint
         else:
             training, validation = training.split(_HELD_OUT_SHARE, recipe.eval_tokens)
@@ -66,15 +70,15 @@ def _usual_context(examples: Examples) -> int:
     return min(max(-(-longest // 64) * 64, _SHORTEST_CONTEXT), _LONGEST_CONTEXT)
 
 
-def _warn_of_losses(examples: Examples, context: int) -> None:
+def _warn_of_losses(name: str, examples: Examples, context: int, longest_context: int | None) -> None:
     lengths = examples.chat_lengths
-    if examples.unanswered:
-        warnings.warn(
-            f"{examples.unanswered:,} chats have no answer to learn from, and are left out", stacklevel=1
-        )
+    if count := examples.unanswered:
+        warnings.warn(f"chats in {name} that have no answer are left out: {count:,}", stacklevel=1)
     if cut := int((lengths > context).sum()):
+        longest = int(lengths.max())
+        advice = f": --context {longest} would keep them whole" * (longest <= (longest_context or longest))
         warnings.warn(
-            f"{cut:,} of {len(lengths):,} chats exceed {context:,} tokens, and are cut into pieces that do "
-            f"not see each other: --context {lengths.max()} would keep them whole",
+            f"{cut:,} of the {len(lengths):,} chats in {name} exceed {context:,} tokens, so their later "
+            f"answers do not see their start{advice}",
             stacklevel=1,
         )

@@ -24,6 +24,7 @@ class State(Settings):
     config: Recipe
     base: str
     data_fingerprint: str
+    base_fingerprint: str | None = None  # known once the model is loaded
     trained_experts: list[list[int]] | None = None
     step: NonNegativeInt = 0
     seconds: float = 0.0

@@ -1,5 +1,6 @@
 """Loading the frozen model, and giving it a new adapter."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from peft import get_peft_model
 from turnout._output import is_gguf
 from turnout.data.text import absolute
 from turnout.finetune.recipe import Recipe
+from turnout.formats.quantized import PackedWeights
 from turnout.gguf.families import FAMILIES
 from turnout.hf.lora_targets import lora_config, parameters_per_rank
 from turnout.hf.quiet import quietly
@@ -44,6 +46,16 @@ def adaptable(saved: SavedModel, recipe: Recipe) -> SavedTransformersModel:
 def base_name(name: str) -> str:
     """Name the model so that its adapter finds it from any working folder."""
     return str(absolute(Path(name))) if Path(name).exists() else name
+
+
+def fingerprint(model: Any) -> str:
+    """Hash a few bytes of each frozen weight, which tells another model or quantisation from this one."""
+    digest = hashlib.sha256()
+    for weights in (weights for weights in model.parameters() if not weights.requires_grad):
+        for part in weights.stored() if isinstance(weights, PackedWeights) else [weights]:
+            row = part.detach()[(0,) * (part.dim() - 1)].flatten()[:64]
+            digest.update(bytes(row.cpu().contiguous().view(torch.uint8).tolist()))
+    return digest.hexdigest()
 
 
 def _skipped(saved: SavedModel) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from turnout.finetune.measuring import summed_loss
 from turnout.model.mtp import NO_TARGET
 from turnout.model.running import device_of
+from turnout.saved.devices import uses_host_memory
 
 _LENGTH, _FIRST = 53, 26  # a prime, so that a tensor's shape shows how it grows with the tokens
 
@@ -18,12 +19,17 @@ _LENGTH, _FIRST = 53, 26  # a prime, so that a tensor's shape shows how it grows
 class Probe:
     """What a row saves for the backward pass, and whether its sequences are kept from seeing each other."""
 
-    bytes_per_token: float
-    bytes_per_pair: float  # of tokens: attention masks, and the scores of eager attention
+    saved: list[tuple[torch.device, int, bool]]  # where, how many bytes, and whether for pairs of tokens
     can_pack: bool
 
-    def activation_bytes(self, rows: int, length: int) -> int:
-        return round(rows * length * (self.bytes_per_token + length * self.bytes_per_pair))
+    def activation_bytes(self, rows: int, length: int, device: torch.device) -> int:
+        """Attention masks, and the scores of eager attention, grow with the square of the length."""
+        sizes = (
+            size * (length / _LENGTH) ** (2 if is_square else 1)
+            for place, size, is_square in self.saved
+            if uses_host_memory(place) == uses_host_memory(device)
+        )
+        return round(rows * sum(sizes))
 
 
 def probe(model: Any) -> Probe:
@@ -46,9 +52,8 @@ def probe(model: Any) -> Probe:
     with model.get_input_embeddings().register_forward_hook(follow), hooks:
         loss = summed_loss(model.train(), row[None].to(device_of(model)))
     (gradient,) = torch.autograd.grad(loss, embedded[0])
-    squares = sum(tensor.nbytes for tensor in saved.values() if tensor.numel() % _LENGTH**2 == 0)
-    others = sum(tensor.nbytes for tensor in saved.values()) - squares
-    return Probe(others / _LENGTH, squares / _LENGTH**2, not gradient[0, :_FIRST].nan_to_num().any())
+    sizes = [(one.device, one.nbytes, one.numel() % _LENGTH**2 == 0) for one in saved.values()]
+    return Probe(sizes, not gradient[0, :_FIRST].nan_to_num().any())
 
 
 def trial(model: nn.Module, batch: Tensor) -> tuple[float, float]:

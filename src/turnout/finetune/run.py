@@ -7,18 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from turnout._files import write_text
 from turnout._output import check_outside, check_space, is_gguf, writable_folder
-from turnout._progress import Stage
+from turnout._progress import Stage, silently
 from turnout.data.packing import Rows, ShuffledRows
 from turnout.finetune import esft
 from turnout.finetune.data import Data
 from turnout.finetune.folder import AdapterFolder, State
 from turnout.finetune.measuring import Measurement, effect, measure
 from turnout.finetune.memory import Memory
-from turnout.finetune.model import adaptable, adapter_size, base_name, with_new_adapter
+from turnout.finetune.model import adaptable, adapter_size, base_name, fingerprint, with_new_adapter
 from turnout.finetune.needs import Probe, probe, trial
 from turnout.finetune.outcome import Outcome
 from turnout.finetune.recipe import Recipe, new_recipe, resumed_recipe
@@ -26,7 +24,6 @@ from turnout.finetune.trainer import AdapterTrainer
 from turnout.formats.layouts import check_activations
 from turnout.loading import open_model
 from turnout.model.running import language_model
-from turnout.model.sizes import weight_bytes
 from turnout.parallel.checkpoint import load, save
 from turnout.saved.models import Loading, SavedModel
 from turnout.train.folder import STATE_KEY
@@ -129,24 +126,30 @@ class Finetuning(Loop[State, AdapterTrainer]):
 
 
 @contextmanager
-def finetuning(request: Request, folder: AdapterFolder, say: Callable[[str], None]) -> Iterator[Finetuning]:
+def finetuning(
+    request: Request, folder: AdapterFolder, say: Callable[[str], None], stage: Stage
+) -> Iterator[Finetuning]:
     """Start or resume a run. Nothing is written until the model, the settings and the data have run."""
     with joined(str(request.loading.device), Spread()) as job, ExitStack() as stack:
+        stage = stage if job.ranks.is_first else silently
         with job.ranks.together():
             if request.resume and job.ranks.is_first and folder.state():
                 stack.enter_context(folder.locked())
         with job.ranks.together():
-            state, saved, data, memory = _checked(request, folder, job)
-            model = with_new_adapter(saved, state.config)
-            found = probe(model)
-            state = state.model_copy(update={"config": _with_steps(state.config, data, found)})
+            state, saved, data, memory = _checked(request, folder, job, stage)
+            with stage("Loading the model", 1):
+                found = probe(model := with_new_adapter(saved, state.config))
+            if (weights := fingerprint(model)) != (state.base_fingerprint or weights):
+                raise ValueError(f"cannot resume: {saved.name} has other weights than this run began with")
+            recipe = _with_steps(state.config, data, found)
+            state = state.model_copy(update={"config": recipe, "base_fingerprint": weights})
             memory = _fitted(memory, model, found, state.config, job, request.activation_checkpointing)
         if len(set(job.ranks.gather(data.fingerprint))) > 1:
             raise ValueError("the ranks read different data: every machine needs the same files")
         if job.ranks.is_first:
             for line in _description(state.config, data, found, memory):
                 say(line)
-        run = _ready(state, model, data, found, folder, job)
+        run = _ready(state, model, data, found, folder, job, stage)
         if request.resume:
             load(folder.checkpoint, run.trainer.adapter, run.trainer.optimizer)
             run.save()  # a kill may have come between the checkpoint and the adapter
@@ -157,7 +160,9 @@ def finetuning(request: Request, folder: AdapterFolder, say: Callable[[str], Non
         yield run
 
 
-def _checked(request: Request, folder: AdapterFolder, job: Job) -> tuple[State, SavedModel, Data, Memory]:
+def _checked(
+    request: Request, folder: AdapterFolder, job: Job, stage: Stage
+) -> tuple[State, SavedModel, Data, list[Memory]]:
     """Do all that needs no weights, so that what cannot work is refused quickly."""
     earlier = folder.state() if request.resume else None
     if earlier is None:
@@ -172,14 +177,12 @@ def _checked(request: Request, folder: AdapterFolder, job: Job) -> tuple[State, 
     if recipe.activations:
         check_activations(recipe.activations, saved.quantized_formats)
     rank, parameters = adapter_size(saved, recipe)
-    is_mapped = bool(loading.offload == "disk" or saved.packed_format or is_gguf(saved.base))
-    devices = [job.device, torch.device("cpu")] if loading.offload else [job.device]
-    is_mapped &= job.device.type == "cpu" or bool(loading.offload)
-    (memory := Memory(devices, weight_bytes(saved.meta_model()), is_mapped, parameters)).check()
+    for part in (memory := Memory.on_each_device(saved, parameters, rank * ("experts" in recipe.modules))):
+        part.check()
     check_space(folder.path, _DISK_BYTES * parameters)
-    data = Data.read(
-        request.paths, recipe, saved.tokenizer, saved.longest_context, writable_folder(folder.path)
-    )
+    with stage("Reading the data", 1):
+        scratch = writable_folder(folder.path)
+        data = Data.read(request.paths, recipe, saved.tokenizer, saved.longest_context, scratch)
     recipe = recipe.with_defaults(rank=rank, context=data.training.context, batch_size=job.ranks.size)
     if (recipe.batch_size or 0) < job.ranks.size:
         raise ValueError(f"--batch-size {recipe.batch_size} leaves some of the {job.ranks.size} ranks no row")
@@ -214,40 +217,50 @@ def _with_steps(recipe: Recipe, data: Data, found: Probe) -> Recipe:
 
 
 def _fitted(
-    memory: Memory, model: Any, found: Probe, recipe: Recipe, job: Job, checkpointing: bool | None
-) -> Memory:
+    memory: list[Memory], model: Any, found: Probe, recipe: Recipe, job: Job, checkpointing: bool | None
+) -> list[Memory]:
     """Add the activations, and turn on checkpointing if it is asked for, or if they would hardly fit."""
     rows, context = math.ceil((recipe.batch_size or 1) / job.ranks.size), recipe.context or 0
-    memory = replace(memory, activations=found.activation_bytes(rows, context))
-    if memory.is_tight if checkpointing is None else checkpointing:
+    memory = [replace(one, activations=found.activation_bytes(rows, context, one.device)) for one in memory]
+    if any(part.is_tight for part in memory) if checkpointing is None else checkpointing:
         (view := language_model(model)).enable_activation_checkpointing()
         between = rows * context * view.embedding.embedding_dim * view.embedding.weight.dtype.itemsize
-        memory = memory.checkpointed(model.config.get_text_config().num_hidden_layers, between)
-    memory.check()
-    memory.warn_if_slow()
+        layers = model.config.get_text_config().num_hidden_layers
+        memory = [part.checkpointed(layers, between) for part in memory]
+    for part in memory:
+        part.check()
+        part.warn_if_slow()
     return memory
 
 
-def _description(recipe: Recipe, data: Data, found: Probe, memory: Memory) -> Iterator[str]:
+def _description(recipe: Recipe, data: Data, found: Probe, memory: list[Memory]) -> Iterator[str]:
     source = "--validation" if recipe.validation else "DATA, evenly spread"
     modules = ", ".join(recipe.modules)
-    yield f"Training {memory.parameters:,} parameters: LoRA of rank {recipe.rank} on {modules}"
+    parameters, is_chat = sum(part.parameters for part in memory), data.training.examples.is_chat
+    yield f"Training {parameters:,} parameters: LoRA of rank {recipe.rank} on {modules}"
+    kinds = {"the answers of chats": is_chat.sum(), "every token of plain texts": (~is_chat).sum()}
+    yield "The loss is on " + " and ".join(f"{kind} ({count:,})" for kind, count in kinds.items() if count)
     yield f"{data.training.tokens:,} tokens to train on, and {data.validation.tokens:,} from {source}"
     if not found.can_pack:
         yield "This model's layers would see across packed sequences, so each sequence gets its own row"
-    yield memory.sentence()
+    yield from (part.sentence() for part in memory)
 
 
-def _ready(state: State, model: Any, data: Data, found: Probe, folder: AdapterFolder, job: Job) -> Finetuning:
+def _ready(
+    state: State, model: Any, data: Data, found: Probe, folder: AdapterFolder, job: Job, stage: Stage
+) -> Finetuning:
     """Choose ESFT's experts, time a micro-batch, and make the trainer."""
     recipe, packed = state.config, found.can_pack
     if recipe.esft and state.trained_experts is None:
-        gates = measure(model, data.training.sample(recipe.eval_tokens).rows(packed=packed)).gates
+        sample = data.training.sample(recipe.eval_tokens).rows(packed=packed)
+        with stage("Choosing the experts", len(sample)) as advance:
+            gates = measure(model, sample, advance).gates
         esft.freeze_others(model, chosen := [esft.most_used(layer, recipe.esft) for layer in gates])
         state = state.model_copy(update={"trained_experts": chosen})
     rows = ShuffledRows(data.training.rows(packed=packed), recipe.seed)
     batch = rows.batch(state.step * _rows_per_step(recipe), recipe.batch_size or 1)
-    loss, seconds = job.ranks.gather(trial(model, job.ranks.share(batch)))[0]
+    with stage("Timing a step", 1):
+        loss, seconds = job.ranks.gather(trial(model, job.ranks.share(batch)))[0]
     if not math.isfinite(loss):
         raise FloatingPointError(f"the loss of {state.base} is {loss} before any training")
     between_saves = math.ceil(_SECONDS_BETWEEN_SAVES / (seconds * recipe.accumulate))

@@ -14,6 +14,8 @@ from torch import nn
 from transformers.utils.hub import cached_file, has_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from turnout.formats.quantized import PackedWeights
+from turnout.hf.internals import uses_turnout_experts
 from turnout.hf.lora import use_low_rank_gemms
 from turnout.hf.quiet import quietly
 
@@ -116,6 +118,17 @@ def replace_side_files(folder: Path, name: str, tokenizer: Any) -> None:
         tokenizer.save_pretrained(folder)
     if has_file(name, "generation_config.json"):
         shutil.copyfile(str(cached_file(name, "generation_config.json")), folder / "generation_config.json")
+
+
+def merge_into_parameters(adapted: nn.Module) -> None:
+    """Merge what PEFT would add anew in every pass: LoRA on routers, and on experts off our kernels."""
+    from peft.tuners.lora import ParamWrapper
+
+    for wrapper in adapted.modules():
+        if isinstance(wrapper, ParamWrapper) and not (weights := wrapper.get_param()).is_meta:
+            is_on_kernel = weights.dim() == 3 and uses_turnout_experts(wrapper.get_base_layer())
+            if not (is_on_kernel or isinstance(weights, PackedWeights)):
+                wrapper.merge()
 
 
 def merged(adapted: Any, name: str, *, unties: bool) -> nn.Module:

@@ -43,15 +43,19 @@ def uses_native_attention(config: Any) -> bool:
     return str(attention_implementation(config)).startswith(_PREFIX)
 
 
-def use_native_attention(model: nn.Module) -> None:
-    """Switch the known families. Eager attention was someone's choice, except in gpt-oss, which has no SDPA."""
+def use_native_attention(model: nn.Module) -> list[Any]:
+    """Switch a model of a known family, if the kernel can run it. Return the configs that changed."""
+    switched: list[Any] = []
+    if missing_kernel() or not all(weights.is_cpu for weights in model.parameters()):
+        return switched
     for config in (vars(module).get("config") for module in model.modules()):
-        if (family := getattr(config, "model_type", None)) in _FAMILIES:
-            usual = "eager" if family == "gpt_oss" else "sdpa"
-            if attention_implementation(config) == usual and type(config).__module__.startswith(
-                "transformers."
-            ):
-                set_attention_implementation(config, _PREFIX + usual)
+        family = getattr(config, "model_type", None)
+        usual = "eager" if family == "gpt_oss" else "sdpa"  # elsewhere, eager attention was someone's choice
+        is_known = family in _FAMILIES and type(config).__module__.startswith("transformers.")
+        if is_known and attention_implementation(config) == usual:
+            set_attention_implementation(config, _PREFIX + usual)
+            switched.append(config)
+    return switched
 
 
 def attention_forward(

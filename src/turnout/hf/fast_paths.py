@@ -8,7 +8,7 @@ from torch import nn
 
 from turnout._library import load_library, missing_kernel
 from turnout.hf.attention import uses_native_attention
-from turnout.hf.lora import is_lora_layer
+from turnout.hf.lora import active_adapters, is_lora_layer, variant_of
 from turnout.hf.native.blocks import BlockPath, form_of
 from turnout.hf.native.classes import intercept
 from turnout.hf.native.decoders import family_of
@@ -116,6 +116,11 @@ def _account_for_adapters(account: Account, model: nn.Module) -> None:
         if hasattr(module, "layer_idx") and hasattr(module, "config")
     ):
         account.applied["attention"] = "whole sequences on the CPU kernel, forward and backward"
+    layers = filter(is_lora_layer, model.modules())
+    if variants := {variant_of(one, name) or "" for one in layers for name in active_adapters(one)} - {""}:
+        account.skipped["LoRA on dense layers"] = (
+            f"with {' or '.join(sorted(variants))} it runs on PEFT's code"
+        )
     if others:
         kind, name = type(others[0]), getattr(others[0], "parameter_name", "them")
         account.skipped[f"other {_ADAPTERS}" if count else _ADAPTERS] = (

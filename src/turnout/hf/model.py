@@ -1,16 +1,17 @@
 """`LanguageModel` for the models of transformers, with or without a PEFT adapter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from turnout._sizes import CacheGrowth
-from turnout.hf.attention import use_native_attention
+from turnout.hf.attention import stock_attention, use_native_attention
 from turnout.hf.configs import resized
 from turnout.hf.decoding import Decoding
-from turnout.hf.internals import build_like
+from turnout.hf.internals import build_like, set_attention_implementation
 from turnout.hf.kv_cache import measured_growth
 from turnout.model.generate import Speculation, TokenChooser
 from turnout.model.interface import AttentionShape, LanguageModel, Sampling, Session
@@ -43,8 +44,14 @@ class TransformersModel(LanguageModel):
             raise ValueError("--drafts needs a model that Turnout trained with multi-token prediction")
         return _TransformersSession(self.module, self.device, sampling)
 
-    def use_training_kernels(self) -> None:
-        use_native_attention(self.module)
+    @contextmanager
+    def on_training_kernels(self) -> Iterator[None]:
+        switched = use_native_attention(self.module)
+        try:
+            yield
+        finally:
+            for config in switched:
+                set_attention_implementation(config, stock_attention(config))
 
     def enable_activation_checkpointing(self) -> None:
         enable = getattr(self.module, "activation_checkpointing_enable", None)  # renamed since 5.17

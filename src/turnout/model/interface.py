@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -104,8 +105,9 @@ class LanguageModel:
     def drop_nothing(self) -> None:
         """Make routing dropless: remove any expert capacity limit, which makes outputs batch-dependent."""
 
-    def use_training_kernels(self) -> None:
-        """Run what else it can on Turnout's kernels, beside its experts and linear layers."""
+    def on_training_kernels(self) -> AbstractContextManager[None]:
+        """Meanwhile run what else it can on Turnout's kernels, beside its experts and linear layers."""
+        return nullcontext()
 
     def enable_activation_checkpointing(self) -> None:
         raise NotImplementedError

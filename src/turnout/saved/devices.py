@@ -36,18 +36,18 @@ def devices_for(device: torch.device, device_map: str | None) -> list[torch.devi
 
 def memory_of(device: torch.device) -> int | None:
     """Return the bytes of a device's memory, or None on Windows for the host's."""
-    if not _uses_host_memory(device):
+    if not uses_host_memory(device):
         return torch.get_device_module(device).get_device_properties(device).total_memory
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
 
 
-def _uses_host_memory(device: torch.device) -> bool:
+def uses_host_memory(device: torch.device) -> bool:
     return device.type in ("cpu", "mps")
 
 
 def total_memory(devices: Collection[torch.device]) -> int | None:
     """Add up the devices' memory, counting what they share once. Return None if a part is unknown."""
-    sizes = [memory_of(one) for one in {_CPU if _uses_host_memory(device) else device for device in devices}]
+    sizes = [memory_of(one) for one in {_CPU if uses_host_memory(device) else device for device in devices}]
     return None if None in sizes else sum(filter(None, sizes))
 
 

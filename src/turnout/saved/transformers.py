@@ -246,6 +246,8 @@ class SavedTransformersModel(SavedModel):
 
     def load(self) -> nn.Module:
         lay_out_for_decoding(model := self._load_with_adapter(needs_all=False))
+        if self.adapter:
+            adapters.merge_into_parameters(model)
         return model
 
     def load_for_changing(self) -> nn.Module:

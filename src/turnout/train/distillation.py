@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -84,15 +84,14 @@ def divergence_from(
 
 def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillation) -> Iterator[float]:
     """Train the student, yielding each step's loss. It trains a copy of any weights a teacher shares."""
-    for model in (student, *(teacher.model for lesson in lessons for teacher in lesson.teachers)):
-        language_model(model).use_training_kernels()
     steps, rate = settings.steps, settings.learning_rate
     schedule = TrainingConfig(steps=steps, learning_rate=rate, warmup_steps=steps // 10)
     generator, rows = torch.Generator().manual_seed(settings.seed), -(-settings.batch_size // len(lessons))
-    with (
-        expert_adapters(student, settings.rank, settings.seed) as factors,
-        _trainable(student, settings) as own,
-    ):
+    with ExitStack() as stack:
+        for model in (student, *(teacher.model for lesson in lessons for teacher in lesson.teachers)):
+            stack.enter_context(language_model(model).on_training_kernels())
+        factors = stack.enter_context(expert_adapters(student, settings.rank, settings.seed))
+        own = stack.enter_context(_trainable(student, settings))
         groups = [
             *_parameter_groups(student, own, rate),
             {"params": factors, "peak": _LORA_RATE_FACTOR * rate},
@@ -119,7 +118,10 @@ def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillatio
             optimizer.zero_grad()
             if balancer:
                 balancer.step()
-            yield loss
+            try:
+                yield loss
+            except GeneratorExit:  # a caller that stops early still gets the adapters merged
+                return
 
 
 def _parameter_groups(student: nn.Module, parameters: list[Tensor], rate: float) -> Iterator[dict[str, Any]]:

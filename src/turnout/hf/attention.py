@@ -76,7 +76,7 @@ def attention_forward(
         is_plain = bool(((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all())
         mask = mask == 0
     if not is_plain:
-        eager = vars(sys.modules[type(module).__module__]).get("eager_attention_forward")
+        eager: Any = vars(sys.modules[type(module).__module__]).get("eager_attention_forward")
         function = ALL_ATTENTION_FUNCTIONS.get_interface(stock, eager)
         return function(module, query, key, value, attention_mask, **options)
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]

@@ -35,16 +35,16 @@ class Linear(lora.Linear):
             return super().forward(x, *args, **kwargs)
         y = self.base_layer(x)
         for name in names:
-            factors = self.lora_A[name].weight, self.lora_B[name].weight
+            factors: Any = self.lora_A[name].weight, self.lora_B[name].weight
             y = add_adapter(y, self.lora_dropout[name](x), *factors, self.scaling[name])
         return y
 
     def _is_plain(self, name: str, x: Tensor) -> bool:
         """Whether the adapter is plain LoRA, and nothing would miss a call of its two linear layers."""
-        a, b = layers = self.lora_A[name], self.lora_B[name]
+        layers: Any = self.lora_A[name], self.lora_B[name]
         if variant_of(self, name) or has_global_hooks() or not all(map(_is_bare_linear, layers)):
             return False
-        return can_adapt(x, a.weight, b.weight)
+        return can_adapt(x, *(layer.weight for layer in layers))
 
 
 def _is_bare_linear(module: nn.Module) -> bool:

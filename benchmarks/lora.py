@@ -34,6 +34,7 @@ from turnout.finetune.trainer import schedule_of
 from turnout.hf.lora import lay_out_for_decoding
 from turnout.hf.lora_targets import lora_config
 from turnout.loading import open_model
+from turnout.native.fast_path import unchanging
 from turnout.saved.models import Loading
 
 TOKENS, RANK, PAGE = 512, 8, Path("docs/fine-tuning.md")
@@ -108,16 +109,30 @@ def step(options: argparse.Namespace) -> tuple[Table, str]:
     return table, f"The dense rate was {probes.best_rate(times) / 1e9:.0f} GFLOP/s. "
 
 
+def decoding_rates(models: list[nn.Module], steps: list[Tensor]) -> list[float]:
+    pairs = list(zip(*(generation.passes(model, steps) for model in models), strict=True))
+    return [1 / statistics.median(times) for times in zip(*pairs, strict=True)]
+
+
 @torch.no_grad()
 def decoding(options: argparse.Namespace) -> tuple[Table, str]:
-    table = Table(["base", "tokens/s", "with the adapter", "share"])
+    table = Table(["base", "tokens/s", "with the adapter", "share", "… from a script"])
     for title, name in {"bfloat16": GRANITE, options.gguf.stem: options.gguf}.items():
         models = [turnout.load(name), adapted(turnout.load(name)).eval()]
         lay_out_for_decoding(models[1])
         steps = [generation.random_tokens(models[0], 1, 1) for _ in range(40 * options.rounds)]
-        pairs = list(zip(*(generation.passes(model, steps) for model in models), strict=True))
-        alone, beside = (1 / statistics.median(times) for times in zip(*pairs, strict=True))
-        table.add([title, f"{alone:.1f}", f"{beside:.1f}", f"{beside / alone:.0%}"])
+        with unchanging(part for model in models for part in model.modules()):  # as the commands do
+            alone, beside = decoding_rates(models, steps)
+        checked, checked_beside = decoding_rates(models, steps)
+        table.add(
+            [
+                title,
+                f"{alone:.1f}",
+                f"{beside:.1f}",
+                f"{beside / alone:.0%}",
+                f"{checked_beside / checked:.0%}",
+            ]
+        )
     return table, ""
 
 

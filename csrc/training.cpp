@@ -1,6 +1,7 @@
 #include "training.hpp"
 
 #include "dense_adapter.hpp"
+#include "rms_norm.hpp"
 #include "training_attention.hpp"
 
 namespace turnout {
@@ -8,6 +9,10 @@ namespace turnout {
 void run_attention(const TurnoutSelfAttention& call, TurnoutHeads out,
                    const TurnoutHeadGradients* gradients) {
     TrainingAttention::run(call, out, gradients);
+}
+
+void run_rms_norm(const TurnoutRmsNorm& call) {
+    with_dtype(call.dtype, [&]<class T>(T) { normalize_rows<T>(call); });
 }
 
 void adapter_forward(const TurnoutAdapter& call, const void* base, void* y) {

@@ -1,4 +1,4 @@
-// What fine-tuning needs beside the GEMMs: attention over whole sequences, and LoRA on dense layers.
+// What fine-tuning needs beside the GEMMs: attention over whole sequences, RMSNorm, and LoRA on dense layers.
 #pragma once
 
 #include "turnout.h"
@@ -6,6 +6,7 @@
 namespace turnout {
 
 void run_attention(const TurnoutSelfAttention& call, TurnoutHeads out, const TurnoutHeadGradients* gradients);
+void run_rms_norm(const TurnoutRmsNorm& call);
 void adapter_forward(const TurnoutAdapter& call, const void* base, void* y);
 void adapter_backward(const TurnoutAdapter& call, const void* grad_y, void* grad_x, float* grad_a,
                       float* grad_b);

@@ -129,6 +129,10 @@ int turnout_self_attention(const TurnoutSelfAttention* call, const TurnoutHeads*
     return run_and_trim(*call, [&] { run_attention(*call, *out, gradients); });
 }
 
+int turnout_rms_norm(const TurnoutRmsNorm* call) {
+    return run_and_trim(*call, [&] { run_rms_norm(*call); });
+}
+
 int turnout_adapter(const TurnoutAdapter* call, const void* base, void* y) {
     return run_and_trim(*call, [&] { adapter_forward(*call, base, y); });
 }
@@ -150,6 +154,7 @@ int turnout_size_of(const char* struct_name) {
     if (name == "TurnoutRouting") return sizeof(TurnoutRouting);
     if (name == "TurnoutSelfAttention") return sizeof(TurnoutSelfAttention);
     if (name == "TurnoutHeadGradients") return sizeof(TurnoutHeadGradients);
+    if (name == "TurnoutRmsNorm") return sizeof(TurnoutRmsNorm);
     if (name == "TurnoutAdapter") return sizeof(TurnoutAdapter);
     if (name == "TurnoutLayer") return sizeof(TurnoutLayer);
     if (name == "TurnoutLayerState") return sizeof(TurnoutLayerState);

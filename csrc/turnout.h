@@ -276,6 +276,18 @@ typedef struct {
 TURNOUT_API int turnout_self_attention(const TurnoutSelfAttention* call, const TurnoutHeads* out,
                                        const TurnoutHeadGradients* gradients);
 
+/* RMSNorm with a frozen weight. All arrays are contiguous, and hold `dtype`. */
+typedef struct {
+    int64_t rows, width, dtype, threads;
+    TurnoutParallelFor parallel_for;
+    double epsilon;
+    const void *x, *weight;
+    const void* grad_y; /* null in the forward pass */
+    void* out;          /* y, or with `grad_y` the gradient of x */
+} TurnoutRmsNorm;
+
+TURNOUT_API int turnout_rms_norm(const TurnoutRmsNorm* call);
+
 /* A dense layer's LoRA adapter. All arrays are contiguous, and those typed void hold `dtype`. */
 typedef struct {
     int64_t rows, inputs, outputs, rank, dtype, threads;

@@ -46,6 +46,10 @@ inline bool is_valid(const TurnoutSelfAttention& call) {
            is_dtype(call.dtype) && call.threads > 0 && call.parallel_for;
 }
 
+inline bool is_valid(const TurnoutRmsNorm& call) {
+    return call.rows > 0 && call.width > 0 && is_dtype(call.dtype) && call.threads > 0 && call.parallel_for;
+}
+
 inline bool is_valid(const TurnoutAdapter& call) {
     return call.rows > 0 && call.inputs > 0 && call.outputs > 0 && call.rank > 0 && is_dtype(call.dtype) &&
            call.threads > 0 && call.parallel_for;

@@ -30,6 +30,7 @@ ROUTING = Struct("4q 6P")
 HEADS = Struct("P 3q")
 SELF_ATTENTION = Struct(f"8q P d {HEADS.size}s {HEADS.size}s {HEADS.size}s 2P q")
 HEAD_GRADIENTS = Struct(f"{HEADS.size}s {HEADS.size}s {HEADS.size}s P")
+RMS_NORM = Struct("4q P d 4P")
 ADAPTER = Struct("6q P d 3P")
 
 _STRUCTS = [
@@ -42,6 +43,7 @@ _STRUCTS = [
     ("TurnoutRouting", ROUTING),
     ("TurnoutSelfAttention", SELF_ATTENTION),
     ("TurnoutHeadGradients", HEAD_GRADIENTS),
+    ("TurnoutRmsNorm", RMS_NORM),
     ("TurnoutAdapter", ADAPTER),
 ]
 _ARGUMENTS = {  # a packed struct goes in as a string of bytes
@@ -54,6 +56,7 @@ _ARGUMENTS = {  # a packed struct goes in as a string of bytes
     "turnout_linear_gradient": [c_char_p, c_void_p, c_void_p],
     "turnout_dequantize": [c_char_p, c_int64, c_int64, c_void_p],
     "turnout_self_attention": [c_char_p, c_char_p, c_char_p],
+    "turnout_rms_norm": [c_char_p],
     "turnout_adapter": [c_char_p, c_void_p, c_void_p],
     "turnout_adapter_gradients": [c_char_p, c_void_p, c_void_p, c_void_p, c_void_p],
     "turnout_choose": [c_char_p],

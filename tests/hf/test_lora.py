@@ -17,6 +17,7 @@ from tests.native.counting import native_calls
 from turnout.hf import attention, speed_up
 from turnout.hf.cross_entropy import summed_cross_entropy
 from turnout.hf.lora_targets import lora_config, parameters_per_rank
+from turnout.hf.native import norms
 from turnout.model.generate import TokenChooser
 from turnout.model.running import generate, use_backend
 
@@ -197,6 +198,18 @@ def test_attention_runs_natively_under_any_mask_and_steps_aside_for_the_rest(fam
                 < 1e-4
             )
         assert native.call_count == count
+
+
+def test_norms_run_natively_unless_they_train_or_compute_something_else():
+    stock, fast = twins("mixtral", ["experts"])
+    with patch.object(norms, "rms_norm", wraps=norms.rms_norm) as native:
+        gradients(fast), native.reset_mock()
+        for model in (stock, fast):
+            model.get_decoder().norm.requires_grad_()
+        assert_same_gradients(fast, stock)
+        assert native.call_count == 2 * fast.config.num_hidden_layers
+    with patch.object(type(stock.get_decoder().norm), "forward", lambda self, x: x * self.weight):
+        assert_same_gradients(fast, stock)
 
 
 def test_hooks_on_a_dense_adapter_still_run():

@@ -4,7 +4,7 @@
 // each array led by its length in bytes. For each, standard output gets the status, then the results. Every
 // array is its own allocation of exactly its size, so that AddressSanitizer sees any step past its end.
 // Problem 3 asks whether the processor can run a variant, and 4 whether the last pass allocated memory.
-// Problem 5 is a call of one of six other kinds: its structs and arrays, and then where their pointers point.
+// Problem 5 is a call of one of seven other kinds: its structs and arrays, and then where their pointers point.
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -204,6 +204,7 @@ void solve_described() {
     };
     if (kind < 2) return answer(kind ? run(turnout_step) : run(turnout_block), arrays);
     if (kind < 4) return answer(run(kind == 3 ? attend<true> : attend<false>), arrays);
+    if (kind == 6) return answer(run(turnout_rms_norm), arrays);
     answer(run(kind == 5 ? adapt<true> : adapt<false>), arrays);
 }
 

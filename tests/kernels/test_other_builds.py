@@ -363,12 +363,13 @@ def test_a_bad_size_or_code_is_refused(runner, field, value):
 
 
 @settings(max_examples=30)
-@given(attention=training.attention_cases, adapter=training.dense_adapter_cases)
-def test_attention_and_dense_adapters_in_training(runner, set_threads, attention, adapter):
+@given(attention=training.attention_cases, adapter=training.dense_adapter_cases, norm=training.norm_cases)
+def test_the_kernels_of_fine_tuning(runner, set_threads, attention, adapter, norm):
     set_threads(THREADS)
     with training_calls_sent(partial(exchange, runner), runner.stdout.read):
         training.check_attention(**attention)
         training.check_dense_adapter(**adapter)
+        training.check_norm(**norm)
 
 
 def sent_to(runner, layer):

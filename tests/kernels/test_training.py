@@ -1,12 +1,20 @@
-"""Attention over whole sequences and LoRA on dense layers, against their formulas in float64."""
+"""Attention over whole sequences, RMSNorm and LoRA on dense layers, against their formulas in float64."""
 
 import pytest
 import torch
 from hypothesis import given, settings
 
-from tests.kernels.training import attention_cases, check_attention, check_dense_adapter, dense_adapter_cases
+from tests.kernels.training import (
+    attention_cases,
+    check_attention,
+    check_dense_adapter,
+    check_norm,
+    dense_adapter_cases,
+    norm_cases,
+)
 from turnout.kernels.attention import self_attention
 from turnout.kernels.dense_adapter import add_adapter
+from turnout.kernels.rms_norm import rms_norm
 
 
 @settings(max_examples=40)
@@ -21,6 +29,25 @@ def test_attention(variant, set_threads, case):
 def test_dense_adapters(variant, set_threads, case):
     set_threads(3)
     check_dense_adapter(**case)
+
+
+@settings(max_examples=15)
+@given(case=norm_cases)
+def test_norms(variant, set_threads, case):
+    set_threads(3)
+    check_norm(**case)
+
+
+def test_a_norm_has_second_derivatives():
+    x, weight = torch.randn(3, 6, requires_grad=True), torch.randn(6)
+
+    def second(y):
+        return torch.autograd.grad(
+            torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].square().sum(), x
+        )
+
+    expected = second(x * weight / (x.square().mean(-1, keepdim=True) + 0.1).sqrt())
+    torch.testing.assert_close(second(rms_norm(x, weight, 0.1)), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("place", range(3))

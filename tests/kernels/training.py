@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from tests.kernels.problems import assert_agree, differentiate
 from turnout.kernels.attention import self_attention
 from turnout.kernels.dense_adapter import add_adapter
+from turnout.kernels.rms_norm import rms_norm
 
 _DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 _WIDTHS = st.sampled_from([64, 128]) | st.integers(2, 70)
@@ -24,6 +25,9 @@ dense_adapter_cases = st.fixed_dictionaries(
         "sizes": st.tuples(st.integers(1, 90), _WIDTHS, st.integers(2, 300), st.integers(1, 11)),
         "dtype": _DTYPES,
     }
+)
+norm_cases = st.fixed_dictionaries(
+    {"rows": st.integers(1, 900), "width": _WIDTHS.map(lambda n: n + 6), "dtype": _DTYPES}
 )
 
 
@@ -64,6 +68,17 @@ def check_attention(sizes, masking, has_sinks, dtype):
         "sinks": torch.randn(kv_heads * group) if has_sinks else None,
     }
     _compare(function, formula, inputs, heads(kv_heads * group, d_value).transpose(1, 2))
+
+
+def check_norm(rows, width, dtype):
+    torch.manual_seed(0)
+    weight, (x, grad_y) = torch.randn(width).to(dtype), torch.randn(2, 2, rows, width).to(dtype)
+    _compare(
+        lambda x: rms_norm(x, weight, 0.1),
+        lambda x: x * weight.double() / (x.square().mean(-1, keepdim=True) + 0.1).sqrt(),
+        {"x": x},
+        grad_y,
+    )
 
 
 def check_dense_adapter(sizes, dtype):

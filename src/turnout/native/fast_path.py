@@ -73,6 +73,7 @@ class FastPath(ABC, Generic[Description]):
     """
 
     called_children: ClassVar[tuple[str, ...]] = ()  # those that still run as modules, whatever they are
+    needs_plain_inference: ClassVar[bool] = True
 
     def __init__(self) -> None:
         self.obstacle = ""

@@ -35,8 +35,9 @@ def _new(stock: Any) -> nn.Module:
 def _subclass_of(stock: type[nn.Module]) -> type[nn.Module]:
     @wraps(stock.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        path = is_plain_inference() and vars(self).get(ATTRIBUTE)
-        output = path.forward(self, args, kwargs) if path else None
+        path = vars(self).get(ATTRIBUTE)
+        may_run = path and (is_plain_inference() or not path.needs_plain_inference)
+        output = path.forward(self, args, kwargs) if path and may_run else None
         return stock.forward(self, *args, **kwargs) if output is None else output
 
     def convert(self: nn.Module, *args: Any, **kwargs: Any) -> Any:

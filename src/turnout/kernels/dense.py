@@ -54,8 +54,12 @@ def _reordered(x: Tensor, weight: Reordered, bias: Tensor | None) -> Tensor:
     """Permute the activations in place of the weights."""
     order = weight.order.to(x.device)
     if weight.axis == -1:
-        return linear(x.index_select(-1, order.argsort()), weight.matrix, bias)
-    return linear(x, weight.matrix, None if bias is None else bias[order.argsort()]).index_select(-1, order)
+        return linear(_permuted(x, order.argsort()), weight.matrix, bias)
+    return _permuted(linear(x, weight.matrix, None if bias is None else bias[order.argsort()]), order)
+
+
+def _permuted(x: Tensor, order: Tensor) -> Tensor:
+    return x.gather(-1, order.expand_as(x))  # along this axis, several times as fast as `index_select`
 
 
 def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:

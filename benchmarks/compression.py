@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from torch import nn
@@ -46,10 +47,14 @@ def measured(bench: Bench, key: str, make: Callable[[], nn.Module]) -> Figures:
     return bench.kept(key, measure)
 
 
-def compressed(bench: Bench, request: Even | Search, rule: str = "sum", steps: int = 0) -> nn.Module:
+def compressed(
+    bench: Bench, request: Even | Search, rule: str = "sum", steps: int = 0, rank: int = 0
+) -> nn.Module:
     rate = usual_learning_rate(bench.source, None)
     healing = (
-        Distillation(steps, 1, CONTEXT, rate, divergence="forward", freeze_experts=True) if steps else None
+        Distillation(steps, 1, CONTEXT, rate, divergence="forward", freeze_experts=True, rank=rank)
+        if steps
+        else None
     )
     steps = bench.steps if rule == "sum" else replace(bench.steps, rule=rule)
     compression = Compression(bench.parent, steps, healing)
@@ -131,11 +136,21 @@ def cells(figures: Figures) -> list[str]:
     return [f"{figures['ratio']:.3f}×", f"{figures['kl']:.4f}"]
 
 
+def heal(benches: dict[str, Bench], steps: int, rank: int) -> None:
+    for name, bench in benches.items():
+        make = partial(compressed, bench, KEEP, steps=steps, rank=rank)
+        print(name, *cells(measured(bench, f"{steps} steps of rank {rank}", make)), flush=True)
+
+
 def main() -> None:
     parser = protocol_arguments(__doc__)
-    parser.add_argument("--only", choices=["changes", "search"])
+    parser.add_argument("--only", choices=["changes", "search", "healing"])
+    parser.add_argument("--heal", type=int, default=150, help="the steps of --only healing")
+    parser.add_argument("--heal-rank", type=int, default=8)
     options = parser.parse_args()
     benches = Bench.on_each_text(options)
+    if options.only == "healing":
+        return heal(benches, options.heal, options.heal_rank)
     for bench in benches.values():  # the search's pass records all that the others need
         bench.steps.calibration(
             bench.parent, sites_for_scoring(bench.parent, Space.of(bench.parent, FREEDOM).parts)

@@ -268,7 +268,9 @@ def test_a_page_s_commands_run(workspace, page, monkeypatch):
     (workspace / "router_log.csv").write_text("0.5,0.3,0.2\n0.1,0.2,0.7\n")
     before = {"docs/planning.md": "turnout audit sparse_model notes.txt --out audit\n"}.get(page, "")
     before += "turnout train notes.txt --out run\n" * (page in ("docs/model.md", "docs/parallel.md"))
-    before += "turnout export sparse_model --out model.gguf\n" * (page == "docs/compression.md")
+    before += "turnout export sparse_model --out model.gguf\n" * (
+        page in ("README.md", "docs/compression.md")
+    )
     script = before + "".join(re.findall("```sh\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
     for name, stand_in in STAND_INS.items():
         script = script.replace(name, stand_in)

@@ -150,7 +150,8 @@ def main() -> None:
     options = parser.parse_args()
     benches = Bench.on_each_text(options)
     if options.only == "healing":
-        return heal(benches, options.heal, options.heal_rank)
+        heal(benches, options.heal, options.heal_rank)
+        return
     for bench in benches.values():  # the search's pass records all that the others need
         bench.steps.calibration(
             bench.parent, sites_for_scoring(bench.parent, Space.of(bench.parent, FREEDOM).parts)

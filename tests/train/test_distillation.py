@@ -1,5 +1,6 @@
 """Distillation ends where the theory says, and `turnout distill` joins specialists."""
 
+import re
 import signal
 
 import numpy as np
@@ -12,6 +13,7 @@ from tests.runs import error_of, json_of, train, turnout
 from turnout import load
 from turnout.data.windows import TrainingWindows
 from turnout.model import Decoder, DecoderConfig
+from turnout.train import distillation
 from turnout.train.distillation import Distillation, Lesson, Teacher, distill
 
 FIRST, SECOND = torch.tensor([[0.70, 0.20, 0.05, 0.05], [0.02, 0.20, 0.28, 0.50]])
@@ -76,6 +78,31 @@ def test_a_transformers_student_with_frozen_experts(workspace, capsys):
     ):
         assert after.dtype == torch.bfloat16
         assert torch.equal(before, after) == (".experts." in name) or "norm" in name
+
+
+def test_through_lora_a_bfloat16_student_keeps_its_embeddings_and_trains_the_rest(workspace, capsys):
+    saved_model("student", "qwen2_moe").bfloat16().save_pretrained("student")
+    saved_model("teacher")
+    flags = ("--steps", 12, "--context", 8, "--learning-rate", 1e-3, "--rank", 2, "--off-policy")
+    result = json_of(
+        capsys, "distill", "student", "prose.txt", "--teacher", "teacher", *flags, "--out", "new"
+    )
+    assert result["last_kl"] < result["first_kl"]
+    for (name, before), after in zip(
+        load("student").named_parameters(), load("new").parameters(), strict=True
+    ):
+        assert after.dtype == torch.bfloat16
+        assert torch.equal(before, after) == bool(re.search("embed|lm_head|shared_expert_gate", name)), name
+
+
+@pytest.mark.parametrize("divergence", ["forward", "reverse"])
+def test_the_divergence_in_chunks_has_the_gradient_of_the_whole(monkeypatch, divergence):
+    monkeypatch.setattr(distillation, "_LOGITS_IN_CACHE", 4 * 11)
+    student, *teachers = torch.randn(3, 2, 5, 11).unbind()
+    arguments = student.requires_grad_(), teachers, [1, 3], divergence
+    chunked, whole = distillation._ChunkedDivergence.apply(*arguments), divergence_from(*arguments)
+    torch.testing.assert_close(chunked, whole)
+    torch.testing.assert_close(*(torch.autograd.grad(2 * loss, student) for loss in (chunked, whole)))
 
 
 def test_ctrl_c_saves_the_student_so_far(workspace, capsys):

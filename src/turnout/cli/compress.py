@@ -66,7 +66,9 @@ def compress(
     ] = False,
     heal_rank: Annotated[
         int,
-        Option(min=0, max=1024, metavar="R", help="Healing trains the experts through LoRA of this rank."),
+        Option(
+            min=0, max=1024, metavar="R", help="Heal through LoRA of this rank, experts too. It is faster."
+        ),
     ] = 0,
     learning_rate: options.DistillationRate = None,
     max_tokens: Annotated[

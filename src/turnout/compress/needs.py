@@ -9,15 +9,15 @@ from turnout._output import Output
 from turnout._units import in_bytes
 from turnout.compress.calibration import Sites, recorded_bytes
 from turnout.data.calibration import CalibrationText
-from turnout.formats.quantized import PackedWeights, stored_bytes
+from turnout.formats.quantized import stored_bytes
 from turnout.model.running import language_model
 from turnout.model.sizes import weight_bytes
 from turnout.model.tensors import saved_tensors
 from turnout.saved.devices import check_fits
 from turnout.saved.models import SavedModel
 from turnout.surgery.experts import expert_layers
-from turnout.train.distillation import Distillation
-from turnout.train.expert_adapters import adapter_parameters
+from turnout.train.adapters import adapted_weights
+from turnout.train.distillation import Distillation, trained_parameters
 
 _LIBRARY_BYTES = 900_000_000  # torch, transformers, a tokenizer, and GPTQ's work on a few experts
 _BYTES_PER_TRAINED_PARAMETER = 16  # in float32, with its gradient and two AdamW moments
@@ -73,13 +73,8 @@ def _working_memory(forecast: Forecast, samples: CalibrationText) -> int:
 
 
 def _healing_memory(parent: nn.Module, healing: Distillation) -> int:
-    frozen = (layer.bank.module for layer in expert_layers(parent) if healing.freeze_experts)
-    skipped = {parameter for module in frozen for parameter in module.parameters()}
-    plain = (tensor for tensor in parent.parameters() if not isinstance(tensor, PackedWeights))
-    trained = sum(tensor.numel() for tensor in plain if tensor not in skipped)
-    trained += adapter_parameters(parent, healing.rank)
-    merged = 2 * sum(map(stored_bytes, skipped)) if healing.rank else 0  # and once more while they are saved
-    return _BYTES_PER_TRAINED_PARAMETER * trained + merged
+    merged = sum(map(stored_bytes, adapted_weights(parent, healing.rank)))  # and once more while it is saved
+    return _BYTES_PER_TRAINED_PARAMETER * trained_parameters(parent, healing) + 2 * merged
 
 
 def _disk(source: SavedModel, forecast: Forecast, samples: CalibrationText, is_mapped: bool) -> int:

@@ -32,8 +32,8 @@ from turnout.saved.devices import devices_of, total_memory
 from turnout.saved.models import SavedModel
 from turnout.surgery.changes import changed_states
 from turnout.surgery.experts import expert_layers, packed_parts
+from turnout.train.adapters import check_adaptable
 from turnout.train.distillation import Distillation
-from turnout.train.expert_adapters import check_adaptable
 
 _GGUF_TYPES: dict[Format | None, Format | None] = {"int4": "Q4_0", "int8": "Q8_0", None: None}
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from turnout.balance.balancer import Balancer
 from turnout.data.windows import TrainingWindows
-from turnout.formats.quantized import QuantizedTensor
+from turnout.formats.quantized import PackedWeights
 from turnout.model.generate import TokenChooser
 from turnout.model.running import device_of, generate, language_model, logits_of
 from turnout.model.tensors import put, saved_tensors
@@ -22,12 +22,13 @@ from turnout.observe.watching import watch
 from turnout.saved.devices import check_fits
 from turnout.saved.models import SavedModel
 from turnout.surgery.experts import expert_layers
+from turnout.train.adapters import adapter_parameters, check_adaptable, merged_adapters
 from turnout.train.config import TrainingConfig
-from turnout.train.expert_adapters import adapter_parameters, check_adaptable, expert_adapters
 
 Divergence = Literal["reverse", "forward"]
 _BETAS, _CLIP_NORM = (0.8, 0.95), 1.0
 _LORA_RATE_FACTOR = 10
+_LOGITS_IN_CACHE = 1 << 18
 _MAX_RELATIVE_STEP = 0.01  # the most that a norm's gain or an embedding moves in a step, relative to its RMS
 
 
@@ -45,7 +46,7 @@ class Distillation:
     coefficient: float = 0.0  # of the load-balancing loss
     vocabulary: int | None = None  # the logits that count, if the output heads are padded differently
     seed: int = 0
-    rank: int = 0  # of LoRA adapters on the frozen experts, which are merged into them at the end
+    rank: int = 0  # of LoRA adapters on the experts and linear layers, which are merged in at the end
 
     @property
     def changes_experts(self) -> bool:
@@ -90,8 +91,10 @@ def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillatio
     with ExitStack() as stack:
         for model in (student, *(teacher.model for lesson in lessons for teacher in lesson.teachers)):
             stack.enter_context(language_model(model).on_training_kernels())
-        factors = stack.enter_context(expert_adapters(student, settings.rank, settings.seed))
-        own = stack.enter_context(_trainable(student, settings))
+        factors = stack.enter_context(merged_adapters(student, settings.rank, settings.seed))
+        masters = stack.enter_context(_trainable(student, settings))
+        own = list(masters.values())
+        rounded = {used: master for used, master in masters.items() if used is not master}
         groups = [
             *_parameter_groups(student, own, rate),
             {"params": factors, "peak": _LORA_RATE_FACTOR * rate},
@@ -110,12 +113,16 @@ def distill(student: nn.Module, lessons: Sequence[Lesson], settings: Distillatio
                     sampled = generate(student, tokens[:, :prompt], settings.context - prompt, chooser)
                     tokens = torch.cat([tokens[:, :prompt], sampled], 1)
                 loss += _backward(student, tokens, lesson.teachers, balancer, settings, 1 / len(lessons))
+            for used, master in rounded.items():
+                master.grad, used.grad = None if used.grad is None else used.grad.float(), None
             if not math.isfinite(loss + float(nn.utils.clip_grad_norm_(parameters, _CLIP_NORM))):
                 raise FloatingPointError(f"distillation diverged at step {step}: try a lower --learning-rate")
             for group in optimizer.param_groups:
                 group["lr"] = group["peak"] * schedule.learning_rate_at(step) / rate
             optimizer.step()
             optimizer.zero_grad()
+            for used, master in rounded.items():
+                used.detach().copy_(master)
             if balancer:
                 balancer.step()
             try:
@@ -149,9 +156,30 @@ def _backward(
     with watch(student) if balancer else nullcontext() as seen:
         logits, *_ = logits_of(student, tokens, with_mtp=bool(balancer))
     weights = [teacher.weight for teacher in teachers]
-    loss = share * divergence_from(logits[counted], targets, weights, settings.divergence)
+    loss = share * _ChunkedDivergence.apply(logits[counted], targets, weights, settings.divergence)
     (loss + (share * balancer.loss(seen).to(loss.device) if balancer and seen else 0)).backward()
     return float(loss.detach())
+
+
+class _ChunkedDivergence(torch.autograd.Function):
+    """`divergence_from`, differentiated a few tokens at a time, so that temporaries stay in the cache."""
+
+    @staticmethod
+    def forward(ctx: Any, student: Tensor, teachers: Sequence[Tensor], *options: Any) -> Tensor:
+        rows = [logits.detach().flatten(0, -2) for logits in (student, *teachers)]
+        (count, width), gradient, losses = rows[0].shape, torch.empty_like(rows[0]), []
+        size = max(1, _LOGITS_IN_CACHE // width) if student.is_cpu else count
+        for out, own, *theirs in zip(*(one.split(size) for one in (gradient, *rows)), strict=True):
+            with torch.enable_grad():
+                loss = divergence_from(leaf := own.detach().requires_grad_(), theirs, *options)
+            out.copy_(*torch.autograd.grad(loss, leaf, loss.new_tensor(len(own) / count)))
+            losses.append(loss.detach() * (len(own) / count))
+        ctx.save_for_backward(gradient.view(student.shape))
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * grad, None, None, None
 
 
 def usual_learning_rate(student: SavedModel, given: float | None) -> float:
@@ -166,15 +194,23 @@ def check_memory(
     """Raise if the float32 weights, gradients and two AdamW moments alone cannot fit."""
     if settings.rank:
         check_adaptable(student, "--rank")
-    frozen = _frozen(student, settings.freeze_experts)
-    count = sum(parameter.numel() for parameter in student.parameters() if parameter not in frozen)
-    count += adapter_parameters(student, settings.rank)
+    count = trained_parameters(student, settings)
     check_fits(16 * count, devices, f"training {count:,} parameters")
 
 
-def _frozen(student: nn.Module, with_experts: bool) -> set[Tensor]:
-    quantized = (parameter for parameter in student.parameters() if isinstance(parameter, QuantizedTensor))
-    return {*quantized, *(_expert_parameters(student) if with_experts else ())}
+def trained_parameters(student: nn.Module, settings: Distillation) -> int:
+    frozen = _frozen(student, settings)
+    count = sum(parameter.numel() for parameter in student.parameters() if parameter not in frozen)
+    return count + adapter_parameters(student, settings.rank)
+
+
+def _frozen(student: nn.Module, settings: Distillation) -> set[Tensor]:
+    """Beside adapters, only the routers, norms and dense biases train."""
+    frozen: set[Tensor] = {one for one in student.parameters() if isinstance(one, PackedWeights)}
+    if settings.rank:
+        routers = {parameter for layer in expert_layers(student) for parameter in layer.router.parameters()}
+        frozen |= {parameter for parameter in student.parameters() if parameter.dim() > 1} - routers
+    return frozen | (_expert_parameters(student) if settings.freeze_experts or settings.rank else set())
 
 
 def _expert_parameters(student: nn.Module) -> set[Tensor]:
@@ -183,19 +219,22 @@ def _expert_parameters(student: nn.Module) -> set[Tensor]:
 
 
 @contextmanager
-def _trainable(student: nn.Module, settings: Distillation) -> Iterator[list[Tensor]]:
-    """Swap in float32 copies of the parameters, yield the trainable ones, and cast them back at the end."""
-    frozen, parameters = _frozen(student, settings.freeze_experts), list[Tensor]()
+def _trainable(student: nn.Module, settings: Distillation) -> Iterator[dict[Tensor, Tensor]]:
+    """Swap in copies of the parameters. Yield each that trains, with the float32 tensor that is optimised.
+
+    Without adapters the student computes in float32, so those two are one. It is cast back at the end.
+    """
+    frozen, masters = _frozen(student, settings), dict[Tensor, Tensor]()
     # transformers' experts cast their input, so frozen ones need no float32 copy.
     skips_experts = settings.freeze_experts and not language_model(student).has_turnout_layers
-    uncopied = _expert_parameters(student) if skips_experts else set()
+    uncopied = frozen if settings.rank else _expert_parameters(student) if skips_experts else set()
     originals = [(names, old) for names, old in saved_tensors(student) if isinstance(old, nn.Parameter)]
     for names, old in originals:
-        put(student, names, old.detach() if old in uncopied else old.detach().to(torch.float32, copy=True))
-        parameter = student.get_parameter(names[0]).requires_grad_(old not in frozen)
-        if parameter.requires_grad:
-            parameters.append(parameter)
-    yield parameters
+        dtype = old.dtype if settings.rank else torch.float32
+        put(student, names, old.detach() if old in uncopied else old.detach().to(dtype, copy=True))
+        if (new := student.get_parameter(names[0]).requires_grad_(old not in frozen)).requires_grad:
+            masters[new] = new if dtype == torch.float32 else new.detach().float()
+    yield masters
     student.requires_grad_(False)
     for names, old in originals:
         final = old if old in frozen else student.get_parameter(names[0])

@@ -1,4 +1,4 @@
-"""LoRA on a transformers model's experts for the length of a distillation, and merged into them after it."""
+"""LoRA on a transformers model's experts and linear layers during a distillation, and merged in after it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from turnout.formats.quantized import PackedWeights
+from turnout.kernels.dense_adapter import add_adapter, can_adapt
 from turnout.kernels.low_rank import LowRank
 from turnout.model.running import language_model, use_kernels
 from turnout.observe.layers import has_moe_layers
 from turnout.surgery.experts import expert_layers
+from turnout.surgery.quantize import dense_weights
 
 _ALPHA = 32
 
@@ -24,12 +27,27 @@ def check_adaptable(model: nn.Module, flag: str) -> None:
 
 
 def adapter_parameters(model: nn.Module, rank: int) -> int:
-    banks = (layer.bank for layer in expert_layers(model)) if rank else ()
-    return rank * sum(len(w) * (w.shape[1] + w.shape[2]) for bank in banks for w in (bank.w_in, bank.w_out))
+    return sum(rank * one.shape[:-2].numel() * sum(one.shape[-2:]) for one in adapted_weights(model, rank))
+
+
+def adapted_weights(model: nn.Module, rank: int) -> list[Tensor]:
+    """List the weights that get an adapter, which with a `rank` of 0 are none."""
+    if not rank:
+        return []
+    experts = (one for layer in expert_layers(model) for one in (layer.bank.w_in, layer.bank.w_out))
+    return [*experts, *(linear.weight for _, linear in _linear_layers(model))]
+
+
+def _linear_layers(model: Any) -> Iterator[tuple[str, nn.Linear]]:
+    for weight in dense_weights(model):
+        linear = model.get_submodule(weight.owners[0])
+        is_plain = isinstance(linear, nn.Linear) and not isinstance(weight.tensor, PackedWeights)
+        if is_plain and len(weight.names) == 1 and linear is not model.get_output_embeddings():
+            yield weight.names[0], linear
 
 
 @contextmanager
-def expert_adapters(model: nn.Module, rank: int, seed: int) -> Iterator[list[Tensor]]:
+def merged_adapters(model: nn.Module, rank: int, seed: int) -> Iterator[list[Tensor]]:
     """Yield the factors to train, which with a `rank` of 0 are none."""
     if not rank:
         yield []
@@ -45,6 +63,9 @@ def expert_adapters(model: nn.Module, rank: int, seed: int) -> Iterator[list[Ten
             updates |= {
                 f"{layer.name}.experts.{name}": one for name, one in zip(bank.names, pair, strict=False)
             }
+        for name, linear in _linear_layers(model):
+            updates[name] = _new_adapter(linear.weight[None], rank, generator)
+            hooks.enter_context(linear.register_forward_hook(partial(_add, updates[name])))
         yield [factor for update in updates.values() for factor in (update.a, update.b)]
     with torch.no_grad():
         merge(model, updates, None)
@@ -56,6 +77,13 @@ def _new_adapter(weights: Tensor, rank: int, generator: torch.Generator) -> LowR
     a = torch.empty(experts, rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
     b = torch.zeros(experts, rank, outputs).mT
     return LowRank(nn.Parameter(a.to(weights.device)), nn.Parameter(b.to(weights.device)), _ALPHA / rank)
+
+
+def _add(adapter: LowRank, _: nn.Module, arguments: tuple[Tensor, ...], y: Tensor) -> Tensor:
+    x, a, b = arguments[0], adapter.a[0], adapter.b[0]
+    if can_adapt(x, a, b):
+        return add_adapter(y, x, a, b, adapter.scale)
+    return y + (x.to(a) @ a.T @ b.T * adapter.scale).to(y)
 
 
 def _pass(adapters: Any, _: nn.Module, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -100,7 +100,10 @@ def test_the_divergence_in_chunks_has_the_gradient_of_the_whole(monkeypatch, div
     monkeypatch.setattr(distillation, "_LOGITS_IN_CACHE", 4 * 11)
     student, *teachers = torch.randn(3, 2, 5, 11).unbind()
     arguments = student.requires_grad_(), teachers, [1, 3], divergence
-    chunked, whole = distillation._ChunkedDivergence.apply(*arguments), divergence_from(*arguments)
+    chunked, whole = (
+        distillation._ChunkedDivergence.apply(*arguments),
+        distillation.divergence_from(*arguments),
+    )
     torch.testing.assert_close(chunked, whole)
     torch.testing.assert_close(*(torch.autograd.grad(2 * loss, student) for loss in (chunked, whole)))
 

@@ -61,12 +61,17 @@ def test_the_converters_file_gives_the_models_logits(case):
         assert token_errors(model(TOKENS[:, -1:], past_key_values=cache).logits[0], case.expected[-1:]) < 1e-4
 
 
-def test_a_quantized_file_gives_llama_cpps_logits(case):
+def test_a_quantized_file_gives_llama_cpps_logits(case, variant):
     expected = llama_cpp.logits(case.quantized, TOKENS)
     damage = token_errors(expected, case.expected).median()
-    for activations in ("int8", "exact"):
-        actual = logits(turnout.load(case.quantized, activations=activations))
-        assert token_errors(actual, expected).median() < min(0.04, damage / 3)
+    exact, int8 = (
+        token_errors(logits(turnout.load(case.quantized, activations=activations)), expected).median()
+        for activations in ("exact", "int8")
+    )
+    assert exact < min(0.02, damage / 3)
+    assert int8 < damage / 3
+    if variant == "portable":  # it rounds as llama.cpp does; x86 without VNNI is coarser for 8-bit weights
+        assert int8 < 0.04
 
 
 def test_exporting_a_gguf_file_changes_nothing(case, tmp_path):

@@ -193,7 +193,7 @@ def test_an_adapter_is_merged(tmp_path):
     config = LoraConfig(r=4, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
     model = get_peft_model(turnout.load(tmp_path / "base"), config)
     model.save_pretrained(tmp_path / "adapter")
-    actual = llama_cpp.logits(exported(tmp_path / "adapter", tmp_path / "merged.gguf"), TOKENS)
+    actual = llama_cpp.logits(exported(tmp_path / "adapter", tmp_path / "merged.gguf", "--merge"), TOKENS)
     assert token_errors(actual, logits(model)).max() < 1e-3 < 0.1 < token_errors(actual, parent).median()
 
 

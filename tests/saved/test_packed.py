@@ -186,6 +186,7 @@ def test_commands_run_it_without_dequantising(capsys, monkeypatch, kind):
     plain = as_mxfp4() if kind == "mxfp4" else saved_model("parent", "qwen3_moe", **SIZES) and as_fp8()
     json_of(capsys, "export", "parent", "--out", "plain", "--dtype", "float32")
     assert len(tensors("plain")) == len(plain)
+    dequantize = QuantizedTensor.dequantize
     monkeypatch.setattr(QuantizedTensor, "dequantize", None)
     text = ("prose.txt", "--max-tokens", 64, "--context", 16)
     expected = json_of(capsys, "eval", "plain", *text)["loss"]
@@ -199,9 +200,12 @@ def test_commands_run_it_without_dequantising(capsys, monkeypatch, kind):
     (adapted := get_peft_model(library.load("parent"), lora)).save_pretrained("adapter")
     assert relative_error(call(library.load("adapter"), TOKENS), call(adapted, TOKENS)) < 1e-5
     assert json_of(capsys, "generate", "adapter", "a", "--max-tokens", 3, "--temperature", 0)["tokens"] == 3
-    assert "cannot be merged" in error_of(capsys, "export", "adapter", "--out", "x", "--dtype", "float32")
     assert "FILE.gguf" in error_of(capsys, "compress", "parent", *QUICK, "--keep-experts", 0.5, "--out", "x")
     assert "is quantised" in error_of(capsys, "distill", "parent", "prose.txt", *distilling, "--out", "x")
+
+    monkeypatch.setattr(QuantizedTensor, "dequantize", dequantize)  # merging has to
+    json_of(capsys, "export", "adapter", "--out", "merged", "--dtype", "float32")
+    assert relative_error(call(library.load("merged"), TOKENS), call(adapted, TOKENS)) < 1e-5
 
 
 @on_linux

@@ -36,8 +36,9 @@ class Linear(lora.Linear):
             return super().forward(x, *args, **kwargs)
         y = self.base_layer(x)
         for name in names:
-            factors: Any = self.lora_A[name].weight, self.lora_B[name].weight
-            y = add_adapter(y, self.lora_dropout[name](x), *factors, self.scaling[name])
+            a: Any = self.lora_A[name].weight
+            b: Any = self.lora_B[name].weight
+            y = add_adapter(y, self.lora_dropout[name](x), a, b, self.scaling[name])
         return y
 
     def _is_plain(self, name: str, x: Tensor) -> bool:

@@ -145,7 +145,7 @@ def heal(benches: dict[str, Bench], steps: int, rank: int) -> None:
 def main() -> None:
     parser = protocol_arguments(__doc__)
     parser.add_argument("--only", choices=["changes", "search", "healing"])
-    parser.add_argument("--heal", type=int, default=150, help="the steps of --only healing")
+    parser.add_argument("--heal", type=int, default=75, help="the steps of --only healing")
     parser.add_argument("--heal-rank", type=int, default=8)
     options = parser.parse_args()
     benches = Bench.on_each_text(options)

@@ -27,7 +27,7 @@ from turnout.train.config import TrainingConfig
 
 Divergence = Literal["reverse", "forward"]
 _BETAS, _CLIP_NORM = (0.8, 0.95), 1.0
-_LORA_RATE_FACTOR = 20  # between the best for KL and the best for perplexity, healing on Python's documentation
+_LORA_RATE_FACTOR = 20  # on Python's documentation, 10 gave the better KL and 40 the better perplexity
 _LOGITS_IN_CACHE = 1 << 18
 _MAX_RELATIVE_STEP = 0.01  # the most that a norm's gain or an embedding moves in a step, relative to its RMS
 

@@ -17,7 +17,7 @@ from tests.native.counting import native_calls
 from turnout.hf import attention, speed_up
 from turnout.hf.cross_entropy import summed_cross_entropy
 from turnout.hf.lora_targets import lora_config, parameters_per_rank
-from turnout.hf.native import norms
+from turnout.hf.native import norms, routers
 from turnout.model.generate import TokenChooser
 from turnout.model.running import generate, use_backend
 
@@ -198,6 +198,29 @@ def test_attention_runs_natively_under_any_mask_and_steps_aside_for_the_rest(fam
                 < 1e-4
             )
         assert native.call_count == count
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_router_s_gradients_in_float32_change_no_route(family, trains):
+    model = twins(family, ["attention", "experts"])[1].bfloat16()
+    blocks = [module for module in model.modules() if routers.form_of(module)]
+    for block in blocks:
+        getattr(block, routers.form_of(block).router).requires_grad_(trains)
+    with patch.object(routers._Linear, "backward", wraps=routers._Linear.backward) as backward:
+        actual = gradients(model)
+    assert backward.call_count == len(blocks) > 0
+    with patch.object(routers.RouterPath, "forward", return_value=None):
+        expected = gradients(model)
+    assert torch.equal(actual["outputs"], expected["outputs"])
+    assert actual.keys() == expected.keys()
+    assert max(relative_error(actual[name], expected[name]) for name in expected) < 0.02
+
+
+def test_a_router_gets_an_adapter_after_speed_up():
+    model = twins("qwen3_moe", ["experts"])[1].unload().bfloat16()
+    adapted = get_peft_model(model, config_for(model, ["routers"]))
+    assert all(gradient.any() for gradient in gradients(adapted).values())
 
 
 def test_norms_run_natively_unless_they_train_or_compute_something_else():

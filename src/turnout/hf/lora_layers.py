@@ -11,6 +11,7 @@ from turnout.hf.experts import bank_of
 from turnout.hf.internals import uses_turnout_experts
 from turnout.hf.lora import active_adapters, update_of, variant_of
 from turnout.hf.native.norms import use_native_norms
+from turnout.hf.native.routers import use_float32_router_gradients
 from turnout.kernels.dense_adapter import add_adapter, can_adapt
 from turnout.kernels.low_rank import NO_ADAPTERS, summed
 from turnout.layer.linears import KernelLinear
@@ -56,10 +57,11 @@ def _is_bare_linear(module: nn.Module) -> bool:
 
 
 def take_over(model: nn.Module) -> None:
-    """Put a model's LoRA layers on the kernels, and if it has any, its attention and norms too."""
+    """Put a model's LoRA layers on the kernels, and if it has any, its attention, norms and routers too."""
     if any(isinstance(module, lora.LoraLayer) for module in model.modules()):
         use_native_attention(model)
         use_native_norms(model)
+        use_float32_router_gradients(model)
     for module in model.modules():
         if type(module) is lora.Linear:
             module.__class__ = Linear

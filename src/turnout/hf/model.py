@@ -13,6 +13,7 @@ from turnout.hf.configs import resized
 from turnout.hf.decoding import Decoding
 from turnout.hf.internals import build_like, set_attention_implementation
 from turnout.hf.kv_cache import measured_growth
+from turnout.hf.native.routers import use_float32_router_gradients
 from turnout.model.generate import Speculation, TokenChooser
 from turnout.model.interface import AttentionShape, LanguageModel, Sampling, Session
 
@@ -46,6 +47,7 @@ class TransformersModel(LanguageModel):
 
     @contextmanager
     def on_training_kernels(self) -> Iterator[None]:
+        use_float32_router_gradients(self.module)
         switched = use_native_attention(self.module)
         try:
             yield

@@ -1,11 +1,8 @@
 """LoRA on a real MoE's experts, through Turnout's kernel: with balancing off, on, and the routers frozen."""
 
 import argparse
-import multiprocessing
-import resource
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -39,8 +36,6 @@ def measure(model: nn.Module, rows: Tensor) -> tuple[float, turnout.Record, Tens
 
 
 def run(options: argparse.Namespace, balancing: dict[str, float] | None) -> dict[str, object]:
-    """It has a process of its own, so that the peak of memory is this run's."""
-
     def load(**settings: str) -> nn.Module:
         return AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16, **settings)
 
@@ -68,12 +63,10 @@ def run(options: argparse.Namespace, balancing: dict[str, float] | None) -> dict
             turnout.hf.balance(trainer, **balancing)
             trainer.train()
             model.save_pretrained(folder)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         loss, record, routes = measure(model, held_out)
         stock = load() if balancing is None else PeftModel.from_pretrained(load(), folder)
         stock_loss, _, stock_routes = measure(stock, held_out)
-    routes, stock_routes = routes.numpy(), stock_routes.numpy()  # tensors would not outlive this process
-    return {"losses": (loss, stock_loss), "record": record, "routes": (routes, stock_routes), "peak": peak}
+    return {"losses": (loss, stock_loss), "record": record, "routes": (routes.numpy(), stock_routes.numpy())}
 
 
 def main() -> None:
@@ -83,8 +76,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--write", action="store_true", help="put the table in docs/performance.md")
     options = parser.parse_args()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        results = dict(zip(RUNS, pool.map(run, [options] * len(RUNS), RUNS.values()), strict=True))
+    results = {name: run(options, balancing) for name, balancing in RUNS.items()}
 
     header = [
         "held-out loss",
@@ -94,7 +86,7 @@ def main() -> None:
         "… worst",
         "routes changed",
     ]
-    table = Table(["", *header, "peak GiB"])
+    table = Table(["", *header])
     original, on_stock_kernels = results["before"]["routes"]
     for name, result in results.items():
         loads = [layer.max_load for layer in result["record"].layers]
@@ -104,7 +96,6 @@ def main() -> None:
             f"{statistics.mean(loads):.2f}",
             f"{max(loads):.2f}",
             f"{changed:.1%}",
-            f"{result['peak']:.1f}",
         ]
         table.add([name, *(f"{figure:.3f}" for figure in figures), *cells])
     footer = (

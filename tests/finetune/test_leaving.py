@@ -127,5 +127,6 @@ def test_healing_through_lora_changes_the_experts_and_lowers_the_kl(capsys):
     plain = json_of(capsys, *flags, "--heal-rank", 0, "--out", "plain")
     lora = json_of(capsys, *flags, "--heal-rank", 4, "--out", "lora")
     assert lora["after"]["kl"] < lora["unhealed"]["kl"] == plain["unhealed"]["kl"]
+    assert plain["after"]["kl"] < plain["unhealed"]["kl"]
     banks = [turnout.load(name).model.layers[0].block_sparse_moe.experts for name in ("plain", "lora")]
     assert torch.linalg.matrix_rank(banks[1].down_proj - banks[0].down_proj, rtol=1e-3).max() == 4

@@ -70,8 +70,9 @@ def test_a_quantized_file_gives_llama_cpps_logits(case, variant):
     )
     assert exact < min(0.02, damage / 3)
     assert int8 < damage / 3
-    if variant == "portable":  # it rounds as llama.cpp does; x86 without VNNI is coarser for 8-bit weights
-        assert int8 < 0.04
+    if int8 >= 0.04 and case.family == "mixtral" and variant in ("avx2", "avx512"):
+        pytest.xfail("its keys and values are Q8_0, whose inputs x86 without VNNI rounds more coarsely")
+    assert int8 < 0.04
 
 
 def test_exporting_a_gguf_file_changes_nothing(case, tmp_path):

@@ -67,7 +67,10 @@ def compress(
     heal_rank: Annotated[
         int,
         Option(
-            min=0, max=1024, metavar="R", help="Heal through LoRA of this rank, experts too. It is faster."
+            min=0,
+            max=1024,
+            metavar="R",
+            help="Healing trains the experts and linear layers through LoRA of this rank.",
         ),
     ] = 0,
     learning_rate: options.DistillationRate = None,

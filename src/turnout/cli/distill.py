@@ -57,7 +57,7 @@ def distill(
             min=0,
             max=1024,
             metavar="R",
-            help="Train the experts and linear layers through LoRA of this rank, and merge it. It is faster.",
+            help="Train the experts and linear layers through LoRA of this rank, and merge it.",
         ),
     ] = 0,
     eval_tokens: options.EvalTokens = 4096,

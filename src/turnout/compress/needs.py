@@ -17,10 +17,9 @@ from turnout.saved.devices import check_fits
 from turnout.saved.models import SavedModel
 from turnout.surgery.experts import expert_layers
 from turnout.train.adapters import adapted_weights
-from turnout.train.distillation import Distillation, trained_parameters
+from turnout.train.distillation import BYTES_PER_TRAINED_PARAMETER, Distillation, trained_parameters
 
 _LIBRARY_BYTES = 900_000_000  # torch, transformers, a tokenizer, and GPTQ's work on a few experts
-_BYTES_PER_TRAINED_PARAMETER = 16  # in float32, with its gradient and two AdamW moments
 
 
 class Forecast(NamedTuple):
@@ -74,7 +73,7 @@ def _working_memory(forecast: Forecast, samples: CalibrationText) -> int:
 
 def _healing_memory(parent: nn.Module, healing: Distillation) -> int:
     merged = sum(map(stored_bytes, adapted_weights(parent, healing.rank)))  # and once more while it is saved
-    return _BYTES_PER_TRAINED_PARAMETER * trained_parameters(parent, healing) + 2 * merged
+    return BYTES_PER_TRAINED_PARAMETER * trained_parameters(parent, healing) + 2 * merged
 
 
 def _disk(source: SavedModel, forecast: Forecast, samples: CalibrationText, is_mapped: bool) -> int:

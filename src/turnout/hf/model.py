@@ -47,7 +47,7 @@ class TransformersModel(LanguageModel):
 
     @contextmanager
     def on_training_kernels(self) -> Iterator[None]:
-        use_float32_router_gradients(self.module)
+        use_float32_router_gradients(self.module)  # this can stay on: it changes no forward pass
         switched = use_native_attention(self.module)
         try:
             yield

@@ -27,7 +27,8 @@ def check_adaptable(model: nn.Module, flag: str) -> None:
 
 
 def adapter_parameters(model: nn.Module, rank: int) -> int:
-    return sum(rank * one.shape[:-2].numel() * sum(one.shape[-2:]) for one in adapted_weights(model, rank))
+    shapes = (weights.shape for weights in adapted_weights(model, rank))
+    return rank * sum(shape[:-2].numel() * (shape[-2] + shape[-1]) for shape in shapes)
 
 
 def adapted_weights(model: nn.Module, rank: int) -> list[Tensor]:
@@ -48,7 +49,7 @@ def _linear_layers(model: Any) -> Iterator[tuple[str, nn.Linear]]:
 
 @contextmanager
 def merged_adapters(model: nn.Module, rank: int, seed: int) -> Iterator[list[Tensor]]:
-    """Yield the factors to train, which with a `rank` of 0 are none."""
+    """Attach new adapters, yield their factors, and merge them afterwards. A `rank` of 0 does nothing."""
     if not rank:
         yield []
         return
@@ -59,13 +60,15 @@ def merged_adapters(model: nn.Module, rank: int, seed: int) -> Iterator[list[Ten
         for layer in expert_layers(use_kernels(model)):
             bank = layer.bank
             pair = tuple(_new_adapter(weights, rank, generator) for weights in (bank.w_in, bank.w_out))
-            hooks.enter_context(bank.module.register_forward_pre_hook(partial(_pass, pair), with_kwargs=True))
+            hooks.enter_context(
+                bank.module.register_forward_pre_hook(partial(_pass_on, pair), with_kwargs=True)
+            )
             updates |= {
                 f"{layer.name}.experts.{name}": one for name, one in zip(bank.names, pair, strict=False)
             }
         for name, linear in _linear_layers(model):
             updates[name] = _new_adapter(linear.weight[None], rank, generator)
-            hooks.enter_context(linear.register_forward_hook(partial(_add, updates[name])))
+            hooks.enter_context(linear.register_forward_hook(partial(_add_update, updates[name])))
         yield [factor for update in updates.values() for factor in (update.a, update.b)]
     with torch.no_grad():
         merge(model, updates, None)
@@ -79,12 +82,14 @@ def _new_adapter(weights: Tensor, rank: int, generator: torch.Generator) -> LowR
     return LowRank(nn.Parameter(a.to(weights.device)), nn.Parameter(b.to(weights.device)), _ALPHA / rank)
 
 
-def _add(adapter: LowRank, _: nn.Module, arguments: tuple[Tensor, ...], y: Tensor) -> Tensor:
+def _add_update(adapter: LowRank, _: nn.Module, arguments: tuple[Tensor, ...], y: Tensor) -> Tensor:
     x, a, b = arguments[0], adapter.a[0], adapter.b[0]
     if can_adapt(x, a, b):
         return add_adapter(y, x, a, b, adapter.scale)
     return y + (x.to(a) @ a.T @ b.T * adapter.scale).to(y)
 
 
-def _pass(adapters: Any, _: nn.Module, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _pass_on(
+    adapters: Any, _: nn.Module, arguments: Any, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     return arguments, options | {"adapters": adapters}

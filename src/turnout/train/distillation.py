@@ -28,7 +28,8 @@ from turnout.train.config import TrainingConfig
 Divergence = Literal["reverse", "forward"]
 _BETAS, _CLIP_NORM = (0.8, 0.95), 1.0
 _LORA_RATE_FACTOR = 20  # on Python's documentation, 10 gave the better KL and 40 the better perplexity
-_LOGITS_IN_CACHE = 1 << 18
+_LOGITS_IN_CACHE = 1 << 18  # 1 MiB in float32
+BYTES_PER_TRAINED_PARAMETER = 16  # in float32, with its gradient and two AdamW moments
 _MAX_RELATIVE_STEP = 0.01  # the most that a norm's gain or an embedding moves in a step, relative to its RMS
 
 
@@ -195,7 +196,7 @@ def check_memory(
     if settings.rank:
         check_adaptable(student, "--rank")
     count = trained_parameters(student, settings)
-    check_fits(16 * count, devices, f"training {count:,} parameters")
+    check_fits(BYTES_PER_TRAINED_PARAMETER * count, devices, f"training {count:,} parameters")
 
 
 def trained_parameters(student: nn.Module, settings: Distillation) -> int:
@@ -205,7 +206,7 @@ def trained_parameters(student: nn.Module, settings: Distillation) -> int:
 
 
 def _frozen(student: nn.Module, settings: Distillation) -> set[Tensor]:
-    """Beside adapters, only the routers, norms and dense biases train."""
+    """Find the parameters that do not train. With LoRA, only routers, norms and dense biases do."""
     frozen: set[Tensor] = {one for one in student.parameters() if isinstance(one, PackedWeights)}
     if settings.rank:
         routers = {parameter for layer in expert_layers(student) for parameter in layer.router.parameters()}
@@ -227,7 +228,9 @@ def _trainable(student: nn.Module, settings: Distillation) -> Iterator[dict[Tens
     frozen, masters = _frozen(student, settings), dict[Tensor, Tensor]()
     # transformers' experts cast their input, so frozen ones need no float32 copy.
     skips_experts = settings.freeze_experts and not language_model(student).has_turnout_layers
-    uncopied = frozen if settings.rank else _expert_parameters(student) if skips_experts else set()
+    uncopied = _expert_parameters(student) if skips_experts else set()
+    if settings.rank:
+        uncopied = frozen
     originals = [(names, old) for names, old in saved_tensors(student) if isinstance(old, nn.Parameter)]
     for names, old in originals:
         dtype = old.dtype if settings.rank else torch.float32

@@ -49,11 +49,14 @@ class RouterPath(FastPath[None]):
 
 
 class _Float32Gradients(TorchFunctionMode):
+    """Gives each `F.linear` a backward pass that computes in float32."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func is F.linear and not kwargs and not types:
-            return _Linear.apply(*(*args, None)[:3])
+            x, weight, bias = args if len(args) == 3 else (*args, None)
+            return _Linear.apply(x, weight, bias)
         return func(*args, **(kwargs or {}))
 
 
@@ -70,6 +73,6 @@ class _Linear(torch.autograd.Function):
         rows = grads.reshape(-1, len(weight))
         return (  # autograd rounds each to its input's dtype
             grads @ weight.float() if wants[0] else None,
-            rows.T @ x.reshape(len(rows), -1).float() if wants[1] else None,
+            rows.T @ x.reshape(-1, weight.shape[1]).float() if wants[1] else None,
             rows.sum(0) if wants[2] else None,
         )

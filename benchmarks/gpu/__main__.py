@@ -10,13 +10,14 @@ from itertools import chain
 import torch
 import triton
 
-from benchmarks.gpu import checks, speed, training
+from benchmarks.gpu import checks, models, speed, training
 
 PARTS = {
     "checks": [checks.jobs],
     "training": [training.jobs],
     "speed": [speed.jobs],
     "graphs": [checks.graph_jobs, speed.graph_jobs],
+    "models": [models.jobs],
 }
 SECONDS_IN_ALL, SECONDS_FOR_ONE = 465, 210
 

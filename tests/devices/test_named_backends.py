@@ -49,8 +49,9 @@ def test_transformers_runs_triton(family):
 def test_quantising_does_not_swap_a_named_back_end_for_another():
     model = tiny_model("mixtral").to(device_for("triton"))
     model.set_experts_implementation("turnout_triton")
-    with pytest.raises(RuntimeError, match="the triton back end cannot run"):
+    with backends_that_ran() as ran:
         call(quantize(model, experts="int8"), TOKENS.to(model.device))
+    assert ran == {"triton"}
 
 
 @pytest.mark.slow

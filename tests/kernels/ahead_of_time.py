@@ -15,6 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from turnout.formats.layouts import LAYOUTS
+from turnout.formats.quantized import QuantizedTensor
 from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.gpu import calls
 
@@ -52,6 +54,15 @@ def step(tokens, d, h, n, k, dtype=torch.bfloat16, activation="swiglu", biases=F
     calls.forward(x, *routes, *bank, activation, preactivations)
     if training:
         calls.backward(x, preactivations, x, *routes, *bank, activation, [True] * 6)
+
+
+def packed_gemm(tokens, format, dtype=torch.bfloat16, transposed=False, width=2048):
+    packed = torch.empty(128, 768, LAYOUTS[format].row_bytes(width), dtype=torch.uint8, device="meta")
+    scales = torch.empty(128, 6, width // 128, device="meta") if format == "fp8" else None
+    block_shape = (0, 0) if scales is None else (128, 128)
+    weights = QuantizedTensor(packed, format, width, dtype, transposed, "exact", block_shape, scales)
+    rows = torch.empty(tokens * 8, weights.shape[2], dtype=dtype, device="meta")
+    calls.linear(rows, weights, None, torch.empty(128, dtype=torch.int32, device="meta"))
 
 
 def describe(kernel, options):

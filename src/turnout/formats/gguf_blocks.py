@@ -9,7 +9,7 @@ from torch import Tensor
 
 from turnout.formats.integers import from_unaligned
 
-_IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
@@ -106,12 +106,12 @@ def _q6_k(low: Tensor, high: Tensor, scales: Tensor, d: Tensor) -> Tensor:
 
 
 def _iq4_nl(d: Tensor, codes: Tensor) -> Tensor:
-    return _float16(d) * _looked_up(_bit_fields(codes, 4, 16), _IQ4_VALUES)
+    return _float16(d) * _looked_up(_bit_fields(codes, 4, 16), IQ4_VALUES)
 
 
 def _iq4_xs(d: Tensor, high_scales: Tensor, low_scales: Tensor, codes: Tensor) -> Tensor:
     scales = _bit_fields(low_scales, 4, 1) | _bit_fields(high_scales, 2, 1) << 4
-    return _scaled(_looked_up(_bit_fields(codes, 4, 16), _IQ4_VALUES), _float16(d) * (scales.float() - 32))
+    return _scaled(_looked_up(_bit_fields(codes, 4, 16), IQ4_VALUES), _float16(d) * (scales.float() - 32))
 
 
 def _mxfp4(exponent: Tensor, codes: Tensor) -> Tensor:

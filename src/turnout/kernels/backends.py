@@ -1,7 +1,9 @@
 """The back ends, and how `auto` chooses among them."""
 
 import warnings
+from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,7 @@ from turnout._library import missing_kernel
 from turnout._torch_internals import is_transformed
 from turnout.kernels import native_calls
 from turnout.kernels.backend import BACKENDS, Backend
-from turnout.kernels.fused import FusedBackend
+from turnout.kernels.fused import FusedBackend, fused_kernel_can_read
 from turnout.kernels.grouped import TorchBackend
 from turnout.kernels.reference import ReferenceBackend
 
@@ -21,7 +23,9 @@ from turnout.kernels.reference import ReferenceBackend
 class NativeBackend(FusedBackend):
     name = "native"
     description = "the C++ kernel, on the CPU"
-    reads_packed_weights = True
+
+    def fuses_packed(self, inputs: Sequence[Tensor | None], activation: str, needs_gradient: bool) -> bool:
+        return fused_kernel_can_read(inputs, activation)
 
     def obstacle(self, x: Tensor) -> str | None:
         if not x.is_cpu:
@@ -38,8 +42,10 @@ class NativeBackend(FusedBackend):
 
 class TritonBackend(FusedBackend):
     name = "triton"
-    description = "by name only: it has been checked only in Triton's interpreter"
-    reads_packed_weights = False
+    description = "Triton kernels, on NVIDIA GPUs"
+
+    def fuses_packed(self, inputs: Sequence[Tensor | None], activation: str, needs_gradient: bool) -> bool:
+        return not needs_gradient and fused_kernel_can_read(inputs, activation)
 
     def obstacle(self, x: Tensor) -> str | None:
         if x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -52,8 +58,8 @@ class TritonBackend(FusedBackend):
         return calls
 
 
-REFERENCE, TORCH, NATIVE = ReferenceBackend(), TorchBackend(), NativeBackend()
-BACKENDS.update({backend.name: backend for backend in (REFERENCE, TORCH, NATIVE, TritonBackend())})
+REFERENCE, TORCH, NATIVE, TRITON = ReferenceBackend(), TorchBackend(), NativeBackend(), TritonBackend()
+BACKENDS.update({backend.name: backend for backend in (REFERENCE, TORCH, NATIVE, TRITON)})
 
 
 class Choice(NamedTuple):
@@ -75,7 +81,11 @@ def _automatic(x: Tensor) -> tuple[Backend, str]:
     if is_transformed():
         return REFERENCE, "no other back end works under torch.func and forward-mode differentiation"
     if x.is_cuda:
-        return TORCH, "the Triton kernels have not yet been run on a GPU, so they run only by name"
+        if obstacle := TRITON.obstacle(x):
+            return TORCH, f"the triton back end cannot run: {obstacle}"
+        if _is_triton_interpreted():
+            return TORCH, "TRITON_INTERPRET is set, and Triton's interpreter is slow"
+        return TRITON, "the Triton kernels cover this GPU and dtype"
     if obstacle := NATIVE.obstacle(x):
         return TORCH, obstacle
     return NATIVE, "the compiled kernel covers this device and dtype"
@@ -121,7 +131,16 @@ def _missing_triton(device: torch.device) -> str | None:
         return f"it runs on a GPU, or with TRITON_INTERPRET=1 on the CPU, and not on {device}"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs an NVIDIA GPU of compute capability 8.0 or later"
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # it builds its launcher here, and has no one class for the ways that fails
+        return f"Triton did not start: it needs a C compiler and Python's headers ({error})"
     return None
+
+
+@torch.compiler.assume_constant_result
+def _is_triton_interpreted() -> bool:
+    return bool(import_module("turnout.kernels.gpu.blocks").INTERPRETED)
 
 
 @torch.compiler.assume_constant_result

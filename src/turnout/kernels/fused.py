@@ -1,8 +1,9 @@
 """Back ends with one fused kernel for all of `apply_experts`, wrapped for autograd and torch.compile."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,9 @@ from turnout.kernels.native_calls import can_read
 class FusedBackend(GroupedBackend):
     """A back end whose `kernels` also have `forward` and `backward`."""
 
-    reads_packed_weights: ClassVar[bool]
+    @abstractmethod
+    def fuses_packed(self, inputs: Sequence[Tensor | None], activation: str, needs_gradient: bool) -> bool:
+        """Whether the fused kernels take these inputs, whose weights are quantised."""
 
     def experts(
         self,
@@ -38,7 +41,7 @@ class FusedBackend(GroupedBackend):
         inputs = (x, experts, gates, w_in, w_out, b_in, b_out)
         save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
         if isinstance(w_in, PackedWeights) or isinstance(w_out, PackedWeights):
-            if not (self.reads_packed_weights and fused_kernel_can_read(inputs, activation)):
+            if not self.fuses_packed(inputs, activation, save):
                 return super().experts(*inputs, activation)
             if save:
                 return _PackedExperts.apply(*inputs, activation, self.name, save)[0]

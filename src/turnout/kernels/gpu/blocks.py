@@ -9,13 +9,18 @@ NEIGHBOURS = tl.constexpr(8)  # tiles that run together, and so share the weight
 
 
 @triton.jit
-def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Store float32 `values`, rounded to the nearest value of the pointers' dtype."""
-    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # the interpreter would truncate
+def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Cast float32 `values` to the nearest values of a dtype."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter would truncate
         bits = values.to(tl.uint32, bitcast=True)
         nearest = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16)
         values = nearest.to(tl.bfloat16, bitcast=True)
-    tl.store(pointers, values, mask)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, rounded(values, pointers.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -37,10 +42,16 @@ def store_tiles(
 
 
 @triton.jit
+def program_tile(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return this program's tile of rows, and which of the `blocks` of columns it takes."""
+    program, count = tl.program_id(0), tl.num_programs(0) // blocks
+    return tl.swizzle2d(program // blocks, program % blocks, count, blocks, NEIGHBOURS)
+
+
+@triton.jit
 def load_tile(tiles: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, ...]:
     """Return this program's expert, first row, end of rows, and which of the `blocks` of columns it takes."""
-    program, count = tl.program_id(0), tl.num_programs(0) // blocks
-    tile, block = tl.swizzle2d(program // blocks, program % blocks, count, blocks, NEIGHBOURS)
+    tile, block = program_tile(blocks)
     entry = tiles + 3 * tile
     return tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2), block
 

@@ -1,14 +1,19 @@
 """The `triton` back end's entry points, which mirror `native_calls`. The inputs have been checked."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from turnout.formats.foreign import GateAndUp
+from turnout.formats.quantized import PackedWeights, QuantizedTensor
+from turnout.kernels.activations import ACTIVATIONS
 from turnout.kernels.gpu import linear as gemm
+from turnout.kernels.gpu import packed
 from turnout.kernels.gpu.hidden import hidden_gradients, hidden_units
 from turnout.kernels.gpu.linear import combine
-from turnout.kernels.gpu.pairs import cut_into_tiles, sort_pairs
+from turnout.kernels.gpu.pairs import Pairs, Tiles, cut_into_tiles, sort_pairs
 from turnout.routing.routing import NO_EXPERT, check_expert_range
 
 
@@ -30,9 +35,27 @@ def forward(
         check_expert_range(experts, len(w_in))
     with _on_device_of(x):
         pairs = sort_pairs(experts, len(w_in), x.dtype)
-        hidden = hidden_units(x.contiguous(), pairs, w_in, b_in, activation, preactivations)
-        outputs = gemm.linear(hidden, w_out, b_out, pairs.tiles)
+        if isinstance(w_in, PackedWeights):  # only for inference, so nothing keeps the pre-activations
+            hidden = ACTIVATIONS[activation](_packed_preactivations(x, pairs, w_in, b_in))
+        else:
+            hidden = hidden_units(x.contiguous(), pairs, w_in, b_in, activation, preactivations)
+        outputs = _linear(hidden, w_out, b_out, pairs.tiles)
         return combine(outputs, pairs.rows, gates.contiguous(), len(x))
+
+
+def _packed_preactivations(x: Tensor, pairs: Pairs, w_in: Tensor, b_in: Tensor | None) -> Tensor:
+    parts: Sequence[Any] = (w_in.gate, w_in.up) if isinstance(w_in, GateAndUp) else (w_in,)
+    preactivations = x.new_empty(len(pairs.tokens), w_in.shape[1])
+    biases = [None] * len(parts) if b_in is None else b_in.chunk(len(parts), 1)
+    for part, bias, out in zip(parts, biases, preactivations.chunk(len(parts), 1), strict=True):
+        packed.linear(x, part, bias, pairs.tiles, gathered_by=pairs.tokens, out=out)
+    return preactivations
+
+
+def _linear(rows: Tensor, weights: Tensor, bias: Tensor | None, tiles: Tiles) -> Tensor:
+    if isinstance(weights, QuantizedTensor):
+        return packed.linear(rows, weights, bias, tiles)
+    return gemm.linear(rows, weights, bias, tiles)
 
 
 def backward(
@@ -87,12 +110,17 @@ def backward(
 def linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
     """Run the grouped GEMM. Rows after the last group give zeros."""
     with _on_device_of(rows):
-        out = gemm.linear(rows, weights, bias, cut_into_tiles(ends, len(rows), rows.dtype))
+        out = _linear(rows, weights, bias, cut_into_tiles(ends, len(rows), rows.dtype))
     return out.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= ends[-1], 0)
 
 
-def packed_linear(*_: object) -> Tensor:
-    raise RuntimeError("the triton back end cannot run: its kernels do not support quantised weights")
+packed_linear = linear
+
+
+def dense_linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None) -> Tensor:
+    """Compute `F.linear` on one packed matrix, in a single launch."""
+    with _on_device_of(x):
+        return packed.linear(x.reshape(-1, x.shape[-1]), weight, bias, None).view(*x.shape[:-1], len(weight))
 
 
 def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:

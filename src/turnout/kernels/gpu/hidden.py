@@ -10,7 +10,7 @@ from turnout.kernels.gpu.activations import activate, activate_up
 from turnout.kernels.gpu.blocks import load_tile, matmul, store
 from turnout.kernels.gpu.linear import with_strides
 from turnout.kernels.gpu.pairs import Pairs
-from turnout.kernels.gpu.tuning import GEMM, GEMM_WITH_SUMS, launch
+from turnout.kernels.gpu.tuning import GEMM, GEMM_WITH_SUMS, cdiv, launch
 
 
 def hidden_units(
@@ -23,7 +23,7 @@ def hidden_units(
         _hidden_units,
         GEMM[x.itemsize, pairs.tiles.height],
         width * d_model,
-        lambda sizes: len(pairs.tiles.table) * triton.cdiv(width, sizes["COLUMNS"]),
+        lambda sizes: len(pairs.tiles.table) * cdiv(width, sizes["COLUMNS"]),
         x=x,
         tokens=pairs.tokens,
         bias=None if b_in is None else b_in.contiguous(),
@@ -45,7 +45,7 @@ def hidden_gradients(
     """Backpropagate through w_out and the activation, to dH and gate·A per row, ⟨dY·w_out, A⟩ per slot."""
     _, d_model, d_hidden = w_out.shape
     candidates = GEMM_WITH_SUMS[grad_y.itemsize, pairs.tiles.height]
-    blocks = triton.cdiv(d_hidden, candidates[0].columns)
+    blocks = cdiv(d_hidden, candidates[0].columns)
     grad_preactivations = torch.empty_like(preactivations)
     gated_hidden = grad_y.new_empty(gates.numel(), d_hidden)
     sums = grad_y.new_zeros(*gates.shape, blocks, dtype=torch.float32)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from turnout.kernels.gpu.blocks import NEIGHBOURS, load_tile, matmul, multiply_add, store
 from turnout.kernels.gpu.pairs import Tiles
-from turnout.kernels.gpu.tuning import GEMM, GEMM_TN, launch, tile_height
+from turnout.kernels.gpu.tuning import GEMM, GEMM_TN, cdiv, launch, tile_height
 
 _TOKENS, _COLUMNS = 8, 256
 
@@ -19,7 +19,7 @@ def linear(inputs: Tensor, weights: Tensor, bias: Tensor | None, tiles: Tiles) -
         _linear,
         GEMM[inputs.itemsize, tiles.height],
         width * depth,
-        lambda sizes: len(tiles.table) * triton.cdiv(width, sizes["COLUMNS"]),
+        lambda sizes: len(tiles.table) * cdiv(width, sizes["COLUMNS"]),
         inputs=inputs.contiguous(),
         bias=None if bias is None else bias.contiguous(),
         out=out,
@@ -47,7 +47,7 @@ def outer(
         _outer,
         GEMM_TN[left.itemsize, height],
         m * n,
-        lambda sizes: len(ends) * triton.cdiv(m, sizes["ROWS"]) * triton.cdiv(n, sizes["COLUMNS"]),
+        lambda sizes: len(ends) * cdiv(m, sizes["ROWS"]) * cdiv(n, sizes["COLUMNS"]),
         left=left.contiguous(),
         left_rows=left_rows,
         right=right.contiguous(),
@@ -161,7 +161,7 @@ def _load_rows(
 def combine(outputs: Tensor, rows: Tensor, gates: Tensor | None, tokens: int) -> Tensor:
     width = outputs.shape[1]
     y = outputs.new_empty(tokens, width)
-    programs = triton.cdiv(tokens, _TOKENS) * triton.cdiv(width, _COLUMNS)
+    programs = cdiv(tokens, _TOKENS) * cdiv(width, _COLUMNS)
     _combine[(programs,)](outputs, rows, gates, y, tokens, width, len(rows) // tokens, _TOKENS, _COLUMNS)
     return y
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from turnout.kernels.gpu.blocks import store_tiles
-from turnout.kernels.gpu.tuning import LOWEST_TILE, tile_height
+from turnout.kernels.gpu.tuning import LOWEST_TILE, cdiv, tile_height
 
 _FEW_SLOTS = 1024
 _MOST_SLOTS = 1 << 29  # rows and tiles are numbered in 32 bits
@@ -47,7 +47,7 @@ def sort_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> Pairs:
 def sort_many_pairs(experts: Tensor, num_experts: int, dtype: torch.dtype) -> Pairs:
     """Sort the pairs by a counting sort, with no atomics."""
     count, top_k = experts.numel(), experts.shape[1]
-    chunks = triton.cdiv(count, _CHUNK.value)
+    chunks = cdiv(count, _CHUNK.value)
     counts = experts.new_zeros(num_experts * chunks, dtype=torch.int32)
     _count[(chunks,)](experts, counts, count, num_experts, sanitize_overflow=False)
     totals = counts.cumsum(0, dtype=torch.int32)
@@ -62,7 +62,7 @@ def sort_few_pairs(experts: Tensor, num_experts: int) -> Pairs:
     count, top_k = experts.numel(), experts.shape[1]
     indices = _new_indices(experts)
     ends, table = (experts.new_empty(shape, dtype=torch.int32) for shape in ((num_experts,), (count, 3)))
-    _place_few[(triton.cdiv(max(count, num_experts), _CHUNK.value),)](
+    _place_few[(cdiv(max(count, num_experts), _CHUNK.value),)](
         experts, *indices, ends, table, count, num_experts, top_k, LOWEST_TILE, sanitize_overflow=False
     )
     return Pairs(*indices, ends, Tiles(table, LOWEST_TILE))

@@ -17,7 +17,7 @@ LOWEST_TILE = 16
 _FULL_GRID = 512  # programs. With fewer, multiprocessors stand idle and smaller blocks win.
 _WORTH_TUNING = 1 << 16  # weights in one matrix. Below that the launch takes longer than the GEMM.
 _SIZES = ("width", "depth", "d_model", "d_hidden", "left_width", "right_width")
-_TUNING_KEYS = (*_SIZES, "depth_stride", "ACTIVATION", "PRECISION")
+_TUNING_KEYS = (*_SIZES, "depth_stride", "ACTIVATION", "FORMAT", "TRANSPOSED", "PRECISION")
 
 
 class Blocks(NamedTuple):
@@ -68,6 +68,18 @@ GEMM_TN: Candidates = {
     (4, 16): (Blocks(64, 64, 16, 4, 1),),
     (4, 64): (Blocks(64, 64, 32, 4, 3),),
 }
+GEMM_PACKED: Candidates = {
+    (2, 16): (Blocks(16, 32, 256, 4, 2), Blocks(16, 64, 128, 4, 2)),
+    (2, 64): (Blocks(64, 64, 128, 4, 2),),
+    (2, 128): (Blocks(128, 128, 64, 8, 2),),
+    (4, 16): (Blocks(16, 64, 32, 4, 2),),
+    (4, 64): (Blocks(64, 64, 32, 4, 2),),
+}
+
+
+def cdiv(count: int, size: int) -> int:
+    """Divide and round up. Triton's own takes microseconds, which add up while decoding."""
+    return -(-count // size)
 
 
 def tile_height(pairs: int, num_experts: int, dtype: torch.dtype) -> int:

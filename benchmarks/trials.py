@@ -14,13 +14,12 @@ from statistics import fmean, median, stdev
 import torch
 
 from benchmarks.timing import interleaved
-from turnout.data.corpus import Corpus
 from turnout.data.perplexity import evaluate
-from turnout.data.text import find_domains
 from turnout.data.tokenizers import tokenizer_named
 from turnout.model.decoder import Decoder
 from turnout.record.record import Record
 from turnout.train.config import Overrides, RunConfig, merged, new_config
+from turnout.train.data import Sources, TrainingData
 from turnout.train.trainer import Trainer
 
 LAST_STEPS = 100
@@ -65,7 +64,7 @@ def spread(outcomes: Sequence[Outcome], figure: Callable[[Outcome], float], digi
 
 def run_trial(text: Path, config: RunConfig, *, checks: int = 1) -> Outcome:
     """It trains as `turnout train` does, and validates `checks` times on the whole validation text."""
-    training, (trainer, corpus) = config.training, _new_trainer(text, config)
+    training, trainer = config.training, _new_trainer(text, config)
     curve, batches = [], []
     for step in range(1, training.steps + 1):
         batches = [*batches[1 - LAST_STEPS :], trainer.step(step).record]
@@ -73,10 +72,9 @@ def run_trial(text: Path, config: RunConfig, *, checks: int = 1) -> Outcome:
             validation = trainer.validate(training.final_eval_tokens)
             curve.append(validation.loss.mean)
     tokens, record = validation.loss.tokens, validation.record
-    familiar = dict(zip(corpus.domains, corpus.split()[0], strict=True))
     on_training_text = evaluate(
         trainer.model,
-        familiar,
+        trainer.data.training,
         context=config.model.context,
         batch_size=training.batch_size,
         max_tokens=tokens,
@@ -94,11 +92,11 @@ def run_trial(text: Path, config: RunConfig, *, checks: int = 1) -> Outcome:
     )
 
 
-def _new_trainer(text: Path, config: RunConfig) -> tuple[Trainer, Corpus]:
+def _new_trainer(text: Path, config: RunConfig) -> Trainer:
     tokenizer = tokenizer_named(config.training.tokenizer)
-    corpus = Corpus.build(find_domains([text]), tokenizer)
+    data = TrainingData.read(Sources([text]), tokenizer)
     torch.manual_seed(config.training.seed)
-    return Trainer(Decoder(config.model, tokenizer.vocabulary), config, corpus), corpus
+    return Trainer(Decoder(config.model, tokenizer.vocabulary), config, data)
 
 
 def _loads(record: Record) -> list[float]:
@@ -129,7 +127,7 @@ class Trials:
         """They take turns step by step: whole runs in turn differ more by noise than by model."""
 
         def stepper(config: RunConfig) -> Callable[[], object]:
-            (trainer, _), numbers = (
+            trainer, numbers = (
                 _new_trainer(self._text, config),
                 cycle(range(1, config.training.steps + 1)),
             )

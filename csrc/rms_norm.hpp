@@ -1,6 +1,6 @@
-// RMSNorm with a frozen weight, for fine-tuning. With r = 1 / sqrt(mean(x * x) + epsilon) and g = dy * w:
+// RMSNorm. With r = 1 / sqrt(mean(x * x) + epsilon) and g = dy * w:
 //
-//   y = x * r * w      dx = (g - x * r * r * mean(g * x)) * r
+//   y = x * r * w      dx = (g - x * r * r * mean(g * x)) * r      dw = sum of dy * x * r
 #pragma once
 
 #include <cmath>
@@ -31,12 +31,18 @@ void normalize_row(const TurnoutRmsNorm& call, Index row) {
             grad_y ? fma(along_x, load(x + c, width - c), weighted(grad_y, c)) : weighted(x, c);
         store(static_cast<T*>(call.out) + row * width + c, values * splat(scale), width - c);
     }
+    if (!call.weight_sums) return;
+    float* sums = call.weight_sums + row / call.rows_in_a_sum * width;
+    for (Index c = 0; c < width; c += kLanes) {
+        const Vec normalized = load(x + c, width - c) * splat(scale);
+        store(sums + c, fma(load(grad_y + c, width - c), normalized, load(sums + c, width - c)), width - c);
+    }
 }
 
 template <class T>
 void normalize_rows(const TurnoutRmsNorm& call) {
     Threads(call.threads, call.parallel_for).share_out(copy_work(call.rows, call.width), [&](Share share) {
-        const Range rows = share.of(call.rows);
+        const Range rows = share.of(call.rows, call.weight_sums ? call.rows_in_a_sum : 1);
         for (Index row = rows.begin; row < rows.end; ++row) normalize_row<T>(call, row);
     });
 }

@@ -1,7 +1,9 @@
 #include "training.hpp"
 
+#include "convolution.hpp"
 #include "dense_adapter.hpp"
 #include "rms_norm.hpp"
+#include "rotation.hpp"
 #include "training_attention.hpp"
 
 namespace turnout {
@@ -13,6 +15,14 @@ void run_attention(const TurnoutSelfAttention& call, TurnoutHeads out,
 
 void run_rms_norm(const TurnoutRmsNorm& call) {
     with_dtype(call.dtype, [&]<class T>(T) { normalize_rows<T>(call); });
+}
+
+void run_rotation(const TurnoutRotation& call) {
+    with_dtype(call.dtype, [&]<class T>(T) { rotate_rows<T>(call); });
+}
+
+void run_convolution(const TurnoutConvolution& call) {
+    with_dtype(call.dtype, [&]<class T>(T) { convolve<T>(call); });
 }
 
 void adapter_forward(const TurnoutAdapter& call, const void* base, void* y) {

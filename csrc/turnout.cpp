@@ -133,6 +133,14 @@ int turnout_rms_norm(const TurnoutRmsNorm* call) {
     return run_and_trim(*call, [&] { run_rms_norm(*call); });
 }
 
+int turnout_rotate(const TurnoutRotation* call) {
+    return run_and_trim(*call, [&] { run_rotation(*call); });
+}
+
+int turnout_convolve(const TurnoutConvolution* call) {
+    return run_and_trim(*call, [&] { run_convolution(*call); });
+}
+
 int turnout_adapter(const TurnoutAdapter* call, const void* base, void* y) {
     return run_and_trim(*call, [&] { adapter_forward(*call, base, y); });
 }
@@ -155,6 +163,8 @@ int turnout_size_of(const char* struct_name) {
     if (name == "TurnoutSelfAttention") return sizeof(TurnoutSelfAttention);
     if (name == "TurnoutHeadGradients") return sizeof(TurnoutHeadGradients);
     if (name == "TurnoutRmsNorm") return sizeof(TurnoutRmsNorm);
+    if (name == "TurnoutRotation") return sizeof(TurnoutRotation);
+    if (name == "TurnoutConvolution") return sizeof(TurnoutConvolution);
     if (name == "TurnoutAdapter") return sizeof(TurnoutAdapter);
     if (name == "TurnoutLayer") return sizeof(TurnoutLayer);
     if (name == "TurnoutLayerState") return sizeof(TurnoutLayerState);

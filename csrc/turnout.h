@@ -14,7 +14,7 @@ extern "C" {
 #define TURNOUT_API __attribute__((visibility("default")))
 #endif
 
-enum { TURNOUT_INTERFACE_VERSION = 7 };
+enum { TURNOUT_INTERFACE_VERSION = 8 };
 enum { TURNOUT_FLOAT32, TURNOUT_BFLOAT16, TURNOUT_FLOAT16 };
 enum {
     TURNOUT_SWIGLU,
@@ -276,17 +276,45 @@ typedef struct {
 TURNOUT_API int turnout_self_attention(const TurnoutSelfAttention* call, const TurnoutHeads* out,
                                        const TurnoutHeadGradients* gradients);
 
-/* RMSNorm with a frozen weight. All arrays are contiguous, and hold `dtype`. */
+/* RMSNorm. All arrays are contiguous, and those typed void hold `dtype`. */
 typedef struct {
-    int64_t rows, width, dtype, threads;
+    int64_t rows, width, rows_in_a_sum, dtype, threads;
     TurnoutParallelFor parallel_for;
     double epsilon;
     const void *x, *weight;
     const void* grad_y; /* null in the forward pass */
     void* out;          /* y, or with `grad_y` the gradient of x */
+    float* weight_sums; /* null, or zeros that gain the weight's gradient over each `rows_in_a_sum` rows */
 } TurnoutRmsNorm;
 
 TURNOUT_API int turnout_rms_norm(const TurnoutRmsNorm* call);
+
+/* RoPE, which turns feature i of each head with feature i + width / 2. Strides count elements. */
+typedef struct {
+    int64_t rows, length, heads, width, backward, dtype, threads;
+    TurnoutParallelFor parallel_for;
+    double epsilon;         /* if above 0, each head is first divided by its RMS */
+    const float *cos, *sin; /* [length, width / 2]. Row r has the position r % length. */
+    const void* x;          /* [rows, heads * width] */
+    int64_t x_stride;
+    void* out; /* y. With `backward` it holds the gradient of y, and gets that of x. */
+    int64_t out_stride;
+} TurnoutRotation;
+
+TURNOUT_API int turnout_rotate(const TurnoutRotation* call);
+
+/* A causal depthwise convolution. All arrays are contiguous, and those typed void hold `dtype`. */
+typedef struct {
+    int64_t sequences, length, width, taps, dtype, threads;
+    TurnoutParallelFor parallel_for;
+    const void* x;        /* [sequences, length, width] */
+    const float* weights; /* [taps, width], the token's own first */
+    const void* grad_y;   /* null in the forward pass */
+    void* out;            /* y, or with `grad_y` the gradient of x */
+    float* grad_weights;  /* [sequences, taps, width], written with `grad_y` */
+} TurnoutConvolution;
+
+TURNOUT_API int turnout_convolve(const TurnoutConvolution* call);
 
 /* A dense layer's LoRA adapter. All arrays are contiguous, and those typed void hold `dtype`. */
 typedef struct {

@@ -47,7 +47,18 @@ inline bool is_valid(const TurnoutSelfAttention& call) {
 }
 
 inline bool is_valid(const TurnoutRmsNorm& call) {
-    return call.rows > 0 && call.width > 0 && is_dtype(call.dtype) && call.threads > 0 && call.parallel_for;
+    return call.rows > 0 && call.width > 0 && call.rows_in_a_sum > 0 && (call.grad_y || !call.weight_sums) &&
+           is_dtype(call.dtype) && call.threads > 0 && call.parallel_for;
+}
+
+inline bool is_valid(const TurnoutRotation& call) {
+    return call.rows > 0 && call.length > 0 && call.heads > 0 && call.width > 0 && call.width % 2 == 0 &&
+           is_dtype(call.dtype) && call.threads > 0 && call.parallel_for;
+}
+
+inline bool is_valid(const TurnoutConvolution& call) {
+    return call.sequences > 0 && call.length > 0 && call.width > 0 && call.taps > 0 &&
+           !call.grad_y == !call.grad_weights && is_dtype(call.dtype) && call.threads > 0 && call.parallel_for;
 }
 
 inline bool is_valid(const TurnoutAdapter& call) {

@@ -40,7 +40,7 @@ def metrics(folder):
 
 
 def untimed(rows):
-    return [row | {"seconds": None, "tokens_per_second": None} for row in rows]
+    return [row | {"seconds": None, "tokens_per_second": None, "mfu": None} for row in rows]
 
 
 def tensors(folder):

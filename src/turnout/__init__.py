@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from turnout import formats, model, parallel, plan, routers
     from turnout.balance.balancer import Balancer
     from turnout.balance.losses import balance_loss, z_loss
+    from turnout.experiment import train_model
     from turnout.kernels.apply import apply_experts
     from turnout.kernels.backends import choose_backend
     from turnout.layer.moe import MoE
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from turnout.observe.replay import replay
     from turnout.observe.routes import Routes
     from turnout.observe.watching import watch
+    from turnout.optim.groups import muon_parameter_groups
+    from turnout.optim.muon import Muon
     from turnout.record.conventions import convert_coefficient
     from turnout.record.record import Record
     from turnout.routing.routing import Routing
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Balancer": "balance.balancer",
     "MoE": "layer.moe",
+    "Muon": "optim.muon",
     "Record": "record.record",
     "Routes": "observe.routes",
     "Routing": "routing.routing",
@@ -34,8 +38,10 @@ _HOMES = {
     "convert_coefficient": "record.conventions",
     "load": "loading",
     "load_tokenizer": "loading",
+    "muon_parameter_groups": "optim.groups",
     "quantize": "surgery.quantize",
     "replay": "observe.replay",
+    "train_model": "experiment",
     "watch": "observe.watching",
     "z_loss": "balance.losses",
 }
@@ -43,6 +49,7 @@ _HOMES = {
 __all__ = [
     "Balancer",
     "MoE",
+    "Muon",
     "Record",
     "Routes",
     "Routing",
@@ -55,11 +62,13 @@ __all__ = [
     "load",
     "load_tokenizer",
     "model",
+    "muon_parameter_groups",
     "parallel",
     "plan",
     "quantize",
     "replay",
     "routers",
+    "train_model",
     "watch",
     "z_loss",
 ]

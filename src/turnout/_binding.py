@@ -15,7 +15,7 @@ import torch
 
 from turnout._torch_internals import EXTENSION_FILE
 
-INTERFACE_VERSION = 7
+INTERFACE_VERSION = 8
 BAD_EXPERT, _NO_MEMORY = 1, 3  # statuses
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -30,7 +30,9 @@ ROUTING = Struct("4q 6P")
 HEADS = Struct("P 3q")
 SELF_ATTENTION = Struct(f"8q P d {HEADS.size}s {HEADS.size}s {HEADS.size}s 2P q")
 HEAD_GRADIENTS = Struct(f"{HEADS.size}s {HEADS.size}s {HEADS.size}s P")
-RMS_NORM = Struct("4q P d 4P")
+RMS_NORM = Struct("5q P d 5P")
+ROTATION = Struct("7q P d 3P q P q")
+CONVOLUTION = Struct("6q 6P")
 ADAPTER = Struct("6q P d 3P")
 
 _STRUCTS = [
@@ -44,6 +46,8 @@ _STRUCTS = [
     ("TurnoutSelfAttention", SELF_ATTENTION),
     ("TurnoutHeadGradients", HEAD_GRADIENTS),
     ("TurnoutRmsNorm", RMS_NORM),
+    ("TurnoutRotation", ROTATION),
+    ("TurnoutConvolution", CONVOLUTION),
     ("TurnoutAdapter", ADAPTER),
 ]
 _ARGUMENTS = {  # a packed struct goes in as a string of bytes
@@ -57,6 +61,8 @@ _ARGUMENTS = {  # a packed struct goes in as a string of bytes
     "turnout_dequantize": [c_char_p, c_int64, c_int64, c_void_p],
     "turnout_self_attention": [c_char_p, c_char_p, c_char_p],
     "turnout_rms_norm": [c_char_p],
+    "turnout_rotate": [c_char_p],
+    "turnout_convolve": [c_char_p],
     "turnout_adapter": [c_char_p, c_void_p, c_void_p],
     "turnout_adapter_gradients": [c_char_p, c_void_p, c_void_p, c_void_p, c_void_p],
     "turnout_choose": [c_char_p],

@@ -28,6 +28,7 @@ class Folder:
     metrics = _File("metrics.jsonl")
     record = _File("record.json")
     report = _File("report.html")
+    earlier_checkpoints = _File("checkpoints")  # a folder for each, which is a MODEL
     tensorboard = _File("tensorboard")
     transformers = _File("transformers")  # the config and tokenizer, if a run began from a transformers model
     audit = _File("audit.json")
@@ -60,12 +61,19 @@ class Folder:
         if self.finetuning_checkpoint.exists():
             return self.finetuning_files
         if self.checkpoint.exists():
-            return *self.run_files, self.transformers, self.tensorboard, *shard_folders(self.checkpoint)
+            folders = self.transformers, self.tensorboard, *self.kept_checkpoints()
+            return *self.run_files, *folders, *shard_folders(self.checkpoint)
         if self.compression.exists() and self.holds_model():
             return self.compression, self.report
         if self.audit.exists() and self.record.exists():
             return self.audit_files
         return (self.plan, self.report) if self.plan.exists() and self.report.exists() else ()
+
+    def kept_checkpoints(self) -> list[Path]:
+        """List the folders of a run's earlier checkpoints, oldest first."""
+        found = (path.parent for path in self.earlier_checkpoints.glob(f"step-*/{self.checkpoint.name}"))
+        numbered = (path for path in found if path.name.removeprefix("step-").isdecimal())
+        return sorted(numbered, key=lambda path: int(path.name.removeprefix("step-")))
 
     def holds_model(self) -> bool:
         """Whether the folder has a run's checkpoint, or the weights of Turnout, transformers or PEFT."""

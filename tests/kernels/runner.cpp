@@ -205,6 +205,8 @@ void solve_described() {
     if (kind < 2) return answer(kind ? run(turnout_step) : run(turnout_block), arrays);
     if (kind < 4) return answer(run(kind == 3 ? attend<true> : attend<false>), arrays);
     if (kind == 6) return answer(run(turnout_rms_norm), arrays);
+    if (kind == 7) return answer(run(turnout_rotate), arrays);
+    if (kind == 8) return answer(run(turnout_convolve), arrays);
     answer(run(kind == 5 ? adapt<true> : adapt<false>), arrays);
 }
 

@@ -363,13 +363,21 @@ def test_a_bad_size_or_code_is_refused(runner, field, value):
 
 
 @settings(max_examples=30)
-@given(attention=training.attention_cases, adapter=training.dense_adapter_cases, norm=training.norm_cases)
-def test_the_kernels_of_fine_tuning(runner, set_threads, attention, adapter, norm):
+@given(
+    attention=training.attention_cases,
+    adapter=training.dense_adapter_cases,
+    norm=training.norm_cases,
+    rotary=training.rotary_cases,
+    convolution=training.convolution_cases,
+)
+def test_the_kernels_of_training(runner, set_threads, attention, adapter, norm, rotary, convolution):
     set_threads(THREADS)
     with training_calls_sent(partial(exchange, runner), runner.stdout.read):
         training.check_attention(**attention)
         training.check_dense_adapter(**adapter)
         training.check_norm(**norm)
+        training.check_rotary_attention(**rotary)
+        training.check_convolution(**convolution)
 
 
 def sent_to(runner, layer):

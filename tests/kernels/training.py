@@ -1,10 +1,11 @@
-"""Random cases for the kernels of fine-tuning, and their formulas."""
+"""Random cases for the kernels of training, and their formulas."""
 
 import torch
 from hypothesis import strategies as st
 
 from tests.kernels.problems import assert_agree, differentiate
-from turnout.kernels.attention import self_attention
+from turnout.kernels.attention import rotary_attention, self_attention
+from turnout.kernels.convolution import causal_convolution
 from turnout.kernels.dense_adapter import add_adapter
 from turnout.kernels.rms_norm import rms_norm
 
@@ -28,6 +29,16 @@ dense_adapter_cases = st.fixed_dictionaries(
 )
 norm_cases = st.fixed_dictionaries(
     {"rows": st.integers(1, 900), "width": _WIDTHS.map(lambda n: n + 6), "dtype": _DTYPES}
+)
+rotary_cases = st.fixed_dictionaries(
+    {
+        "sizes": st.tuples(*[st.integers(1, 3)] * 3, st.integers(1, 70), st.integers(2, 35)),
+        "epsilon": st.sampled_from([0.0, 0.1]),
+        "dtype": _DTYPES,
+    }
+)
+convolution_cases = st.fixed_dictionaries(
+    {"sizes": st.tuples(st.integers(1, 9), st.integers(1, 90), _WIDTHS, st.integers(1, 5)), "dtype": _DTYPES}
 )
 
 
@@ -74,11 +85,46 @@ def check_norm(rows, width, dtype):
     torch.manual_seed(0)
     weight, (x, grad_y) = torch.randn(width).to(dtype), torch.randn(2, 2, rows, width).to(dtype)
     _compare(
-        lambda x: rms_norm(x, weight, 0.1),
-        lambda x: x * weight.double() / (x.square().mean(-1, keepdim=True) + 0.1).sqrt(),
-        {"x": x},
+        lambda x, weight: rms_norm(x, weight, 0.1),
+        lambda x, weight: x * weight / (x.square().mean(-1, keepdim=True) + 0.1).sqrt(),
+        {"x": x, "weight": weight},
         grad_y,
     )
+
+
+def check_rotary_attention(sizes, epsilon, dtype):
+    torch.manual_seed(0)
+    batch, kv_heads, group, length, pairs = sizes
+    heads, angles = kv_heads * group, torch.randn(length, pairs)
+
+    def turned(x):
+        x = x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() if epsilon else x
+        plane = torch.complex(*x.chunk(2, -1)) * (1j * angles.double()).exp()
+        return torch.cat([plane.real, plane.imag], -1)
+
+    def formula(projected):
+        queries, keys, values = projected.transpose(1, 2).split([heads, kv_heads, kv_heads], 1)
+        keys, values = (one.repeat_interleave(group, 1) for one in (keys, values))
+        weights = (turned(queries) @ turned(keys).mT * (2 * pairs) ** -0.5).exp().tril()
+        return (weights / weights.sum(-1, keepdim=True) @ values).transpose(1, 2)
+
+    _compare(
+        lambda projected: rotary_attention(projected, angles.cos(), angles.sin(), heads, epsilon),
+        formula,
+        {"projected": torch.randn(batch, length, heads + 2 * kv_heads, 2 * pairs).to(dtype)},
+        torch.randn(batch, length, heads, 2 * pairs).to(dtype),
+    )
+
+
+def check_convolution(sizes, dtype):
+    torch.manual_seed(0)
+    *shape, taps = sizes
+    width, (x, grad_y) = shape[-1], torch.randn(2, *shape).to(dtype)
+
+    def formula(x, weights):
+        return torch.conv1d(x.mT, weights.flip(0).T[:, None], None, 1, taps - 1, 1, width).mT[:, : shape[1]]
+
+    _compare(causal_convolution, formula, {"x": x, "weights": torch.randn(taps, width)}, grad_y)
 
 
 def check_dense_adapter(sizes, dtype):

@@ -16,6 +16,8 @@ EVERYTHING = {
     "streams": 3,
     "stream_mixing": "orthogonal",
     "mtp_modules": 2,
+    "convolution": 2,
+    "qk_norm": True,
 }
 every_model = pytest.mark.parametrize(
     "settings", [*({"preset": name} for name in PRESETS), EVERYTHING], ids=[*PRESETS, "everything"]

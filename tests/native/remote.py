@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from turnout.kernels import attention, dense_adapter, rms_norm
+from turnout.kernels import attention, convolution, dense_adapter, rms_norm
 from turnout.native import calls, structs
 
 
@@ -66,7 +66,7 @@ def calls_sent(layer, exchange, read):
 
 @contextmanager
 def training_calls_sent(exchange, read):
-    """Send attention, norms and dense adapters. A call's other arguments follow its struct."""
+    """Send attention, norms, convolutions and dense adapters. A call's other arguments follow its struct."""
     tensors, data_ptr = [], torch.Tensor.data_ptr
 
     def noting(tensor):
@@ -86,11 +86,14 @@ def training_calls_sent(exchange, read):
         turnout_adapter=partial(send, 4),
         turnout_adapter_gradients=partial(send, 5),
         turnout_rms_norm=partial(send, 6),
+        turnout_rotate=partial(send, 7),
+        turnout_convolve=partial(send, 8),
     )
     library = SimpleNamespace(functions=functions, parallel_for=0)
     with (
         patch.object(attention, "load_library", lambda: library),
         patch.object(dense_adapter, "load_library", lambda: library),
+        patch.object(convolution, "load_library", lambda: library),
         patch.object(rms_norm, "load_library", lambda: library),
         patch.object(torch.Tensor, "data_ptr", noting),
     ):

@@ -1,6 +1,7 @@
 """The trainer and the evaluation, against loops written out in full."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from turnout.data.corpus import Corpus
 from turnout.data.perplexity import evaluate
 from turnout.model.decoder import Decoder
 from turnout.train.config import new_config
+from turnout.train.data import TrainingData
 from turnout.train.trainer import Trainer
 
 MODEL = {"depth": 2, "d_model": 16, "d_head": 8, "num_experts": 4, "context": 8}
@@ -22,8 +24,14 @@ def new_trainer(**training):
     balance = {"coefficient": 0.5, "z_coefficient": 0.1}
     config = new_config({"model": MODEL, "training": {"batch_size": 4} | training, "balance": balance})
     torch.manual_seed(0)
-    corpus = Corpus({"text": np.random.default_rng(0).integers(VOCABULARY, size=500)}, "")
-    return Trainer(Decoder(config.model, VOCABULARY), config, corpus)
+    data = data_of(np.random.default_rng(0).integers(VOCABULARY, size=500))
+    return Trainer(Decoder(config.model, VOCABULARY), config, data)
+
+
+def data_of(tokens, end_of_document=None):
+    (training,), validation = Corpus({"text": tokens}, "").split()
+    tokenizer = SimpleNamespace(opening=(), vocabulary=VOCABULARY, end_of_document=end_of_document)
+    return TrainingData({"text": training}, validation, tokenizer, "")
 
 
 def test_its_steps_are_those_of_adamw_on_the_balanced_loss():
@@ -62,7 +70,7 @@ def test_the_mtp_losses_are_means_over_the_steps_targets_within_documents():
     training = {"batch_size": 2, "accumulate": 3, "clip_norm": 1e9, "mtp_weight": 0.7}
     settings = {"model": MODEL | {"mtp_modules": 2}, "training": training, "balance": {"coefficient": 0.0}}
     config, text = new_config(settings), np.random.default_rng(0).integers(5, size=500)
-    trainer = Trainer(Decoder(config.model, 5), config, Corpus({"text": text}, "", end_of_document=4))
+    trainer = Trainer(Decoder(config.model, 5), config, data_of(text, end_of_document=4))
     model, windows, losses = copy.deepcopy(trainer.model), trainer.windows.batch(0, 6), []
     for ahead, logits in enumerate(model(windows[:, :-1], with_mtp=True)):
         nats = [

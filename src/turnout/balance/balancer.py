@@ -48,6 +48,7 @@ class Balancer:
         bias_rate: that step, by default 0.001. For "quantile" the share of the way to go, by default 1.
         process_group: the ranks that hold these layers. By default all, if there are several. Each
             must call `step`, and at global scope `loss`, equally often.
+        allow_dense: accept a model with no MoE layer, such as a baseline. Its loss is then 0.
     """
 
     def __init__(
@@ -63,12 +64,13 @@ class Balancer:
         bias_update: BiasUpdate = "auto",
         bias_rate: float | None = None,
         process_group: "dist.ProcessGroup | None" = None,
+        allow_dense: bool = False,
     ) -> None:
         self.coefficient, self.z_coefficient = coefficient, z_coefficient
         self.importance_coefficient, self.load_coefficient = importance_coefficient, load_coefficient
         self.scope, self.convention, self.bias_rate = scope, convention, bias_rate
         self._group = Group(process_group)
-        self._model, self._layers = model, find_layers(model)
+        self._model, self._layers = model, find_layers(model, allow_dense=allow_dense)
         self._objective()
         self._choose_biases(bias_update)
         # For each watch: how many passes of each layer were taken from it, and their loss.
@@ -95,7 +97,7 @@ class Balancer:
         self._bias_rule()
         places = {index: layer.bias_place for index, layer in enumerate(self._layers) if update != "none"}
         self._biases = {index: place for index, place in places.items() if place is not None}
-        if update in ("sign", "quantile") and not self._biases:
+        if update in ("sign", "quantile") and self._layers and not self._biases:
             raise ValueError(
                 f"bias_update={update!r} needs a selection bias, and no layer has one: build an MoE with "
                 "selection_bias=True or router='sigmoid'"
@@ -115,6 +117,8 @@ class Balancer:
         model has run again inside the same block: then those passes are the next micro-batch.
         Validation passes are left out of a micro-batch, and of a step, that has training passes.
         """
+        if not self._layers:
+            return next(self._model.parameters()).new_zeros((), dtype=torch.float32)
         all_passes = self._passes_by_layer(seen)
         taken, earlier_loss = self._answered.get(seen, ([0] * len(all_passes), None))
         passes = [_for_training(runs[count:]) for runs, count in zip(all_passes, taken, strict=True)]
@@ -140,6 +144,8 @@ class Balancer:
         Raises if a loss was never back-propagated. Pass `update=False` for a step that the optimiser
         skipped, or to end a validation: then that is not an error, and the biases do not change.
         """
+        if not self._layers:
+            return Record(stage="training", layers=[])
         step, self._step = self._step, Step()
         purpose, undelivered, sums = self._sum_step(step)
         count = len(self._layers)

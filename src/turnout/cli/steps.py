@@ -18,7 +18,7 @@ def take_steps(run: Loop[Any, Any], opening: str, log: Log | None = None) -> lis
     with deferred_signals() as received:
         rows = run.train(should_stop=lambda: bool(received))
         if run.is_first:
-            _show_progress(rows, run.state.step, run.trainer.training.steps, opening, log)
+            _show_progress(rows, run, opening, log)
         else:
             deque(rows, maxlen=0)  # other ranks train silently
     return list(chain(*run.job.ranks.gather(received)))
@@ -29,14 +29,15 @@ def check_finished(run: Loop[Any, Any], signals: list[int]) -> None:
         raise Stopped(f"stopped after step {step}, which is saved: pass --resume to go on", signals[0])
 
 
-def _show_progress(rows: Iterator[StepMetrics], done: int, steps: int, opening: str, log: Log | None) -> None:
+def _show_progress(rows: Iterator[StepMetrics], run: Loop[Any, Any], opening: str, log: Log | None) -> None:
     with progress_bar() as progress:
         progress.console.print(opening)
-        task = progress.add_task("steps", total=steps, completed=done)
+        task = progress.add_task("steps", total=run.trainer.training.steps, completed=run.state.step)
         for row in rows:
             if log:
                 log(row)
-            progress.update(task, completed=row.step, description=f"steps, loss {row.loss:.3f},")
+            steps = run.trainer.training.steps  # under a budget of minutes it is an estimate
+            progress.update(task, total=steps, completed=row.step, description=f"steps, loss {row.loss:.3f},")
             if row.val_loss is not None:
                 progress.console.print(_line(row, steps))
 

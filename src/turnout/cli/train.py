@@ -2,7 +2,6 @@
 
 import json
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -17,14 +16,31 @@ if TYPE_CHECKING:
 def train(
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the checkpoint, metrics and report.")],
     texts: Texts = None,
+    validation: Annotated[
+        list[Path] | None,
+        Option(metavar="TEXT", help="Validate on this, and not on the last tenth of each TEXT. Repeatable."),
+    ] = None,
     text_field: TextField = None,
     preset: Annotated[
         str | None,
-        Option(metavar="NAME", help="dense, switch, mixtral, deepseek-v3, kimi-k3, motif-3 or hybrid."),
+        Option(
+            metavar="NAME",
+            help="fast (tuned for the lowest loss in a given time), fast-dense (its dense baseline), dense, "
+            "switch, mixtral, deepseek-v3, kimi-k3, motif-3 or hybrid.",
+        ),
     ] = None,
     config: Annotated[
         Path | None,
-        Option(metavar="FILE", help="A TOML file. It overrides the preset, and flags override it."),
+        Option(
+            metavar="FILE",
+            help="A TOML file or a run's config.json. It overrides the preset, and flags override it.",
+        ),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option(
+            "--set", metavar="KEY=VALUE", help="Any setting of config.json, such as qk_norm=true. Repeatable."
+        ),
     ] = None,
     init_from: Annotated[
         str | None,
@@ -39,11 +55,20 @@ def train(
     as_json: Json = False,
     # These default to None, so that the config file or the resumed run can supply them.
     steps: Annotated[int | None, Option(help="Optimiser steps in all.")] = None,
+    tokens: Annotated[
+        str | None, Option(metavar="N", help="Train on so many tokens in all, such as 50M.")
+    ] = None,
+    minutes: Annotated[
+        float | None, Option(help="Train for so long. The schedule follows the clock.")
+    ] = None,
     seed: Annotated[int | None, Option(help="Seeds the weights and the order of the text.")] = None,
     depth: Annotated[int | None, Option(help="The number of layers. Widths scale with it.")] = None,
     context: Annotated[int | None, Option(help="The sequence length in tokens.")] = None,
+    experts: Annotated[int | None, Option(help="The experts in each MoE layer.")] = None,
+    top_k: Annotated[int | None, Option(help="The experts that each token takes.")] = None,
     router: Annotated[
-        str | None, Option(metavar="NAME", help="top_k, switch, gshard, noisy_top_k or sigmoid.")
+        str | None,
+        Option(metavar="NAME", help="top_k, switch, gshard, noisy_top_k, sigmoid or module:Class."),
     ] = None,
     balancer: Annotated[
         str | None,
@@ -67,6 +92,7 @@ def train(
     activation_checkpointing: Annotated[
         bool | None, Option(help="Recompute blocks in backward, to save memory.")
     ] = None,
+    compile: Annotated[bool | None, Option(help="Run the model through torch.compile.")] = None,
     product_format: Annotated[
         Literal["none", "mxfp8"] | None,
         Option(help="Quantise the operands of the experts' GEMMs. It is emulated, and slower."),
@@ -84,29 +110,29 @@ def train(
     """Train a sparse language model, and see where its tokens go."""
     if exchange_format == "mxfp8" and expert_parallel == 1:
         raise ValueError("--exchange-format needs --expert-parallel of 2 or more: otherwise no token travels")
-    if resume and overwrite:
-        raise ValueError("--resume continues a run and --overwrite replaces it: pass one of them")
-    if init_from and preset:
-        raise ValueError("--init-from loads a model and --preset makes a new one: pass one of them")
-    if init_from and resume:
-        raise ValueError("--resume continues the run's own model: leave --init-from out")
 
-    from turnout._output import check_outside
+    from turnout._units import parse_count
     from turnout.cli.steps import check_finished, take_steps
-    from turnout.loading import open_model
+    from turnout.experiment import opened_run
     from turnout.record.record import Record
     from turnout.report.page import write_report
-    from turnout.saved.models import Loading
-    from turnout.train.checkpoint import Checkpoint
-    from turnout.train.config import merged, read_toml
+    from turnout.train.data import Sources
     from turnout.train.folder import RunFolder
     from turnout.train.job import Spread
-    from turnout.train.presets import with_presets
-    from turnout.train.run import new_run, resumed_run
+    from turnout.train.run import Start
+    from turnout.train.settings import parse_assignments
     from turnout.train.tensorboard import logging_to, writer_class
 
-    training = {
+    flags = {
+        "depth": depth,
+        "context": context,
+        "num_experts": experts,
+        "top_k": top_k,
+        "router": router,
+        "capacity_factor": capacity_factor,
         "steps": steps,
+        "tokens": None if tokens is None else parse_count(tokens, "--tokens"),
+        "minutes": minutes,
         "seed": seed,
         "tokenizer": tokenizer,
         "batch_size": batch_size,
@@ -116,24 +142,18 @@ def train(
         "device": device,
         "dtype": dtype,
         "activation_checkpointing": activation_checkpointing,
+        "compile": compile,
         "product_format": product_format,
         "exchange_format": exchange_format,
     }
-    model = {"depth": depth, "context": context, "router": router, "capacity_factor": capacity_factor}
-    flags = {"model": given(model), "training": given(training)}
-    requested = merged(read_toml(config) if config else {}, flags)
-    saved = Checkpoint.open(out).state.config.model_dump() if resume else None
-    overrides = with_presets(requested, preset=preset, balancer=balancer, saved=saved)
+    values = given(flags) | parse_assignments(assignments or [])
     if tensorboard:
         writer_class()  # if it is missing, say so before anything is written
-    folder, texts = RunFolder(out), texts or []
+    folder, sources = RunFolder(out), Sources(texts or [], validation or [], text_field=text_field)
     spread = Spread(expert_parallel, Record.load(placement) if placement else None)
-    check_outside(out, *filter(None, [init_from]))
-    loading = Loading("cpu", trust_remote_code=trust_remote_code)
-    origin = open_model(init_from, loading) if init_from else None
-    start = resumed_run if resume else partial(new_run, overwrite=overwrite, origin=origin)
-    begin = partial(start, backend=backend)
-    with begin(folder, texts, text_field, overrides, spread, trust_remote_code=trust_remote_code) as run:
+    start = Start(spread, overwrite, trust_remote_code, backend)
+    options: dict[str, Any] = {"preset": preset, "balancer": balancer, "config": config}
+    with opened_run(out, sources, values, start, **options, init_from=init_from, resume=resume) as run:
         description = run.description()
         logs = tensorboard and run.is_first
         logging = logging_to(folder.tensorboard, lambda: not run.replaced) if logs else nullcontext()
@@ -157,4 +177,18 @@ def _opening(run: "Run", description: dict[str, Any]) -> str:
         + (f" with the {description['backend']} back end" if description["backend"] else "")
         + (f", on {description['ranks']} ranks" if description["ranks"] > 1 else "")
         + (f" with the experts spread over {spread}" if (spread := run.job.spread.ranks) > 1 else "")
+        + f"\n{_held_out(run, description['validation_tokens'])}"
     )
+
+
+def _held_out(run: "Run", tokens: dict[str, int]) -> str:
+    from turnout.data.text import path_of
+    from turnout.report.printing import printable
+
+    def listed(names: list[str]) -> str:
+        return printable(", ".join(names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+    part = "" if run.state.validation_uris else "the last tenth of "
+    unused = [path_of(uri).name for uri in run.state.left_out_uris]
+    line = f"Held out for validation: {part}{listed(list(tokens))} ({sum(tokens.values()):,} tokens)"
+    return line + f". Not used: {listed(unused)}" * bool(unused)

@@ -26,6 +26,8 @@ Document = Iterable[str] | Chat  # a text comes as its consecutive pieces
 class Domain:
     name: str
     documents: Callable[[], Iterator[Document]]
+    files: Sequence[Path] = ()
+    reading: tuple[object, ...] = ()  # the options that decide which documents those files give
 
 
 def find_domains(
@@ -34,6 +36,7 @@ def find_domains(
     *,
     json_as_text: bool = False,
     prefers_chats: bool = False,
+    without: Sequence[Path] = (),
 ) -> list[Domain]:
     """Make one domain of each file or folder. With no paths, return the built-in domains.
 
@@ -41,6 +44,7 @@ def find_domains(
         field: where a row has its text or chat. Files without this field are read by the usual ones.
         json_as_text: read a .json file as plain text, as the runs of checkpoint format 1 did.
         prefers_chats: of a row that has both a "text" and a chat, read the chat.
+        without: files and folders to leave out, wherever they lie under `paths`.
     """
     if not paths:
         return [Domain("python-docs", _python_prose), Domain("python-code", _python_source)]
@@ -52,10 +56,14 @@ def find_domains(
             raise FileNotFoundError(f"{path} does not exist")
         if _is_output(path) or path in Folder(path.parent).written():
             raise ValueError(f"{path} is Turnout's own output, and not text to read: leave it out")
-    return [
-        Domain(name, partial(_documents, path, list(_files(path, set())), field, json_as_text, prefers_chats))
-        for name, path in zip(_names(paths), paths, strict=True)
-    ]
+    left_out = {file.resolve() for path in without for file in _files(path, set())}
+    domains, reading = [], (field, json_as_text, prefers_chats)
+    for name, path in zip(_names(paths), paths, strict=True):
+        files = [file for file in _files(path, set()) if not (left_out and file.resolve() in left_out)]
+        domains.append(
+            Domain(name, partial(_documents, path, files, *reading), files, (*reading, path.is_dir()))
+        )
+    return domains
 
 
 def check_field(paths: Sequence[Path], field: str | None) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ def consecutive_windows(tokens: Tokens, context: int, opening: Sequence[int]) ->
 
 
 def padded_batch(windows: Iterable[Tokens], padding: int = -1) -> Int64[Tensor, "batch length"]:
-    rows = [torch.from_numpy(window.astype(np.int64)) for window in windows]
+    rows = [torch.from_numpy(np.array(window, np.int64)) for window in windows]
     return pad_sequence(rows, batch_first=True, padding_value=padding)
 
 
@@ -57,9 +58,9 @@ class TrainingWindows:
         self._per_epoch = (self.tokens - 1) // context
 
     def batch(self, first: int, count: int) -> Int64[Tensor, "count context_and_one"]:
-        return padded_batch(map(self._window, range(first, first + count)))
+        return padded_batch(map(self.window, range(first, first + count)))
 
-    def _window(self, number: int) -> Tokens:
+    def window(self, number: int) -> Tokens:
         epoch, index = divmod(number, self._per_epoch)
         slack = self.tokens - self._per_epoch * self._context
         begin = self._hash(epoch) % slack + self._shuffled(index, epoch) * self._context
@@ -81,3 +82,22 @@ class TrainingWindows:
 
     def _hash(self, *numbers: int) -> int:
         return int.from_bytes(hashlib.blake2b(repr((self._seed, *numbers)).encode(), digest_size=8).digest())
+
+
+class MixedWindows:
+    """Takes windows from several sources in turn, each in proportion to its weight. It needs no state."""
+
+    def __init__(self, sources: Sequence[TrainingWindows], weights: Sequence[float]) -> None:
+        self._sources, self.tokens = sources, sum(source.tokens for source in sources)
+        exact = list(map(Fraction, weights))
+        self._shares = [weight / sum(exact[at:]) for at, weight in enumerate(exact)]  # of what is still left
+
+    def batch(self, first: int, count: int) -> Int64[Tensor, "count context_and_one"]:
+        return padded_batch(map(self.window, range(first, first + count)))
+
+    def window(self, number: int) -> Tokens:
+        for source, share in zip(self._sources[:-1], self._shares, strict=False):
+            if (taken := math.floor(number * share)) < math.floor((number + 1) * share):
+                return source.window(taken)
+            number -= taken
+        return self._sources[-1].window(number)

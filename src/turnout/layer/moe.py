@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
 from turnout._sizes import check_sizes
@@ -136,16 +136,27 @@ class MoE(nn.Module):
     def rule(self) -> str:
         return getattr(self.router, "rule", Router.rule)
 
+    @property
+    def uses_token_ids(self) -> bool:
+        return getattr(self.router, "uses_token_ids", False)
+
     def forward(
-        self, x: Float[Tensor, "*tokens d_model"], mask: Bool[Tensor, "*tokens"] | None = None
+        self,
+        x: Float[Tensor, "*tokens d_model"],
+        mask: Bool[Tensor, "*tokens"] | None = None,
+        *,
+        token_ids: Int64[Tensor, "*tokens"] | None = None,
     ) -> Float[Tensor, "*tokens d_model"]:
-        """Run the layer. `mask` is False for padding, which skips experts and statistics, and gives zeros."""
+        """Run the layer. `mask` is False for padding, which skips experts and statistics, and gives zeros.
+
+        `token_ids` are for a router whose `uses_token_ids` is True. Others ignore them.
+        """
         if x.dim() == 0 or x.shape[-1] != self.d_model:
             raise ValueError(f"x must be [..., {self.d_model}], got {list(x.shape)}")
         check_mask(mask, x.shape[:-1])
         if self.down is not None or not isinstance(self.router, Router):
             x = zero_padding(x, mask)
-        routing = self._route(x, mask)
+        routing = self._route(x, mask, token_ids)
         self._tap.publish(routing, self)  # during a `watch` this hands the routing to it (tap.py)
         rows = x.reshape(-1, self.d_model)
         experts, gates = (t.reshape(-1, routing.top_k) for t in (routing.kept_experts, routing.gates))
@@ -160,14 +171,20 @@ class MoE(nn.Module):
         self._script.guard(y)  # during a `replay` this makes a backward after the block raise (script.py)
         return y.view_as(x)
 
-    def _route(self, x: Tensor, mask: Tensor | None) -> Routing:
+    def _route(self, x: Tensor, mask: Tensor | None, token_ids: Tensor | None) -> Routing:
+        ids = {"token_ids": token_ids} if self.uses_token_ids else {}
+        if ids and (token_ids is None or token_ids.shape != x.shape[:-1]):
+            found = "none" if token_ids is None else list(token_ids.shape)
+            raise ValueError(
+                f"{type(self.router).__name__} needs token_ids of {list(x.shape[:-1])}, got {found}"
+            )
         # During a `replay` the script holds recorded experts, and the router computes only their gates.
         if (choices := self._script.choices_for(x)) is not None:
             experts, dropped = choices
-            routing = replace(self._checked(self.router(x, mask, experts), x, mask), replayed=True)
+            routing = replace(self._checked(self.router(x, mask, experts, **ids), x, mask), replayed=True)
             routing = routing if dropped is None else with_drops(routing, dropped)
         else:
-            routing = self._checked(self.router(x, mask), x, mask)
+            routing = self._checked(self.router(x, mask, **ids), x, mask)
             if self.capacity_factor is not None:
                 routing = within_capacity(routing, self.top_k, self.capacity_factor, self.drop_order)
         return renormalized_after_drops(routing) if self.renormalize_after_drop else routing

@@ -3,13 +3,17 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int64
 from torch import Tensor, nn
 
 from turnout._sizes import check_multiples, check_sizes
-from turnout.formats.precision import at_least_float32
+from turnout.formats.precision import at_least_float32, upcast
+from turnout.kernels.attention import rotary_attention
+from turnout.kernels.row_kernels import can_run_on
 from turnout.model.kv_cache import AttentionCache, Counts, GlobalCache, WindowCache, positions_from
 from turnout.model.mixer import Mixer
+from turnout.model.norm import EPSILON
 from turnout.model.sdpa import Span, attend
 
 ROPE_BASE = 10_000.0
@@ -91,7 +95,10 @@ class Attention(RotaryMixer):
     Args:
         kv_heads: the number of key/value heads, which neighbouring heads share. By default `heads`.
         window: a sliding window: a token sees this many, itself included. By default it sees all before it.
+        qk_norm: whether each query and key is divided by its RMS, which bounds the attention logits.
     """
+
+    qk_norm = False  # a layer that an earlier release has pickled lacks it
 
     def __init__(
         self,
@@ -102,19 +109,28 @@ class Attention(RotaryMixer):
         kv_heads: int | None = None,
         window: int | None = None,
         rope_base: float = ROPE_BASE,
+        qk_norm: bool = False,
     ) -> None:
         kv_heads = heads if kv_heads is None else kv_heads
         check_multiples(heads=heads, kv_heads=kv_heads)
         check_rotary(d_head=d_head)
         super().__init__(d_model, d_head, 2 * kv_heads * d_head, window, rope_base)
-        self.heads, self.kv_heads, self.d_head = heads, kv_heads, d_head
+        self.heads, self.kv_heads, self.d_head, self.qk_norm = heads, kv_heads, d_head, qk_norm
         self.qkv = nn.Linear(d_model, (heads + 2 * kv_heads) * d_head, bias=False)
         self.out = nn.Linear(heads * d_head, d_model, bias=False)
 
     def _mix(self, x: Tensor, counts: Counts, cache: AttentionCache | None) -> Tensor:
         projected = self.qkv(x).unflatten(-1, (-1, self.d_head))
+        rotation, is_whole = self._rotation(x, cache), self.window is None or self.window >= x.shape[1]
+        if cache is None and is_whole and can_run_on(projected):
+            cos, sin = (table[0] for table in rotation.of_pairs())
+            return self.out(
+                rotary_attention(projected, cos, sin, self.heads, EPSILON * self.qk_norm).flatten(2)
+            )
         rotary, values = projected.split([self.heads + self.kv_heads, self.kv_heads], 2)
-        queries, keys = self._rotation(x, cache)(rotary).split([self.heads, self.kv_heads], 2)
+        if self.qk_norm:
+            rotary = F.rms_norm(upcast(rotary), (self.d_head,), eps=EPSILON).to(values.dtype)
+        queries, keys = rotation(rotary).split([self.heads, self.kv_heads], 2)
         return self.out(self._attend(queries, keys, values, counts, cache).flatten(2))
 
 

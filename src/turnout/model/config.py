@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
+from turnout._plugins import is_plugin
 from turnout._validation import Settings
 from turnout.layer.moe import MoE
 from turnout.model.attention import Attention
@@ -35,7 +36,7 @@ def _attention(
 
 
 MIXERS: dict[str, Callable[["DecoderConfig", int], Mixer[Any]]] = {
-    "attention": lambda config, layer: _attention(Attention, config, layer, "kv_heads"),
+    "attention": lambda config, layer: _attention(Attention, config, layer, "kv_heads", "qk_norm"),
     "latent": lambda config, layer: _attention(LatentAttention, config, layer, *_LATENTS),
     "differential": lambda config, layer: _attention(
         DifferentialAttention, config, layer, "noise_heads", "kv_heads", layer=layer
@@ -76,6 +77,8 @@ class DecoderConfig(Settings):
     d_query_latent: PositiveInt | None = None
     mamba_heads: PositiveInt = Field(default_factory=lambda given: 2 * given["heads"])
     d_state: PositiveInt = Field(default_factory=lambda given: given["d_head"])
+    qk_norm: bool = False
+    convolution: int = Field(default=0, ge=0, le=1024)  # its tokens, before each mixer and FFN
 
     streams: PositiveInt = 1
     stream_mixing: str = "doubly_stochastic"
@@ -107,7 +110,10 @@ class DecoderConfig(Settings):
             raise ValueError("global_every needs a window: without one every layer is global")
         if self.mtp_modules >= self.context:
             raise ValueError(f"mtp_modules ({self.mtp_modules}) must be below the context ({self.context})")
-        self.parameters(1)  # this builds each part, whose constructor checks its arguments
+        if self.qk_norm and "attention" not in self.mixers:
+            raise ValueError('qk_norm is for the "attention" mixer, which this model does not have')
+        if not is_plugin(self.router):  # whose code may run only with the user's consent
+            self.parameters(1)  # this builds each part, whose constructor checks its arguments
         return self
 
     @property
@@ -124,7 +130,8 @@ class DecoderConfig(Settings):
 
     def new_block(self, layer: int) -> Block:
         new_ffn = self.new_dense if layer < self.dense_layers else self.new_moe
-        return Block(self.new_mixer(layer), new_ffn(), residuals=(self.new_residual(), self.new_residual()))
+        mixer, ffn, residuals = self.new_mixer(layer), new_ffn(), (self.new_residual(), self.new_residual())
+        return Block(mixer, ffn, residuals=residuals, convolution=self.convolution)
 
     def new_mixer(self, layer: int) -> Mixer[Any]:
         return MIXERS[self.mixers[layer % len(self.mixers)]](self, layer)
@@ -139,9 +146,9 @@ class DecoderConfig(Settings):
         options: dict[str, Any] = self.router_options
         sizes = (self.d_model, self.num_experts, self.top_k)
         try:
-            router = router_named(self.router)(*sizes, device=None, dtype=None, **options)
+            router = router_named(self.router)(*sizes, **options)
         except TypeError as error:
-            if not options:
+            if not (options or is_plugin(self.router)):
                 raise
             raise ValueError(f"router_options does not suit the {self.router} router: {error}") from error
         return MoE(**self.model_dump(include=_MOE_SIZES | _MOE_OPTIONS), router=router)
@@ -157,7 +164,8 @@ class DecoderConfig(Settings):
         period = len(self.mixers)
         mixers = [_count(_on_meta(partial(self.new_mixer, first))) for first in range(period)]
         rounds, rest = divmod(self.depth, period)
-        around = 2 * (self.d_model + _count(_on_meta(self.new_residual)))  # a block's norms and residuals
+        # A block's norms, convolutions and residuals.
+        around = 2 * (self.d_model * (1 + self.convolution) + _count(_on_meta(self.new_residual)))
         last_block = around + mixers[rest - 1] + (moe if self.moe_layers else dense)
         ends = (2 * vocabulary + 1) * self.d_model  # the embedding, the last norm and the head
         all_mixers = rounds * sum(mixers) + sum(mixers[:rest])
@@ -168,7 +176,8 @@ class DecoderConfig(Settings):
     def cache_bytes(self, tokens: int, dtype: torch.dtype) -> int:
         """Count the bytes of KV cache and state for one sequence of `tokens`, with no speculative drafts."""
         mixers = (_on_meta(partial(self.new_mixer, layer)) for layer in range(self.depth))
-        return sum(mixer.cache_bytes(tokens, dtype) for mixer in mixers)
+        convolutions = 2 * self.depth * max(self.convolution - 1, 0) * self.d_model * dtype.itemsize
+        return sum(mixer.cache_bytes(tokens, dtype) for mixer in mixers) + convolutions
 
 
 def _on_meta(build: Callable[[], _Part]) -> _Part:

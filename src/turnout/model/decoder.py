@@ -1,6 +1,6 @@
 """The decoder: an embedding, blocks, a head, and any multi-token prediction (MTP) modules."""
 
-from typing import TYPE_CHECKING, Literal, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 import torch
 from jaxtyping import Bool, Float, Int64
@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from turnout.layer.moe import MoE
 from turnout.model.block import Block
-from turnout.model.kv_cache import Cache, DecoderCache
+from turnout.model.kv_cache import DecoderCache
 from turnout.model.mtp import MTPModule, of_previous
 from turnout.model.norm import Norm
 from turnout.native.fast_path import ATTRIBUTE, is_plain_inference
@@ -44,8 +44,7 @@ class Decoder(nn.Module):
     def new_cache(self, capacity: int | None = None, *, undo: int = 0) -> DecoderCache:
         """Make a KV cache of `capacity` tokens a row (default: the context). It can undo `undo` tokens."""
         capacity = self.config.context if capacity is None else capacity
-        mixers = (cast(Block, block).mixer for block in self.blocks)
-        return DecoderCache([mixer.new_cache(capacity, undo=undo) for mixer in mixers])
+        return DecoderCache([cast(Block, block).new_cache(capacity, undo=undo) for block in self.blocks])
 
     def drop_nothing(self) -> None:
         """Make routing dropless: remove the expert capacity limit, which makes outputs batch-dependent."""
@@ -85,7 +84,7 @@ class Decoder(nn.Module):
             return hidden
         x = residual.expand(x)
         for layer, block in enumerate(self.blocks):
-            x = self._run(block, x, mask, cache=None if cache is None else cache.layers[layer])
+            x = self._run(block, tokens, x, mask, cache=None if cache is None else cache.layers[layer])
         return residual.collapse(x)
 
     def _embedded(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
@@ -99,11 +98,13 @@ class Decoder(nn.Module):
         mask = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask
         for module in self.mtp:
             hidden, mask = of_previous(hidden, mask), of_previous(mask, mask) & mask
-            hidden = self._run(module, hidden, embedded, mask)
+            hidden = self._run(module, tokens, hidden, embedded, mask)
             logits.append(self.head(cast(MTPModule, module).norm(hidden)))
         return logits
 
-    def _run(self, module: nn.Module, *inputs: Tensor | None, cache: Cache | None = None) -> Tensor:
+    def _run(self, module: nn.Module, tokens: Tensor, *inputs: Tensor | None, cache: Any = None) -> Tensor:
+        ffn = getattr(getattr(module, "block", module), "ffn", None)  # users may put in blocks of their own
+        ids: dict[str, Any] = {"token_ids": tokens} if getattr(ffn, "uses_token_ids", False) else {}
         if self.activation_checkpointing and torch.is_grad_enabled() and cache is None:
-            return checkpoint(module, *inputs, use_reentrant=False)
-        return module(*inputs, cache)
+            return checkpoint(module, *inputs, use_reentrant=False, **ids)
+        return module(*inputs, cache, **ids)

@@ -149,7 +149,7 @@ class Drafter:
     def __init__(self, model: Decoder, modules: int) -> None:
         context = model.config.context
         self._model, self._mtp = model, [cast(MTPModule, module) for module in model.mtp][:modules]
-        self._caches = [module.block.mixer.new_cache(context, undo=n) for n, module in enumerate(self._mtp)]
+        self._caches = [module.block.new_cache(context, undo=n) for n, module in enumerate(self._mtp)]
         # The hidden states that each module reads, by position. The first reads the decoder's.
         self._states = model.head.weight.new_empty(modules, 1, context, model.config.d_model)
 
@@ -165,7 +165,8 @@ class Drafter:
         for index, (module, cache) in enumerate(zip(self._mtp[:count], self._caches, strict=False)):
             start = cache.length
             ahead = torch.tensor([(text[start:] + drafts)[index + 1 :]], device=self._states.device)
-            hidden = module(self._states[index, :, start:end], self._model.embedding(ahead), None, cache)
+            states, embedded = self._states[index, :, start:end], self._model.embedding(ahead)
+            hidden = module(states, embedded, None, cache, token_ids=ahead)
             if index + 1 < len(self._mtp):
                 self._states[index + 1, :, start:end] = hidden
             cache.rewind(min(index, end - start))  # it read drafts there, which may yet be rejected

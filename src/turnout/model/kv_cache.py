@@ -151,10 +151,10 @@ class WindowCache(AttentionCache):
 
 
 @dataclass(frozen=True)
-class DecoderCache:
-    """A decoder's KV cache: one cache per block, all of the same length and rewound together."""
+class CacheGroup:
+    """Several caches, all of the same length and rewound together."""
 
-    layers: list[Cache]
+    layers: "list[Cache | CacheGroup]"
 
     @property
     def length(self) -> int:
@@ -167,6 +167,11 @@ class DecoderCache:
     def rewind(self, tokens: int) -> None:
         for cache in self.layers:
             cache.rewind(tokens)
+
+
+@dataclass(frozen=True)
+class DecoderCache(CacheGroup):
+    """A decoder's KV cache, whose `layers` are the caches of its blocks."""
 
 
 def held_bytes(*tensors: Tensor | None) -> int:

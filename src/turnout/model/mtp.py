@@ -6,7 +6,7 @@ from jaxtyping import Bool, Float, Int64
 from torch import Tensor, nn
 
 from turnout.model.block import Block
-from turnout.model.kv_cache import Cache
+from turnout.model.kv_cache import Cache, CacheGroup
 from turnout.model.norm import Norm
 from turnout.routing.router import zero_padding
 
@@ -31,12 +31,16 @@ class MTPModule(nn.Module):
         hidden: Float[Tensor, "batch length d_model"],
         embedded: Float[Tensor, "batch length d_model"],
         mask: Bool[Tensor, "batch length"] | None = None,
-        cache: Cache | None = None,
+        cache: Cache | CacheGroup | None = None,
+        *,
+        token_ids: Int64[Tensor, "batch length"] | None = None,
     ) -> Float[Tensor, "batch length d_model"]:
         hidden, embedded = zero_padding(hidden, mask), zero_padding(embedded, mask)
         x = self.join(torch.cat([self.hidden_norm(hidden), self.embedding_norm(embedded)], -1))
         residual = self.block.mixer_residual
-        return residual.collapse(self.block(residual.expand(x.to(hidden.dtype)), mask, cache))
+        return residual.collapse(
+            self.block(residual.expand(x.to(hidden.dtype)), mask, cache, token_ids=token_ids)
+        )
 
 
 def mtp_targets(

@@ -2,7 +2,7 @@
 
 from itertools import repeat
 from operator import contains
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,7 @@ def _describe_norm(norm: Any, width: int) -> structs.Norm:
 
 def _describe_attention(mixer: Any, d_model: int) -> structs.Attention:
     _check_kind(mixer, Attention)
+    require(not mixer.qk_norm, "its attention has QK-norm")
     qkv, queries, keys = (
         describe.plain_linear(mixer.qkv),
         mixer.heads * mixer.d_head,
@@ -93,6 +94,7 @@ def _describe_feed_forward(ffn: Any, d_model: int) -> structs.FeedForward:
 def _describe_block(block: Any, d_model: int) -> structs.Layer:
     _check_kind(block, Block)
     require(block.mixer_residual.streams == block.ffn_residual.streams == 1, "it has hyper-connections")
+    require(not block.convolutions, "it has convolutions")
     norms = (_describe_norm(norm, d_model) for norm in (block.mixer_norm, block.ffn_norm))
     parts = (_describe_attention(block.mixer, d_model), _describe_feed_forward(block.ffn, d_model))
     return structs.Layer(*norms, *parts, 1)
@@ -155,7 +157,7 @@ class DecoderPath(FastPath[_Described]):
         past = 0 if cache is None else cache.layers[0].length
         stack.run(hidden, _positions(mixers[0], past, length), caches, choices)
         for layer_cache in cache.layers if cache is not None else ():
-            layer_cache.advance(batch, length, None)
+            cast(GlobalCache, layer_cache).advance(batch, length, None)
         if choices:
             _publish(sparse, choices, x.shape[:-1])
         return hidden.to(dtype)

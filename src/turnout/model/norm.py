@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from turnout.kernels.autocast import autocast_dtype
+from turnout.kernels.rms_norm import can_normalize, rms_norm
 
 EPSILON = 1e-5
 
@@ -17,7 +18,10 @@ class Norm(nn.RMSNorm):
         super().__init__(width, eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype))
+        x = x.to(self.weight.dtype)
+        if self.eps is not None and can_normalize(x, self.weight):
+            return rms_norm(x, self.weight, self.eps)
+        return super().forward(x)
 
 
 def full_precision(x: Tensor) -> AbstractContextManager[object]:

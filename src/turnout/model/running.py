@@ -14,10 +14,11 @@ from turnout.kernels.backend import BACKENDS
 from turnout.kernels.backends import check_backend_name, missing_triton
 from turnout.layer.experts import ExpertBank
 from turnout.layer.linears import speed_up_linears
+from turnout.model.block import Block
 from turnout.model.decoder import Decoder
 from turnout.model.generate import Sampler, TokenChooser
 from turnout.model.interface import AttentionShape, LanguageModel, Sampling, Session
-from turnout.model.mixer import Mixer, NoMixer
+from turnout.model.mixer import NoMixer
 from turnout.native.fast_path import forget_descriptions
 from turnout.observe.layers import unwrapped
 
@@ -149,9 +150,10 @@ class DecoderModel(LanguageModel):
 
     def cache_growth(self, dtype: torch.dtype) -> list[list[CacheGrowth]]:
         layers = []
-        for mixer in (block.mixer for block in self.module.blocks):
-            state, with_one_token = mixer.cache_bytes(0, dtype), mixer.cache_bytes(1, dtype)
-            layers.append([CacheGrowth(state, with_one_token - state, getattr(mixer, "window", None))])
+        for block in self.module.blocks:
+            parts = (block.mixer, *block.convolutions)
+            state, with_one = (sum(part.cache_bytes(tokens, dtype) for part in parts) for tokens in (0, 1))
+            layers.append([CacheGrowth(state, with_one - state, getattr(block.mixer, "window", None))])
         return layers
 
     def attention_shape(self) -> AttentionShape:
@@ -161,7 +163,8 @@ class DecoderModel(LanguageModel):
         return AttentionShape(config.heads, config.d_head, d_cached)
 
     def hybrid_mixers(self, mambas: list[str]) -> list[tuple[str, int | None, bool]]:
-        mixers = ((name, module) for name, module in self.module.named_modules() if isinstance(module, Mixer))
+        blocks = ((name, module) for name, module in self.module.named_modules() if isinstance(module, Block))
+        mixers = ((f"{name}.mixer", block.mixer) for name, block in blocks)
         return [
             (name, index if index < len(self.module.blocks) else None, True)
             for index, (name, module) in enumerate(mixers)

@@ -53,11 +53,11 @@ class WatchedLayer:
         return self.module._dispatcher.expert_ranks if isinstance(self.module, MoE) else None
 
 
-def find_layers(model: nn.Module) -> list[WatchedLayer]:
+def find_layers(model: nn.Module, *, allow_dense: bool = False) -> list[WatchedLayer]:
     """List the MoE layers in order, named as they are without `torch.compile`, DDP or PEFT around them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    if not (layers := _layers(model := unwrapped(model))):
+    if not (layers := _layers(model := unwrapped(model))) and not allow_dense:
         raise ValueError(f"{type(model).__name__} holds no MoE layer, of Turnout's or of transformers'")
     return layers
 

@@ -86,7 +86,7 @@ class Seen:
         return measure_detail(routing, sequences)
 
     def _present_stage(self) -> Stage:
-        return "training" if self._layers[0].module.training else "evaluation"
+        return "training" if self._layers and self._layers[0].module.training else "evaluation"
 
     def _catch_up(self) -> None:
         """Log what the layers have published since the last call, in time proportional to that alone."""
@@ -121,7 +121,7 @@ class Seen:
     def _passes(self) -> list[list[Pass]]:
         """List each layer's passes, not yet read."""
         self._catch_up()
-        if not any(self._log):
+        if self._layers and not any(self._log):
             raise RuntimeError("watch saw no MoE layer run: call the watched model inside the `with` block")
         return self._log
 
@@ -144,6 +144,8 @@ def watch(
     model: nn.Module,
     mask: Bool[Tensor, "*tokens"] | None = None,
     sequence_ids: Integer[Tensor, "*tokens"] | None = None,
+    *,
+    allow_dense: bool = False,
 ) -> Iterator[Seen]:
     """Collect the routing of every MoE layer in `model`, Turnout's or transformers', during the block.
 
@@ -155,10 +157,11 @@ def watch(
         mask: True for real tokens, for a model that does not pass a mask to its layers. By default
             it is each call's `attention_mask`, if the model is called with that argument.
         sequence_ids: which tokens of a packed row belong together, for a per-sequence loss.
+        allow_dense: accept a model with no MoE layer, such as a baseline. Its record has no layers.
     """
     if mask is not None and mask.is_floating_point():
         raise TypeError(f"mask must be torch.bool, True for real tokens, got {mask.dtype}")
-    layers = find_layers(model)
+    layers = find_layers(model, allow_dense=allow_dense)
     seen = Seen(layers, mask, sequence_ids)
     with ExitStack() as stack:
         stack.enter_context(side_effects_in_checkpoints())

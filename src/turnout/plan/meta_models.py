@@ -23,8 +23,9 @@ from turnout.observe.layers import WatchedLayer, unwrapped
 from turnout.plan.shape import MOST_EXPERTS, MOST_LAYERS, Attention, ExpertLayers, Shape
 from turnout.saved.models import Loading
 from turnout.surgery.experts import bank_of
-from turnout.train.config import merged, new_config, read_toml
+from turnout.train.config import merged, new_config
 from turnout.train.presets import with_presets
+from turnout.train.settings import read_settings
 
 
 def model_shape(model: str | PathLike[str] | nn.Module, dtype: str, trust_remote_code: bool) -> Shape:
@@ -49,7 +50,7 @@ def new_decoder_shape(file: str | None, preset: str | None, sizes: dict[str, Any
     if foreign := sorted(overrides.keys() - DecoderConfig.model_fields.keys()):
         raise ValueError(f"{foreign[0]} is no setting of Turnout's decoder, which is counted from its sizes")
     implied = {} if preset or file else _implied_by(overrides)
-    given = merged(read_toml(Path(file)) if file else {}, {"model": implied | overrides})
+    given = merged(read_settings(Path(file)) if file else {}, {"model": implied | overrides})
     config = new_config(with_presets(given, preset=preset))
     decoder = config.decoder(f"{file} names a transformers model: plan that model, and not these settings")
     if overrides.keys() & {"num_experts", "top_k"} and not decoder.moe_layers:

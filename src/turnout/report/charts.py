@@ -39,7 +39,7 @@ def layers_over_time(
     colors = sample_colorscale("Viridis", np.linspace(0, 0.85, len(values)).tolist())
     lines = [
         go.Scatter(x=history.steps, y=row.astype(np.float32), name=name, line={"color": color, "width": 1.5})
-        for row, name, color in zip(values, _labels(names), colors, strict=True)
+        for row, name, color in zip(values, labels(names), colors, strict=True)
     ]
     figure = new_figure(lines, "step", label, showlegend=len(lines) <= _MOST_LEGEND_ENTRIES)
     return figure.add_hline(y=1, line=DOTTED)
@@ -68,7 +68,7 @@ def load_map(names: Sequence[str], layers: Sequence[LayerRecord]) -> go.Figure:
     figure = new_figure([cells], "expert", None, height=80 + len(layers) * (34 if len(layers) <= 12 else 18))
     figure.update_xaxes(dtick=1 if is_small else None, showgrid=False)
     rows = list(range(len(layers)))
-    return figure.update_yaxes(tickvals=rows, ticktext=_labels(names), autorange="reversed", showgrid=False)
+    return figure.update_yaxes(tickvals=rows, ticktext=labels(names), autorange="reversed", showgrid=False)
 
 
 def layer_scores(names: Sequence[str], layers: Sequence[LayerRecord], loss: OwnLoss | None) -> go.Figure:
@@ -111,9 +111,9 @@ def _level_line(values: Sequence[float], name: str) -> go.Scatter:
 def _by_layer(traces: Sequence[Any], names: Sequence[str]) -> go.Figure:
     stride = -(-len(names) // _MOST_LAYER_TICKS)
     figure = new_figure(traces, "layer", None, height=250, showlegend=True)
-    figure.update_traces(hovertext=_labels(names), hoverinfo="text+y", selector={"type": "bar"})
+    figure.update_traces(hovertext=labels(names), hoverinfo="text+y", selector={"type": "bar"})
     return figure.update_xaxes(
-        tickvals=np.arange(0, len(names), stride), ticktext=_labels(names)[::stride], showgrid=False
+        tickvals=np.arange(0, len(names), stride), ticktext=labels(names)[::stride], showgrid=False
     )
 
 
@@ -135,7 +135,7 @@ def counts_beside_probs(layer: LayerRecord) -> go.Figure:
     return figure.add_hline(y=1 / layer.num_experts, line=DOTTED)
 
 
-def _labels(names: Sequence[str]) -> list[str]:
+def labels(names: Sequence[str]) -> list[str]:
     """Shorten and escape names, because Plotly interprets HTML tags and links in its labels."""
     short = (name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :] for name in names)
     return [html.escape(name, quote=False) for name in short]

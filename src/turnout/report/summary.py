@@ -46,7 +46,7 @@ class Summary:
         return self.audit.judgement if self.audit else (self.record or Record(layers=[])).judge()
 
     def as_json(self) -> dict[str, Any]:
-        fields = {"step", "loss", "val_loss", "final_val_loss", "seconds"}
+        fields = {"step", "loss", "val_loss", "final_val_loss", "final_val_bits_per_byte", "seconds"}
         last = self.history.last.model_dump(include=fields) if self.history else {}
         record = self.record.model_dump(mode="json") if self.record else None
         judgement = self.judgement.as_json() if self.record else {}
@@ -74,5 +74,7 @@ class Summary:
             last = self.history.last
             validation = last.val_loss if last.final_val_loss is None else last.final_val_loss
             label, loss = ("loss", last.loss) if validation is None else ("validation loss", validation)
-            print(f"Step {last.step:,}, after {last.seconds:,.0f} s: {label} {loss:.4f} nats per token")
+            bits = last.final_val_bits_per_byte or last.val_bits_per_byte
+            figures = f"{label} {loss:.4f} nats per token" + (f" ({bits:.3f} bits per byte)" if bits else "")
+            print(f"Step {last.step:,}, after {last.seconds:,.0f} s: {figures}")
         print(f"Report: {printable(str(self.folder.report.resolve()))}")

@@ -26,8 +26,10 @@ class GShardRouter(Router):
             raise ValueError(f"the GShard router takes two experts, but top_k is {top_k}")
         super().__init__(d_model, num_experts, top_k, **options)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, experts: Tensor | None = None) -> Routing:
-        routing = super().forward(x, mask, experts)
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, experts: Tensor | None = None, **ids: Tensor | None
+    ) -> Routing:
+        routing = super().forward(x, mask, experts, **ids)
         if not self.training or experts is not None:
             return routing
         second_gate = normalized(routing.gates.detach())[..., 1]

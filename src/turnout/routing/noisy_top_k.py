@@ -31,9 +31,11 @@ class NoisyTopKRouter(Router):
         super().reset_parameters()
         nn.init.zeros_(self.noise_weight)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, experts: Tensor | None = None) -> Routing:
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, experts: Tensor | None = None, **ids: Tensor | None
+    ) -> Routing:
         x = zero_padding(x, mask)
-        clean, scale = self.project(x), F.softplus(float32_linear(x, self.noise_weight)) + 0.01
+        clean, scale = self._logits(x, mask, **ids), F.softplus(float32_linear(x, self.noise_weight)) + 0.01
         noisy = clean + scale * torch.randn_like(clean) if self.training else clean
         return replace(self._route(noisy, mask, experts), smooth_load=self._load(clean, noisy, scale))
 

@@ -41,11 +41,13 @@ class Router(nn.Module):
         rule: the rule's name in records.
         is_causal: False if a token's route depends on later tokens.
         drop_order: the order that a capacity limit uses, unless the layer names another.
+        uses_token_ids: with True, `project` gets each token's id as a second argument.
     """
 
     rule = "custom"
     is_causal = True
     drop_order = "position"
+    uses_token_ids = False
     selection_bias: Tensor | None
     _warns_of_constant_gate = True  # until it has
     _known_tensors: tuple[str, ...] = ("weight", "selection_bias")  # those that `reset_parameters` sets
@@ -126,9 +128,15 @@ class Router(nn.Module):
         x: Float[Tensor, "*tokens d_model"],
         mask: Bool[Tensor, "*tokens"] | None = None,
         experts: Int64[Tensor, "*tokens top_k"] | None = None,
+        *,
+        token_ids: Int64[Tensor, "*tokens"] | None = None,
     ) -> Routing:
         """Route the tokens. `mask` is True for real ones. `experts`, if given, replaces `choose`."""
-        return self._route(self.project(zero_padding(x, mask)), mask, experts)
+        return self._route(self._logits(zero_padding(x, mask), mask, token_ids), mask, experts)
+
+    def _logits(self, x: Tensor, mask: Tensor | None, token_ids: Tensor | None = None) -> Tensor:
+        ids = () if token_ids is None else (token_ids if mask is None else token_ids * mask,)
+        return self.project(x, *ids)
 
     def _route(self, logits: Tensor, mask: Tensor | None, experts: Tensor | None) -> Routing:
         logits = upcast(logits)  # a subclass may project in lower precision

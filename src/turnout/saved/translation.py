@@ -16,6 +16,7 @@ from turnout.model.norm import EPSILON
 Weights = Iterator[tuple[str, Tensor]]
 
 _PLAIN = {"streams": 1, "activation": "swiglu", "d_latent": None, "global_every": None}
+_PLAIN |= {"convolution": 0, "qk_norm": False}
 
 
 def translate(model: Decoder) -> Translation:

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import torch
-from pydantic import NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 from torch import nn
 
 from turnout._files import shard_folders
 from turnout._folder import Folder
+from turnout._plugins import is_plugin
 from turnout._validation import Settings, formats_up_to, reading
 from turnout._version import __version__
 from turnout.data.tokenizers import SavedTokenizer, restore_tokenizer
@@ -27,6 +28,8 @@ from turnout.surgery.changes import Changes
 from turnout.train.config import RunConfig
 from turnout.train.folder import STATE_KEY
 
+_OPTIMIZER_STATES = [{"step", "exp_avg", "exp_avg_sq"}, {"momentum_buffer"}]  # AdamW's and Muon's
+
 
 class RunState(Settings):
     """Everything in a checkpoint except the tensors."""
@@ -35,6 +38,8 @@ class RunState(Settings):
     version: str = __version__
     config: RunConfig
     text_uris: list[str]
+    validation_uris: list[str] = Field(default_factory=list)
+    left_out_uris: list[str] = Field(default_factory=list)
     text_field: str | None = None
     json_as_text: bool = False
     text_fingerprint: str
@@ -97,8 +102,9 @@ class Checkpoint:
 
     def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         load(self.path, model, optimizer)
+        # Text may not reach every part of a transformers model or a user's router, and those have no state.
+        may_idle = not language_model(model).has_turnout_layers or is_plugin(self.state.config.model.router)
         for name, parameter in model.named_parameters() if self.state.step else ():
-            # Text does not reach every part of every transformers model, and such parts have no state.
-            is_idle = parameter not in optimizer.state and not language_model(model).has_turnout_layers
-            if not is_idle and optimizer.state.get(parameter, {}).keys() != {"step", "exp_avg", "exp_avg_sq"}:
+            is_idle = parameter not in optimizer.state and may_idle
+            if not is_idle and optimizer.state.get(parameter, {}).keys() not in _OPTIMIZER_STATES:
                 raise ValueError(f"{self.path} is damaged: it lacks optimiser state for {name}")

@@ -99,11 +99,26 @@ class RunFolder(Folder):
         successor.checkpoint.replace(self.checkpoint)
         for file in (*self.tensorboard.glob("events.out.tfevents.*"), self.record, self.report):
             file.unlink(missing_ok=True)
-        for folder in filter(Path.exists, (self.transformers, *earlier_shards)):
+        for folder in filter(Path.exists, (self.transformers, *earlier_shards, *self.kept_checkpoints())):
             shutil.rmtree(folder)
         for entry in list(successor.path.iterdir()):
             entry.replace(self.path / entry.name)
         successor.path.rmdir()
+
+    def keep_checkpoint(self, step: int, count: int) -> None:
+        """Copy the checkpoint into a folder of its own, and delete all but the last `count` such copies."""
+        self.earlier_checkpoints.mkdir(exist_ok=True)
+        copy, draft = (self.earlier_checkpoints / name for name in (f"step-{step}", ".next.partial"))
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        for entry in (self.checkpoint, self.transformers, *shard_folders(self.checkpoint)):
+            if entry.exists():
+                (shutil.copytree if entry.is_dir() else shutil.copy)(entry, draft / entry.name)
+        if copy in self.kept_checkpoints():
+            shutil.rmtree(copy)
+        draft.rename(copy)
+        for folder in self.kept_checkpoints()[:-count]:
+            shutil.rmtree(folder)
 
     def append_metrics(self, row: StepMetrics, *, durable: bool) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:

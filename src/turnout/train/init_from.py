@@ -1,11 +1,14 @@
-"""`train --init-from`: starting a training run from a saved model's settings and weights."""
+"""The model that a run starts from: a new one, or with `--init-from` a saved one's settings and weights."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
 from turnout.data.tokenizers import tokenizer_named
+from turnout.layer.moe import MoE
+from turnout.model.block import Block, DenseFFN
 from turnout.model.config import DecoderConfig
 from turnout.model.tensors import put, saved_tensors
 from turnout.saved.decoder import SavedDecoder
@@ -32,13 +35,28 @@ def model_to_train(config: RunConfig, origin: SavedModel | None, trust_remote_co
         name = config.training.tokenizer
         tokenizer = origin.tokenizer if origin else tokenizer_named(name, trust_remote_code)
         changes = origin.changes if origin else Changes()
+        loading = Loading("cpu", trust_remote_code=True)  # the user has consented to any router by now
         return SavedDecoder(
-            name="the run", loading=Loading("cpu"), config=config.model, tokenizer=tokenizer, changes=changes
+            name="the run", loading=loading, config=config.model, tokenizer=tokenizer, changes=changes
         )
     if origin is None:
         raise ValueError("model_type is not a setting: to continue a transformers model, pass --init-from")
     origin.check_context(config.model.context)
     return origin
+
+
+@torch.no_grad()
+def zero_outputs(decoder: Any) -> None:
+    """Zero the head and each projection into the residual stream, so that blocks start as the identity."""
+    decoder.head.weight.zero_()
+    for block in (module for module in decoder.modules() if isinstance(module, Block)):
+        block.get_parameter("mixer.out.weight").zero_()
+        if isinstance(ffn := block.ffn, DenseFFN):
+            ffn.down.weight.zero_()
+        elif isinstance(ffn, MoE):
+            (ffn.experts.w_out if ffn.up is None else ffn.up.weight).zero_()
+            if ffn.shared is not None:
+                ffn.shared.w_out.zero_()
 
 
 def fill(meta_model: nn.Module, origin: SavedModel, device: torch.device) -> None:

@@ -56,6 +56,16 @@ class Loop(ABC, Generic[State, Trainer]):
         """Measure what is logged before the first step."""
         return []
 
+    def _plan(self, step: int, seconds: float) -> None:
+        """Set the length of the run before this step, if it depends on the clock."""
+
+    def _completed(self, row: StepMetrics) -> StepMetrics:
+        """Add the metrics that only a subclass knows."""
+        return row
+
+    def _after_saving(self) -> None:
+        """Do what needs the new checkpoint to be in the run's own folder."""
+
     def train(self, should_stop: Callable[[], bool] = lambda: False) -> Iterator[StepMetrics]:
         """Train to the last step, yielding metrics. If `should_stop()` is true, checkpoint and stop early."""
         with self.job.ranks.together():
@@ -68,9 +78,11 @@ class Loop(ABC, Generic[State, Trainer]):
             yield row
         clock_at_zero = time.perf_counter() - self.state.seconds
         training = self.trainer.training
-        for step in range(self.state.step + 1, training.steps + 1):
+        while (step := self.state.step + 1) <= training.steps:
+            self._plan(step, time.perf_counter() - clock_at_zero)
+            training = self.trainer.training
             try:
-                row = self._take_step(step, clock_at_zero)
+                row = self._completed(self._take_step(step, clock_at_zero))
                 stopping = self.job.ranks.any(should_stop()) or step == training.steps
                 saving = stopping or step % training.save_every == 0
                 if saving and row.val_loss is None:
@@ -102,6 +114,7 @@ class Loop(ABC, Generic[State, Trainer]):
                 if self.is_first:
                     self.replaced.take_successor()
             self.folder, self.replaced = self.replaced, None
+        self._after_saving()
 
     def _take_step(self, step: int, clock_at_zero: float) -> StepMetrics:
         training = self.trainer.training
@@ -120,6 +133,7 @@ class Loop(ABC, Generic[State, Trainer]):
         return StepMetrics(
             step=step,
             loss=result.loss,
+            custom_loss=result.custom_loss,
             mtp_loss=result.mtp_loss,
             val_loss=val_loss,
             final_val_loss=final_val_loss,

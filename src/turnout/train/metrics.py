@@ -15,11 +15,16 @@ class StepMetrics(BaseModel):
 
     step: int
     loss: float  # next-token cross-entropy, without auxiliary losses
+    tokens: int | None = None  # trained on so far
+    custom_loss: float | None = None
     mtp_loss: float | None = None
     val_loss: float | None = None  # always on the same `eval_tokens`
     final_val_loss: float | None = None  # at the last step, on `final_eval_tokens`
+    val_bits_per_byte: float | None = None
+    final_val_bits_per_byte: float | None = None
     seconds: float
     tokens_per_second: float
+    mfu: float | None = None  # model FLOP utilisation, of the device's measured dense rate
     grad_norm: float
     learning_rate: float
     weighted_loss: float
@@ -28,6 +33,16 @@ class StepMetrics(BaseModel):
     scores: list[float]  # load-balancing losses
     max_loads: list[float]
     straggler_factors: list[float] | None = None
+
+    def flat(self) -> dict[str, float]:
+        """Give each number a key of its own, such as "loss" or for a layer "max_loads/0"."""
+        numbers: dict[str, float] = {}
+        for key, value in self.model_dump(exclude_none=True).items():
+            if isinstance(value, list):
+                numbers |= {f"{key}/{layer}": one for layer, one in enumerate(value)}
+            else:
+                numbers[key] = value
+        return numbers
 
     def line(self) -> str:
         return self.model_dump_json(exclude_none=True) + "\n"

@@ -85,7 +85,26 @@ def _hybrid(size: DecoderConfig) -> Overrides:
     }
 
 
+def _fast(size: DecoderConfig) -> Overrides:
+    return {
+        "model": {
+            "convolution": 3,
+            "qk_norm": True,
+            "num_experts": 16,
+            "top_k": 3,
+            "d_hidden": max(size.d_model // 2, 1),
+        },
+        "training": {"optimizer": "muon", "muon_ns_steps": 3, "zero_init_outputs": True},
+    }
+
+
+def _fast_dense(size: DecoderConfig) -> Overrides:
+    return merged(_fast(size), _dense(size))
+
+
 PRESETS: dict[str, Callable[[DecoderConfig], Overrides]] = {
+    "fast": _fast,
+    "fast-dense": _fast_dense,
     "dense": _dense,
     "switch": _switch,
     "mixtral": _mixtral,

@@ -40,9 +40,6 @@ def logging_to(folder: Path, is_ready: Callable[[], bool]) -> Iterator[Callable[
 
 
 def _write(writer: Any, row: StepMetrics) -> None:
-    for key, value in row.model_dump(exclude={"step", "seconds"}, exclude_none=True).items():
-        if isinstance(value, list):
-            for layer, layer_value in enumerate(value):
-                writer.add_scalar(f"{key}/{layer}", layer_value, row.step)
-        else:
+    for key, value in row.flat().items():
+        if key not in ("step", "seconds"):
             writer.add_scalar(key, value, row.step)

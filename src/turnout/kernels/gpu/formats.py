@@ -115,7 +115,7 @@ def _uint16(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def _bits(
     field: tl.tensor, index: tl.tensor, mask: tl.tensor, BITS: tl.constexpr, BYTES: tl.constexpr
 ) -> tl.tensor:
-    """Read a field's integer number `index`. Each BYTES bytes give every byte's lowest BITS, then the next."""
+    """Read a field's integer at `index`. Each BYTES bytes give every byte's lowest BITS, then the next."""
     PER_BYTE: tl.constexpr = 8 // BITS
     offset = index // (BYTES * PER_BYTE) * BYTES + index % BYTES
     if BYTES >= RUN:  # this changes no value, and shows the compiler that it may load many bytes at once

@@ -87,7 +87,7 @@ def _packed_linear(
     FORMAT: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
-    ALIGNMENT: tl.constexpr,  # the unit of the two strides, from which the compiler knows how wide it may load
+    ALIGNMENT: tl.constexpr,  # the unit of the two strides, which tells the compiler how wide it may load
     TRANSPOSED: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,

@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-slow test-exhaustive lint llama.cpp
 
 demo: $(PACKAGE)
-	$(BIN)/turnout train --out runs/demo --overwrite
+	$(BIN)/turnout train --preset fast --out runs/demo --overwrite
 
 test: $(INSTALLED)
 	$(PYTEST)

@@ -32,7 +32,7 @@ class Experiment:
             with_presets(with_sigmoid, balancer="bias")
         )
         self.presets = {"default": self.balancers["2 of 8", "loss"]} | {
-            name: self._runs(with_presets({}, preset=name)) for name in PRESETS
+            name: self._runs(with_presets({}, preset=name)) for name in PRESETS if "fast" not in name
         }
         self.sweep = {
             (coefficient, factor): self._runs(

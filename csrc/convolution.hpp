@@ -22,7 +22,8 @@ void convolve_sequence(const TurnoutConvolution& call, Index sequence) {
             const Vec own = load(x + t * width + c, count);
             Vec sum{};
             for (Index j = 0; j < taps; ++j) {
-                const Vec other = load(grad_y ? grad_y + (t + j) * width + c : x + (t - j) * width + c, count);
+                const Vec other =
+                    load(grad_y ? grad_y + (t + j) * width + c : x + (t - j) * width + c, count);
                 sum = fma(load(call.weights + j * width + c, count), other, sum);
                 if (!grad_y) continue;
                 float* so_far = grad_weights + j * width + c;

@@ -61,7 +61,8 @@ void rotate_rows(const TurnoutRotation& call) {
             for (Index head = 0; head < call.heads; ++head) {
                 const T* x = static_cast<const T*>(call.x) + row * call.x_stride + head * call.width;
                 T* out = static_cast<T*>(call.out) + row * call.out_stride + head * call.width;
-                rotate_head<T>(call, call.cos + angles, call.sin + angles, x, call.backward ? out : nullptr, out);
+                rotate_head<T>(call, call.cos + angles, call.sin + angles, x, call.backward ? out : nullptr,
+                               out);
             }
         }
     });

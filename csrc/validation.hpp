@@ -58,7 +58,8 @@ inline bool is_valid(const TurnoutRotation& call) {
 
 inline bool is_valid(const TurnoutConvolution& call) {
     return call.sequences > 0 && call.length > 0 && call.width > 0 && call.taps > 0 &&
-           !call.grad_y == !call.grad_weights && is_dtype(call.dtype) && call.threads > 0 && call.parallel_for;
+           !call.grad_y == !call.grad_weights && is_dtype(call.dtype) && call.threads > 0 &&
+           call.parallel_for;
 }
 
 inline bool is_valid(const TurnoutAdapter& call) {

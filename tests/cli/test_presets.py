@@ -62,7 +62,7 @@ def test_it_learns_resumes_bit_for_bit_and_generates(workspace, capsys, flags):
     torch.testing.assert_close(tensors(parts), tensors(whole), rtol=0, atol=0)
     assert untimed(metrics(parts))[3:] == untimed(metrics(whole))[3:]
     assert metrics(whole)[-1]["loss"] < metrics(whole)[0]["loss"] - 0.5
-    weights = [t for name, t in tensors(whole).items() if name.endswith(".exp_avg")]
+    weights = [t for name, t in tensors(whole).items() if name.endswith((".exp_avg", ".momentum_buffer"))]
     assert summary["total_parameters"] == sum(map(torch.numel, weights))
     assert all(t.any() for name, t in tensors(whole).items() if name.endswith("selection_bias"))
     assert turnout("generate", "whole", "Train", "--dtype", "bfloat16", "--max-tokens", 24) == 0
@@ -137,7 +137,7 @@ def test_tensorboard_has_each_step_of_the_present_run_once(workspace):
 @pytest.mark.parametrize(
     ("flags", "lines", "message"),
     [
-        (("--preset", "llama"), "", "unknown preset 'llama': choose from dense, switch"),
+        (("--preset", "llama"), "", "unknown preset 'llama': choose from fast, fast-dense, dense, switch"),
         (("--balancer", "aux"), "", "unknown balancer 'aux': choose from none, loss"),
         (("--router", "expert_choice"), "", "a causal model cannot use the expert_choice router"),
         (("--router", "noisy_top_k", "--balancer", "bias"), "", "takes no selection bias"),

@@ -223,14 +223,14 @@ def test_a_router_gets_an_adapter_after_speed_up():
     assert all(gradient.any() for gradient in gradients(adapted).values())
 
 
-def test_norms_run_natively_unless_they_train_or_compute_something_else():
+def test_norms_run_natively_also_in_training_unless_they_compute_something_else():
     stock, fast = twins("mixtral", ["experts"])
     with patch.object(norms, "rms_norm", wraps=norms.rms_norm) as native:
         gradients(fast), native.reset_mock()
         for model in (stock, fast):
             model.get_decoder().norm.requires_grad_()
         assert_same_gradients(fast, stock)
-        assert native.call_count == 2 * fast.config.num_hidden_layers
+        assert native.call_count == 2 * fast.config.num_hidden_layers + 1
     with patch.object(type(stock.get_decoder().norm), "forward", lambda self, x: x * self.weight):
         assert_same_gradients(fast, stock)
 

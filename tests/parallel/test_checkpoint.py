@@ -167,7 +167,7 @@ def initialized(preset, shape):
     return whole(model.state_dict())
 
 
-@pytest.mark.parametrize("preset", [name for name in PRESETS if name != "dense"])
+@pytest.mark.parametrize("preset", [name for name in PRESETS if "dense" not in name])
 def test_initial_weights_are_those_of_one_process(on_ranks, preset):
     for shape in ((2,), (4,), (2, 2)):
         assert_close(

@@ -102,6 +102,14 @@ def test_the_model_page_runs():
     assert RunConfig.model_validate(tomllib.loads(code_in("docs/model.md", "toml"))).model.streams == 4
 
 
+def test_the_experiments_page_runs(workspace):
+    (workspace / "notes.txt").write_text(PROSE, encoding="utf-8")
+    for code in blocks_of("docs/experiments.md"):
+        exec(code, names := {})
+    assert any(group["use_muon"] for group in names["optimizer"].param_groups)
+    assert (workspace / "run/report.html").exists()
+
+
 def test_the_planning_page_runs(capsys):
     exec(code_in("docs/planning.md", "python"), {})
     assert capsys.readouterr().out.split()[::3] == ["12879925248", "compute"]
@@ -235,6 +243,7 @@ STAND_INS = {
     "openai/gpt-oss-20b": "sparse_model",
     "benchmarks/": f"{ROOT}/benchmarks/",
     "tinyshakespeare.txt": "notes.txt",
+    " --minutes 2": "",
 }
 SHORTER = {
     "train": "--steps 1 --context 16 --batch-size 2",
@@ -262,6 +271,7 @@ def test_a_page_s_commands_run(workspace, page, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi"))
     saved_model(workspace / "dense_model", "llama", max_position_embeddings=512)
     (workspace / "code").mkdir()
+    monkeypatch.syspath_prepend(ROOT / "examples")
     for name in ("notes.txt", "other.txt", "code/main.py"):
         (workspace / name).write_text(PROSE, encoding="utf-8")
     (workspace / "chats.jsonl").write_text('{"text": "All aboard, please."}\n' * 30)

@@ -23,6 +23,7 @@ CALLS = {
     "audit run prose.txt --max-tokens 32 --out audit": "audit/record.json",
     "score log.csv --top-k 1 --out scored": "scored/record.json",
     "compare audit audit": None,
+    "compare run dense": None,
     "compress run prose.txt --bits 8 --max-tokens 32 --eval-tokens 16 --out small": "small/compression.json",
     "upcycle dense --out sparse": None,
     "distill run prose.txt --teacher run --steps 1 --batch-size 1 --eval-tokens 16 --out student": None,
@@ -40,10 +41,10 @@ def test_every_command(workspace, capsys, monkeypatch):
     for names, keys in re.findall(r"^\| (`.*?) \|(.*?)\|", section, re.MULTILINE):
         for name in re.findall(r"`(\w+)`", names):
             listed[name] |= set(re.findall(r"`(\w+)`", keys))
-    printed = {}
+    printed = {name: set() for name in COMMANDS}
     for call, file in CALLS.items():
         keys = json_of(capsys, *call.split()).keys()
         saved = json.loads(Path(file).read_text(encoding="utf-8")).keys() if file else set()
         assert keys >= saved
-        printed[call.split()[0]] = keys - saved
+        printed[call.split()[0]] |= keys - saved
     assert printed == listed

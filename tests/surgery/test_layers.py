@@ -22,7 +22,7 @@ from turnout.surgery.mixers import mixer_layers
 from turnout.train.config import new_config
 from turnout.train.presets import PRESETS, with_presets
 
-SPARSE = [name for name in PRESETS if name != "dense"]
+SPARSE = [name for name in PRESETS if "dense" not in name]
 FAMILIES = [
     pytest.param(name, marks=() if name in MAIN else pytest.mark.slow) for name in with_experts_interface()
 ]

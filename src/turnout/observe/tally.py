@@ -75,6 +75,11 @@ def layer_record(
     tokens, z_sum, *per_expert, routed = sums
     size = layer.num_experts
     parts: dict[str, Any] = {name: per_expert[i * size : (i + 1) * size] for i, name in enumerate(PER_EXPERT)}
+    if sum(parts["counts"]) > tokens * layer.top_k and len(set(parts["counts"])) > 1:  # unlike expert choice
+        raise ValueError(
+            f"the tokens of layer {name!r} took more than top_k = {layer.top_k} experts on average: "
+            "where their number varies, top_k must be the most that a token may take"
+        )
     return LayerRecord(
         name=name,
         rule=layer.rule,

@@ -86,15 +86,25 @@ def _hybrid(size: DecoderConfig) -> Overrides:
 
 
 def _fast(size: DecoderConfig) -> Overrides:
+    """Reach the lowest loss in a given time. docs/experiments.md says how it was tuned."""
+    experts = {"num_experts": 16, "top_k": 3, "d_hidden": max(size.d_model // 2, 1)}
     return {
-        "model": {
-            "convolution": 3,
-            "qk_norm": True,
-            "num_experts": 16,
-            "top_k": 3,
-            "d_hidden": max(size.d_model // 2, 1),
+        "model": {"convolution": 3, "qk_norm": True, **experts},
+        "training": {
+            "steps": 480,
+            "optimizer": "muon",
+            "learning_rate": round(
+                0.014 * (128 / size.d_model) ** 0.5, 5
+            ),  # a constant step in spectral norm
+            "embedding_rate_scale": 10.0,
+            "warmup_steps": 20,
+            "decay_share": 0.8,
+            "beta1": 0.8,
+            "muon_momentum": 0.85,
+            "muon_ns_steps": 3,
+            "weight_decay": 0.1,
+            "zero_init_outputs": True,
         },
-        "training": {"optimizer": "muon", "muon_ns_steps": 3, "zero_init_outputs": True},
     }
 
 
@@ -139,6 +149,8 @@ def with_presets(
         base |= {
             section: dict(values) for section, values in PRESETS[preset](cast(DecoderConfig, size)).items()
         }
+    for key in ("steps", "learning_rate") if saved else ():  # a resumed run keeps its own
+        base.get("training", {}).pop(key, None)
     if given.get("model", {}).get("router") not in (None, base["model"].get("router")):
         base["model"].pop("router_options", None)  # they belong to the preset's router
     if balancer is None:

@@ -1,4 +1,4 @@
-"""A transformers model's frozen RMSNorms, on the CPU kernel while an adapter trains."""
+"""A transformers model's RMSNorms, on the CPU kernel while an adapter trains."""
 
 from typing import Any
 

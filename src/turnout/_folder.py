@@ -8,6 +8,8 @@ from pathlib import Path
 from turnout._files import remove_drafts, shard_folders
 from turnout._output import exclusively
 
+KEPT_MARK = ".kept"
+
 
 @dataclass(frozen=True)
 class _File:
@@ -61,7 +63,7 @@ class Folder:
         if self.finetuning_checkpoint.exists():
             return self.finetuning_files
         if self.checkpoint.exists():
-            folders = self.transformers, self.tensorboard, *self.kept_checkpoints()
+            folders = self.transformers, self.tensorboard, *self.kept_checkpoints().values()
             return *self.run_files, *folders, *shard_folders(self.checkpoint)
         if self.compression.exists() and self.holds_model():
             return self.compression, self.report
@@ -69,11 +71,11 @@ class Folder:
             return self.audit_files
         return (self.plan, self.report) if self.plan.exists() and self.report.exists() else ()
 
-    def kept_checkpoints(self) -> list[Path]:
-        """List the folders of a run's earlier checkpoints, oldest first."""
-        found = (path.parent for path in self.earlier_checkpoints.glob(f"step-*/{self.checkpoint.name}"))
-        numbered = (path for path in found if path.name.removeprefix("step-").isdecimal())
-        return sorted(numbered, key=lambda path: int(path.name.removeprefix("step-")))
+    def kept_checkpoints(self) -> dict[int, Path]:
+        """Find the copies of earlier checkpoints that a run has made, by step. A user's own lack the mark."""
+        found = (mark.parent for mark in self.earlier_checkpoints.glob(f"step-*/{KEPT_MARK}"))
+        numbered = {path.name.removeprefix("step-"): path for path in found}
+        return dict(sorted((int(step), path) for step, path in numbered.items() if step.isdecimal()))
 
     def holds_model(self) -> bool:
         """Whether the folder has a run's checkpoint, or the weights of Turnout, transformers or PEFT."""

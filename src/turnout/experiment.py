@@ -12,9 +12,11 @@ from torch import nn
 from turnout._output import check_outside
 from turnout._plugins import import_plugins, is_plugin
 from turnout.loading import open_model
+from turnout.model.config import DecoderConfig
 from turnout.report.page import write_report
 from turnout.saved.models import Loading
 from turnout.train.checkpoint import Checkpoint
+from turnout.train.config import merged
 from turnout.train.data import Sources
 from turnout.train.folder import RunFolder
 from turnout.train.job import Spread
@@ -44,6 +46,7 @@ def train_model(
     *,
     validation: Location | Sequence[Location] = (),
     preset: str | None = None,
+    balancer: str | None = None,
     config: Location | None = None,
     settings: Mapping[str, Any] | None = None,
     callback: Callable[[dict[str, float]], object] | None = None,
@@ -54,7 +57,7 @@ def train_model(
     expert_parallel: int = 1,
     trust_remote_code: bool = False,
 ) -> TrainingResult:
-    """Train a language model into the folder `out`. The arguments are the flags of `turnout train`.
+    """Train a language model into the folder `out`. The keywords are as in `turnout train`.
 
     Args:
         settings: values by the keys of `--set`, such as {"top_k": 4, "minutes": 10}.
@@ -64,7 +67,7 @@ def train_model(
     sources = Sources(_paths(texts), _paths(validation), text_field=text_field)
     start = Start(Spread(expert_parallel), overwrite=overwrite, trust_remote_code=trust_remote_code)
     options: dict[str, Any] = {"preset": preset, "config": config, "init_from": init_from, "resume": resume}
-    with opened_run(Path(out), sources, settings or {}, start, **options) as run:
+    with opened_run(Path(out), sources, settings or {}, start, balancer=balancer, **options) as run:
         for row in run.train():
             if callback and run.is_first:
                 callback(row.flat())
@@ -104,10 +107,19 @@ def opened_run(
     if init_from and resume:
         raise ValueError("--resume continues the run's own model: leave --init-from out")
     from_file = read_settings(Path(config)) if config else {}
-    if init_from and from_file.get("training", {}).get("tokenizer") == "bytes":
-        del from_file["training"]["tokenizer"]  # type: ignore[attr-defined]  # a config.json lists the default too
+    if config and Path(config).suffix.lower() == ".json":
+        if preset and from_file.get("model", {}).keys() >= DecoderConfig.model_fields.keys():
+            raise ValueError(f"{config} holds every setting, so --preset would change nothing: use --set")
+        if init_from:  # a run's config.json names a tokenizer, but the model brings its own
+            training = {
+                key: value for key, value in from_file.get("training", {}).items() if key != "tokenizer"
+            }
+            from_file = {**from_file, "training": training}
     saved = Checkpoint.open(out).state.config.model_dump() if resume else None
     overrides = combined(from_file, values, preset=preset, balancer=balancer, saved=saved)
+    optimizer = merged(saved or {}, overrides)["training"].get("optimizer")
+    if optimizer != "muon" and (key := next((key for key in values if "muon_" in key), None)):
+        raise ValueError(f"{key} has no effect without optimizer=muon")
 
     # To name a class is consent to import it. A file may be somebody else's.
     for section, key in (("model", "router"), ("balance", "custom_loss")):

@@ -59,6 +59,7 @@ def test_any_setting_can_be_set(workspace):
         (sets("depth=two"), "model.depth: Input should be a valid integer"),
         (sets("custom_loss_options.a=1"), "needs a custom_loss"),
         (["--steps", 3, "--minutes", 1], "steps and minutes both set the length"),
+        (sets("muon_momentum=.5"), "muon_momentum has no effect without optimizer=muon"),
         (["--tokens", "lots"], "--tokens"),
         (["--router", "nowhere:Router"], "cannot import 'nowhere'"),
         (["--router", "os:system"], "os has no subclass of torch.nn.Module that is called 'system'"),
@@ -88,6 +89,26 @@ def test_a_kept_checkpoint_is_a_model_and_resumes_muon_bit_for_bit(workspace):
     torch.testing.assert_close(tensors(workspace / "branch"), tensors(workspace / "run"), rtol=0, atol=0)
     assert train("run", "--overwrite") == 0
     assert not list(Path("run/checkpoints").iterdir())
+
+
+def test_files_of_ones_own_among_the_kept_checkpoints_stay(workspace):
+    assert train("run", "--steps", 4, *sets("keep_checkpoints=1")) == 0
+    Path("run/checkpoints/step-4/notes.md").write_text("mine")
+    Path("run/checkpoints/step-99").mkdir()
+    shutil.copy("run/checkpoint.safetensors", "run/checkpoints/step-99")
+    assert turnout("train", "--out", "run", "--resume", "--steps", 8) == 0
+    assert Path("run/checkpoints/step-8/checkpoint.safetensors").exists()
+    assert train("run", "--overwrite") == 0
+    left = sorted(path.as_posix().removeprefix("run/checkpoints/") for path in Path("run").glob("*/*/*"))
+    assert left == ["step-4/notes.md", "step-99/checkpoint.safetensors"]
+
+
+def test_a_balancer_changes_only_how_a_preset_is_balanced(workspace, capsys):
+    assert train("own", "--preset", "fast") == train("bias", "--preset", "fast", "--balancer", "bias") == 0
+    changed = json_of(capsys, "compare", "own", "bias")["different_settings"]
+    assert changed.keys() == {"router_options", "coefficient", "bias_update"}
+    again = ("train", "prose.txt", "--config", "own/config.json", "--preset", "fast-dense", "--out", "dense")
+    assert "--preset would change nothing" in error_of(capsys, *again)
 
 
 def test_a_budget_of_minutes_is_met_and_can_be_raised(workspace, monkeypatch, capsys):
@@ -229,7 +250,7 @@ def test_a_run_imports_its_router_again_only_with_consent(forget_example, capsys
     assert EXAMPLE.stem not in sys.modules
 
 
-def test_hash_routing_follows_the_token_alone(forget_example):
+def test_hash_routing_follows_the_token_alone(forget_example, capsys):
     flags = ("--router", "research_routers:HashRouter", "--balancer", "none", "--activation-checkpointing")
     assert train("run", *flags, *sets("mtp_modules=1", "steps=1")) == 0
     model, tokens = library.load("run", trust_remote_code=True), torch.tensor([[5, 9, 5, 70, 9, 71]])
@@ -239,6 +260,9 @@ def test_hash_routing_follows_the_token_alone(forget_example):
         assert torch.equal(routing.experts[0, [0, 1]], routing.experts[0, [2, 4]])
         assert len(routing.experts[0].unique(dim=0)) > 1
     assert turnout("generate", "run", "Train", "--max-tokens", 5, "--trust-remote-code") == 0
+    prune = ("compress", "run", "prose.txt", "--keep-experts", 0.5, "--max-tokens", 64, "--out", "small")
+    assert turnout(*prune, "--trust-remote-code") == 1
+    assert "its router reads token ids" in capsys.readouterr().err
     with pytest.raises(ValueError, match=r"HashRouter needs token_ids of \[3\], got none"):
         model.blocks[0].ffn(torch.randn(3, 32))
 

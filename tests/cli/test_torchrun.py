@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -61,6 +62,24 @@ def test_two_ranks_train_as_one_does_and_the_result_opens_in_one(workspace, caps
     assert two == pytest.approx(one, rel=1e-4)
     assert train("two", "--overwrite", "--steps", 1) == 0
     assert not list((workspace / "two").glob("*shards*"))
+
+
+@pytest.mark.slow
+def test_muon_and_a_router_of_ones_own_train_on_two_ranks_as_on_one(workspace):
+    shutil.copy(Path(__file__).parents[2] / "examples/research_routers.py", workspace)
+    flags = (
+        "--preset",
+        "fast",
+        "--router",
+        "research_routers:HashRouter",
+        "--balancer",
+        "none",
+        "--steps",
+        5,
+    )
+    assert train("one", *flags) == 0
+    finished(2, *NEW, "--out", "two", "--expert-parallel", 2, *flags)
+    assert_same_metrics(workspace / "two", workspace / "one")
 
 
 @pytest.mark.slow

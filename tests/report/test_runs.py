@@ -61,7 +61,8 @@ def test_runs_of_any_shapes_are_ranked_and_their_settings_listed(capsys):
         "learning_rate": [0.003, 0.02, 0.003],
     }
     (lowest, best), (second, runner_up), _ = sorted((loss, name) for name, loss in losses.items())
-    verdict = f"{best} has the lowest validation loss: {lowest:.4f} nats per token, {second - lowest:.4f} below {runner_up}."
+    verdict = f"{best} has the lowest validation loss: {lowest:.4f} nats per token, "
+    verdict += f"{second - lowest:.4f} below {runner_up}."
     assert output_of(capsys, "compare", *RUNS).startswith(verdict)
 
 
@@ -119,6 +120,7 @@ def test_what_makes_a_comparison_unfair_is_said(capsys):
     caveats = " ".join(json_of(capsys, "compare", "base", "other")["caveats"])
     assert "different tokens" in caveats
     assert "contexts differ" in caveats
+    assert "different samples" in caveats
     assert "one seed" not in caveats
 
 
@@ -128,4 +130,11 @@ def test_mistakes_are_named(capsys):
     assert "such as comparison.html" in error_of(capsys, "compare", "base", "dense", "--out", "folder")
     assert "missing is none" in error_of(capsys, "compare", "base", "missing", "dense")
     Path("dense/metrics.jsonl").write_text("")
-    assert "dense has no validation loss" in error_of(capsys, "compare", "base", "dense")
+    assert "dense has no validation loss" in error_of(capsys, "compare", "base", "dense", "fast <b>")
+    assert "no comparison of runs" in error_of(capsys, "compare", "base", "base", "--out", "base/report.html")
+
+
+def test_two_runs_without_metrics_compare_as_records(capsys):
+    Path("base/metrics.jsonl").unlink()
+    of_records = json_of(capsys, "compare", "base/record.json", "fast <b>/record.json")
+    assert json_of(capsys, "compare", "base", "fast <b>") == of_records

@@ -54,6 +54,10 @@ def texts_of(domains):
             "",
         ),
         ("train/00.jsonl.zst val/07.jsonl.zst TEST/1.jsonl.zst", "val/07.jsonl.zst", "TEST/1.jsonl.zst"),
+        ("train/00.jsonl val.jsonl test.jsonl", "val.jsonl", "test.jsonl"),
+        ("train/1/a_train_0.jsonl validation/1/a_holdout_0.jsonl", "validation/1/a_holdout_0.jsonl", ""),
+        ("train_a.md train_b.md eval.md", "eval.md", ""),
+        ("train/a.py train/a.txt test/b.py test/b.txt", "", ""),
         ("train.py validation.py test.py", "", ""),
         ("train.txt interval.txt dev-requirements.txt docs/test.txt", "", ""),
         ("val.txt test.txt", "", ""),
@@ -77,6 +81,15 @@ def test_a_folders_own_split_is_held_out_and_announced(workspace, capsys):
     assert turnout("train", "moved", "--out", "run", "--resume", "--steps", 4) == 0
     write(moved__val_txt="w" * 99)
     assert "the text differs" in error_of(capsys, "train", "--out", "run", "--resume", "--steps", 5)
+
+
+def test_a_resumed_run_finds_its_validation_and_its_weights_after_a_move(workspace):
+    write(data__train_txt=PROSE, data__val_txt="unused")
+    weight = ("--set", "domain_weights.data=1")
+    assert turnout("train", "data", "--validation", "prose.txt", *TINY, *weight) == 0
+    Path("data").rename("moved")
+    assert turnout("train", "moved", "--out", "run", "--resume", "--steps", 3) == 0
+    assert turnout("train", "--out", "run", "--resume", "--steps", 4) == 0
 
 
 def test_named_validation_is_never_trained_on(workspace, capsys):
@@ -105,13 +118,14 @@ def shard(tokens, magic=None):
 
 
 @pytest.mark.parametrize("magic", [None, 20240520, 20240801])
-def test_shards_train_as_their_text_does(magic, workspace):
+def test_shards_train_as_their_text_does(magic, workspace, capsys):
     tokens, folder = [256, *PROSE.encode()], workspace / "shards"
     folder.mkdir()
     for number, part in enumerate(np.array_split(tokens, 12)):
         (folder / f"part_{number:02}.bin").write_bytes(shard(part, magic))
     assert train("text") == turnout("train", folder, "--config", "tiny.toml", "--out", "run") == 0
     assert untimed(metrics(workspace / "run")) == untimed(metrics(workspace / "text"))
+    assert len({json_of(capsys, "eval", "run", text)["loss"] for text in (folder, "prose.txt")}) == 1
 
 
 @pytest.mark.parametrize(
@@ -181,6 +195,9 @@ def test_tokens_are_kept_until_the_file_or_the_tokenizer_changes(pieces, workspa
         return encode.called, data.fingerprint == uncached.fingerprint
 
     assert [tokenises(pieces), tokenises(pieces)] == [(True, True), (False, True)]
+    (entry,) = workspace.glob("*.tokens")
+    entry.write_bytes(entry.read_bytes()[:900])
+    assert tokenises(pieces) == (True, True)
     other = HuggingFaceTokenizer(
         SavedTokenizer(definition=byte_tokenizer().backend_tokenizer.to_str(), end_of_document=3)
     )

@@ -224,7 +224,7 @@ class Balancer:
         if not any(run.routing.probs.requires_grad for layer_passes in passes for run in layer_passes):
             raise RuntimeError(
                 "the load-balancing loss can train nothing, because the routers and all before them are "
-                "frozen: unfreeze them, or set the coefficients to 0"
+                "frozen or unused: unfreeze them, or set the coefficients to 0 (--balancer none)"
             )
 
     def _check_gates(self, passes: list[list[Pass]]) -> None:

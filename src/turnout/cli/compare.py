@@ -38,7 +38,8 @@ def compare(
 
     paths = [Path(a), Path(b), *(texts or [])]
     is_run = [Folder(path).checkpoint.is_file() for path in paths]
-    if all(is_run):
+    # Two checkpoints without their metrics are still two models, or two records.
+    if all(is_run) and (out or texts or all(map(_has_validated, paths))):
         return _compare_runs(paths, out, as_json)
     if out or any(is_run[2:]):
         needing = "--out draws training runs" if out else "three or more must all be training runs"
@@ -57,6 +58,14 @@ def compare(
     else:
         show_comparison(result, a, b)
     return None
+
+
+def _has_validated(run: Path) -> bool:
+    from turnout._folder import Folder
+    from turnout.train.metrics import read_metrics
+
+    file = Folder(run).metrics
+    return file.exists() and any(row.val_loss is not None for row in read_metrics(file))
 
 
 def _compare_runs(paths: list[Path], out: Path | None, as_json: bool) -> None:

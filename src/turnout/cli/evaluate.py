@@ -40,7 +40,7 @@ def evaluate(
     saved.check_causal()
     saved.check_context(context := context or saved.usual_context)
     tokenizer, step = saved.tokenizer, saved.run.get("step")
-    domains = Corpus.build(find_domains(texts, text_field), tokenizer).domains
+    domains = Corpus.build(find_domains(texts, text_field), tokenizer, takes_shards=True).domains
     available = sum(len(tokens) - 1 for tokens in domains.values())
     with progress_bar() as progress:
         task = progress.add_task("tokens,", total=min(available, max_tokens or available))

@@ -50,9 +50,7 @@ class Corpus:
                 if takes_shards and any(map(shards.is_shard, domain.files)):
                     found[domain.name] = _shards_of(domain, tokenizer)
                 elif cache and (entry := token_cache.entry_for(cache, domain, tokenizer)):
-                    if not entry.exists():
-                        token_cache.write_entry(entry, pieces)
-                    found[domain.name] = shards.mapped_bytes(entry).view(dtype)
+                    found[domain.name] = token_cache.cached(entry, pieces).view(dtype)
                 else:
                     start = file.tell()
                     file.writelines(pieces)
@@ -87,7 +85,7 @@ def _shards_of(domain: Domain, tokenizer: Tokenizer) -> list[Tokens]:
     if other := next((file for file in domain.files if not shards.is_shard(file)), None):
         raise ValueError(
             f"{domain.name} holds both {shards.SUFFIX} files of tokens and others, such as {other.name}: "
-            "name the files to read"
+            "name the shards themselves, as in train.bin --validation val.bin"
         )
     return [shards.read_shard(file, tokenizer.vocabulary) for file in domain.files]
 

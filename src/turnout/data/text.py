@@ -58,7 +58,7 @@ def find_domains(
             raise ValueError(f"{path} is Turnout's own output, and not text to read: leave it out")
     left_out = {file.resolve() for path in without for file in _files(path, set())}
     domains, reading = [], (field, json_as_text, prefers_chats)
-    for name, path in zip(_names(paths), paths, strict=True):
+    for name, path in zip(domain_names(paths), paths, strict=True):
         files = [file for file in _files(path, set()) if not (left_out and file.resolve() in left_out)]
         domains.append(
             Domain(name, partial(_documents, path, files, *reading), files, (*reading, path.is_dir()))
@@ -107,7 +107,7 @@ def path_of(uri: str) -> Path:
     return Path(name[1:] if has_drive else f"//{host}{name}" if host else name)
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
+def domain_names(paths: Sequence[Path]) -> list[str]:
     """Name the domains, independently of the working folder, so that a resumed run has the same names."""
     paths = list(map(absolute, paths))
     names = [path.name for path in paths]

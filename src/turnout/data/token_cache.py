@@ -4,12 +4,17 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from turnout._files import replacing
 from turnout._version import __version__
+from turnout.data.shards import mapped_bytes
 from turnout.data.text import Domain
 from turnout.data.tokenizers import PretrainedTokenizer, Tokenizer
 
 _FEWEST_BYTES = 1 << 20  # a smaller text is tokenised in about a second
+_LENGTH_BYTES = 8
 
 
 def entry_for(folder: Path, domain: Domain, tokenizer: Tokenizer) -> Path | None:
@@ -35,6 +40,12 @@ def _definition(tokenizer: Tokenizer) -> str | None:
     return f"{original.backend_tokenizer.to_str()}{original.chat_template}" if original.is_fast else None
 
 
-def write_entry(path: Path, pieces: Iterable[bytes]) -> None:
-    with replacing(path) as draft, draft.open("wb") as file:
-        file.writelines(pieces)
+def cached(path: Path, pieces: Iterable[bytes]) -> NDArray[np.uint8]:
+    """Map an entry's bytes. Write it first, unless it ends with its own length, as a whole one does."""
+    data = mapped_bytes(path) if path.exists() else np.empty(0, np.uint8)
+    if data[-_LENGTH_BYTES:].tobytes() != max(len(data) - _LENGTH_BYTES, 0).to_bytes(_LENGTH_BYTES):
+        with replacing(path) as draft, draft.open("wb") as file:
+            file.writelines(pieces)
+            file.write(file.tell().to_bytes(_LENGTH_BYTES))
+        data = mapped_bytes(path)
+    return data[:-_LENGTH_BYTES]

@@ -11,6 +11,7 @@ from rich.table import Column
 
 from turnout._files import as_utf8
 from turnout._folder import Folder
+from turnout.data.text import path_of
 from turnout.report.history import History
 from turnout.report.printing import plain_console, printable, table
 from turnout.train.checkpoint import Checkpoint, RunState
@@ -55,7 +56,7 @@ class ComparedRun:
     def settings(self) -> dict[str, Any]:
         sections = self.state.config.model_dump().values()
         files = {"TEXT": self.state.text_uris, "--validation": self.state.validation_uris}
-        named = {key: [uri.rpartition("/")[2] for uri in uris] for key, uris in files.items()}
+        named = {key: [as_utf8(str(path_of(uri))) for uri in uris] for key, uris in files.items()}
         return named | {key: value for section in sections for key, value in section.items()}
 
     def as_json(self) -> dict[str, Any]:
@@ -126,6 +127,8 @@ class RunComparison:
             notes += ["The runs read different tokens, so their losses may not be comparable."] * (
                 not is_same_text
             )
+        if self._differ("final_eval_tokens"):
+            notes.append("final_eval_tokens differs, so the losses may be on different samples of the text.")
         if self._differ("context"):
             notes.append("The contexts differ, and a longer one lowers the validation loss by itself.")
         if not self._differ("seed"):

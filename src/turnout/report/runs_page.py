@@ -14,14 +14,14 @@ from turnout.report.drawing import BLUE, DOTTED, ORANGE, new_figure, render
 from turnout.report.runs import ComparedRun, RunComparison
 
 _COLORS = (BLUE, ORANGE, *qualitative.Dark2[:1], *qualitative.Dark2[2:])
-_MARK = "Drawn by Turnout"  # in every page's footer
+_MARK = " runs compared · Turnout</title>"
 
 
 def check_page_path(path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--out names the page to write, such as comparison.html, got {path}")
     if path.exists() and not (path.is_file() and _MARK.encode() in path.read_bytes()):
-        raise FileExistsError(f"{path} exists, and is no page of Turnout's: move it, or pass another --out")
+        raise FileExistsError(f"{path} exists, and is no comparison of runs: move it, or pass another --out")
 
 
 def write_page(comparison: RunComparison, path: Path) -> None:

@@ -115,6 +115,8 @@ class ExpertLayer:
         template, block = self.templates(len(kept), top_k).get_submodule(self.name), copied(self.block)
         if len(bank_of(template.get_submodule("experts")).w_out) != len(kept):
             raise self._refusal("the model's config has no setting for the number of experts")
+        if getattr(self.router, "uses_token_ids", False) and len(kept) != self.num_experts:
+            raise self._refusal("its router reads token ids, and would send them to other experts afterwards")
         stacked = {f"experts.{name}" for name in self.bank.names}
         for name, wanted in chain(template.named_parameters(), template.named_buffers()):
             path, _, attribute = name.rpartition(".")

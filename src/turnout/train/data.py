@@ -39,7 +39,7 @@ class Sources:
         for text, domain in zip(self.texts, find_domains(self.texts), strict=False):
             more_validation, more_tests = held_out_files(domain.files, text if text.is_dir() else text.parent)
             validation, tests = validation + more_validation, tests + more_tests
-        named = (Path(text.name) for text in self.texts if text.is_file())
+        named = (Path(text.name) for text in self.texts)
         if file := next(chain(*held_out_files(named, Path())), None):
             advice = "if it is for validation, pass it as --validation"
             warnings.warn(f"the run trains on {file}: {advice}", stacklevel=1)
@@ -64,7 +64,13 @@ class TrainingData:
             )
             if empty := next((one.name for one in domains if paths and without and not one.files), None):
                 raise ValueError(f"all of {empty} is held out for validation, so leave it out of TEXT")
-            return Corpus.build(domains, tokenizer, scratch, cache=token_folder(tokenizer), takes_shards=True)
+            return Corpus.build(
+                domains,
+                tokenizer,
+                scratch,
+                cache=token_folder(tokenizer),
+                takes_shards=not sources.json_as_text,
+            )
 
         if not sources.validation:
             parts, validation = (whole := corpus(sources.texts, sources.left_out)).split()

@@ -5,12 +5,12 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from turnout._files import errors_name, open_tensors, shard_folders
-from turnout._folder import Folder
+from turnout._folder import KEPT_MARK, Folder
 from turnout._output import kept_name
 from turnout.record.record import Record
 from turnout.train.config import RunConfig
@@ -88,7 +88,8 @@ class RunFolder(Folder):
         """Move this run's files to a folder beside it, and say so."""
         (kept := kept_name(self.path)).mkdir()
         for entry in filter(Path.exists, self.written()):
-            shutil.move(entry, kept)
+            (place := kept / entry.parent.relative_to(self.path)).mkdir(exist_ok=True)
+            shutil.move(entry, place)
         warnings.warn(f"the new run was stopped early, so the earlier one is kept in {kept}", stacklevel=1)
 
     def take_successor(self) -> None:
@@ -99,8 +100,10 @@ class RunFolder(Folder):
         successor.checkpoint.replace(self.checkpoint)
         for file in (*self.tensorboard.glob("events.out.tfevents.*"), self.record, self.report):
             file.unlink(missing_ok=True)
-        for folder in filter(Path.exists, (self.transformers, *earlier_shards, *self.kept_checkpoints())):
+        for folder in filter(Path.exists, (self.transformers, *earlier_shards)):
             shutil.rmtree(folder)
+        for folder in self.kept_checkpoints().values():
+            _remove_copy(Folder(folder))
         for entry in list(successor.path.iterdir()):
             entry.replace(self.path / entry.name)
         successor.path.rmdir()
@@ -114,11 +117,18 @@ class RunFolder(Folder):
         for entry in (self.checkpoint, self.transformers, *shard_folders(self.checkpoint)):
             if entry.exists():
                 (shutil.copytree if entry.is_dir() else shutil.copy)(entry, draft / entry.name)
-        if copy in self.kept_checkpoints():
-            shutil.rmtree(copy)
+        (draft / KEPT_MARK).touch()
+        if step in self.kept_checkpoints():
+            _remove_copy(Folder(copy))
+        if copy.exists():
+            copy = kept_name(copy)
+            warnings.warn(
+                f"step-{step} holds files of your own, so its checkpoint is in {copy}", stacklevel=1
+            )
         draft.rename(copy)
-        for folder in self.kept_checkpoints()[:-count]:
-            shutil.rmtree(folder)
+        # Later ones belong to a part of the run that the user has rolled back.
+        for folder in [path for kept, path in self.kept_checkpoints().items() if kept <= step][:-count]:
+            _remove_copy(Folder(folder))
 
     def append_metrics(self, row: StepMetrics, *, durable: bool) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
@@ -153,3 +163,15 @@ class RunFolder(Folder):
             if row.step >= step:
                 break
         return rows
+
+
+def _remove_copy(copy: Folder) -> None:
+    """Delete a kept checkpoint, and nothing else that lies in its folder. One that was trained on stays."""
+    (copy.path / KEPT_MARK).unlink()
+    if copy.metrics.exists():
+        return
+    copy.checkpoint.unlink(missing_ok=True)
+    for folder in filter(Path.exists, (copy.transformers, *shard_folders(copy.checkpoint))):
+        shutil.rmtree(folder)
+    with suppress(OSError):
+        copy.path.rmdir()

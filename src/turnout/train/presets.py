@@ -155,4 +155,4 @@ def with_presets(
         base["model"].pop("router_options", None)  # they belong to the preset's router
     if balancer is None:
         return merged(base, given)
-    return merged({"model": base["model"]}, given, {"balance": BALANCERS[balancer]})
+    return merged(base | {"balance": {}}, given, {"balance": BALANCERS[balancer]})

@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from turnout._files import write_text
 from turnout._output import check_space, writable_folder
 from turnout._plugins import is_plugin
-from turnout.data.text import path_of, uri_of
+from turnout.data.text import domain_names, path_of, uri_of
 from turnout.model.running import use_backend
 from turnout.model.sizes import active_parameters, parameters
 from turnout.model.tensors import materialized
@@ -83,7 +83,7 @@ class Run(Loop[RunState, Trainer]):
         with self.job.ranks.together():
             if self.is_first:
                 self._describe()  # under a budget of minutes, `steps` has changed
-            if self.is_first and training.keep_checkpoints:
+            if self.is_first and training.keep_checkpoints and self.state.step >= self._first_step:
                 self.folder.keep_checkpoint(self.state.step, training.keep_checkpoints)
 
     def _plan(self, step: int, seconds: float) -> None:
@@ -177,6 +177,7 @@ def resumed_run(folder: RunFolder, sources: Sources, overrides: Overrides, start
             if config.training.steps > state.step:
                 check_space(folder.path, _CHECKPOINT_BYTES * source.parameters_per_rank(1))
             sources = _resumed_sources(state, sources)
+            config = _with_renamed_domains(config, state, sources)
             data = TrainingData.read(sources, source.tokenizer, writable_folder(folder.path))
             if data.fingerprint != state.text_fingerprint:
                 raise ValueError("cannot resume: the text differs from the one that this run began with")
@@ -218,19 +219,35 @@ def _stored(sources: Sources) -> dict[str, Any]:
 
 def _resumed_sources(state: RunState, given: Sources) -> Sources:
     """Take the run's own files, unless they are named again because they have moved."""
-    sources = replace(given, text_field=given.text_field or state.text_field, json_as_text=state.json_as_text)
-    if given.texts and (state.validation_uris or state.left_out_uris):
-        sources = sources.with_splits_found()
-    return replace(
-        sources,
-        texts=sources.texts or _saved_paths(state.text_uris),
-        validation=sources.validation or _saved_paths(state.validation_uris),
-        left_out=sources.left_out or list(map(path_of, state.left_out_uris)),
+    moves = list(zip(map(path_of, state.text_uris), given.texts, strict=False))
+
+    def now_at(uri: str) -> Path:
+        path = path_of(uri)
+        return next((new / path.relative_to(old) for old, new in moves if path.is_relative_to(old)), path)
+
+    return Sources(
+        given.texts or _existing(list(map(path_of, state.text_uris))),
+        given.validation or _existing(list(map(now_at, state.validation_uris))),
+        list(map(now_at, state.left_out_uris)),
+        given.text_field or state.text_field,
+        state.json_as_text,
     )
 
 
-def _saved_paths(uris: Sequence[str]) -> list[Path]:
-    paths = list(map(path_of, uris))
+def _with_renamed_domains(config: RunConfig, state: RunState, sources: Sources) -> RunConfig:
+    """Let each weight follow its domain, whose name is that of a file that may have been renamed."""
+    if not (config.training.domain_weights and state.text_uris):
+        return config
+    names = dict(
+        zip(domain_names(list(map(path_of, state.text_uris))), domain_names(sources.texts), strict=False)
+    )
+    weights = {names.get(name, name): weight for name, weight in config.training.domain_weights.items()}
+    return config.model_copy(
+        update={"training": config.training.model_copy(update={"domain_weights": weights})}
+    )
+
+
+def _existing(paths: list[Path]) -> list[Path]:
     if missing := next((path for path in paths if not path.exists()), None):
         raise FileNotFoundError(f"the run's text {missing} does not exist: if it has moved, name it again")
     return paths

@@ -4,11 +4,13 @@ import difflib
 import json
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from turnout._units import parse_count
 from turnout._validation import Settings, reading
 from turnout.model.config import DecoderConfig
 from turnout.train.config import BUDGETS, BalanceConfig, Overrides, RunConfig, TrainingConfig, merged
@@ -37,7 +39,14 @@ def read_settings(path: Path) -> Overrides:
             # Whether the values fit together shows only when the flags have been added.
             if any(fault["type"] != "value_error" for fault in error.errors()):
                 raise
+    if kind == "TOML":  # a run's config.json also has the `steps` that followed from its budget
+        _check_one_budget(given.get("training", {}))
     return given
+
+
+def _check_one_budget(training: Mapping[str, Any]) -> None:
+    if len(budgets := [name for name in BUDGETS if training.get(name) is not None]) > 1:
+        raise ValueError(f"{' and '.join(budgets)} both set the length of the run: give one of them")
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -47,18 +56,25 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, is_assignment, text = (part.strip() for part in assignment.partition("="))
         if not (key and is_assignment and text):
             raise ValueError(f"--set takes KEY=VALUE, such as top_k=4, got {assignment!r}")
-        try:
-            values[key] = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
-                "value"
-            ]
-        except tomllib.TOMLDecodeError:
-            values[key] = None if text.lower() in ("none", "null") and _may_be_unset(key) else text
+        values[key] = _value_of(key, text)
     return values
 
 
-def _may_be_unset(key: str) -> bool:
+def _value_of(key: str, text: str) -> Any:
     section, name, entry = _place_of(key)
-    return not entry and _SECTIONS[section].model_fields[name].default is None
+    if (
+        text.lower() in ("none", "null")
+        and not entry
+        and _SECTIONS[section].model_fields[name].default is None
+    ):
+        return None
+    if name == "tokens":
+        return parse_count(text, name)
+    with suppress(tomllib.TOMLDecodeError):
+        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+    with suppress(ValueError):
+        return float(text)  # such as .01, which TOML lacks
+    return text
 
 
 def _place_of(key: str) -> tuple[str, str, str]:
@@ -90,8 +106,7 @@ def combined(
     for section, name, entry, value in places:
         if not entry:
             whole[section][name] = value
-    if len(budgets := [name for name in BUDGETS if whole["training"].get(name) is not None]) > 1:
-        raise ValueError(f"{' and '.join(budgets)} both set the length of the run: give one of them")
+    _check_one_budget(whole["training"])
     given = with_presets(merged(from_file, whole), preset=preset, balancer=balancer, saved=saved)
     result = {section: dict(keys) for section, keys in merged(given, {"balance": whole["balance"]}).items()}
     for section, name, entry, value in places:

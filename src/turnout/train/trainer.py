@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from turnout._plugins import plugin_class
+from turnout._plugins import is_plugin, plugin_class
 from turnout.balance.balancer import Balancer
 from turnout.data.perplexity import Evaluation, evaluate
 from turnout.data.shards import check_tokens
@@ -41,7 +41,11 @@ class Trainer(Optimization):
         super().__init__(model, training, _parameter_groups(model, training), balancer)
         self.custom_loss = _custom_loss(config.balance) if balancer else None
         # The ranks have the same weights already, from the seed or the checkpoint.
-        self._replica = DistributedDataParallel(model, init_sync=False) if self.ranks.size > 1 else model
+        options: dict[str, Any] = {
+            "init_sync": False,
+            "find_unused_parameters": is_plugin(config.model.router),
+        }
+        self._replica = DistributedDataParallel(model, **options) if self.ranks.size > 1 else model
         self._forward: Any = torch.compile(self._replica) if training.compile else self._replica
 
     def close(self) -> None:

@@ -31,6 +31,10 @@ from turnout.train.utilization import flops_per_token
 _LEFT_OUT = {"site-packages", "test", "tests", "idle_test", "encodings"}  # the last is generated tables
 _GEMM_SIZE = 2048
 _QUIET = {"eval_every": 10**9, "save_every": 10**9, "final_eval_tokens": 1 << 18}
+# For ten minutes on one core: what both models share, and the best shape that was found for each.
+_LONG_RUN = {"batch_size": 64, "learning_rate": 0.01, "weight_decay": 0.05, "beta1": 0.85, "depth": 4}
+_LONG_RUN |= {"muon_momentum": 0.93, "muon_ns_steps": 3}
+_SPARSE, _DENSE = {"num_experts": 32, "top_k": 4, "d_hidden": 48}, {"d_hidden": 128}
 
 
 def write_python_source(folder: Path) -> Path:
@@ -92,8 +96,11 @@ def sparsity(text: Path, options: argparse.Namespace) -> None:
         2, torch.set_num_threads, (max(torch.get_num_threads() // 2, 1),)
     ) as pool:
         for seed in range(options.seeds):
-            common = _QUIET | {"seed": seed, "minutes": options.minutes}
-            runs = {"fast": common | options.settings, "fast-dense": common | options.dense_settings}
+            common = _QUIET | _LONG_RUN | {"seed": seed, "minutes": options.minutes}
+            runs = {
+                "fast": common | _SPARSE | options.settings,
+                "fast-dense": common | _DENSE | options.dense_settings,
+            }
             results = pool.starmap(trained, [(text, *run) for run in runs.items()], chunksize=1)
             losses.append([run["final_val_loss"] for run in results])
             for preset, run in zip(runs, results, strict=True):

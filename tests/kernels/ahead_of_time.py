@@ -56,9 +56,9 @@ def step(tokens, d, h, n, k, dtype=torch.bfloat16, activation="swiglu", biases=F
         calls.backward(x, preactivations, x, *routes, *bank, activation, [True] * 6)
 
 
-def packed_gemm(tokens, format, dtype=torch.bfloat16, transposed=False, width=2048):
-    packed = torch.empty(128, 768, LAYOUTS[format].row_bytes(width), dtype=torch.uint8, device="meta")
-    scales = torch.empty(128, 6, width // 128, device="meta") if format == "fp8" else None
+def packed_gemm(tokens, format, dtype=torch.bfloat16, transposed=False, height=768, width=2048):
+    packed = torch.empty(128, height, LAYOUTS[format].row_bytes(width), dtype=torch.uint8, device="meta")
+    scales = torch.empty(128, height // 128, width // 128, device="meta") if format == "fp8" else None
     block_shape = (0, 0) if scales is None else (128, 128)
     weights = QuantizedTensor(packed, format, width, dtype, transposed, "exact", block_shape, scales)
     rows = torch.empty(tokens * 8, weights.shape[2], dtype=dtype, device="meta")
@@ -100,6 +100,11 @@ def main(capability):
         step(3, 33, 7, 5, 2, torch.float16, activation, biases=True)
     step(3, 1, 1, 1, 1, training=False)
     step(3, 1, 1, 1, 1, activation="relu", biases=True)
+    for tokens in (16, 1024, 24576):
+        packed_gemm(tokens, "Q4_K", transposed=tokens == 1024)
+    packed_gemm(16, "Q4_K", torch.float32)
+    for format in LAYOUTS:
+        packed_gemm(24576, format, transposed=format == "fp8", height=128, width=256)
     kernels = [describe(*one) | {"real_sizes": key in at_real_sizes} for key, one in compiled.items()]
     print(json.dumps({"kernels": kernels, "recompiled": recompiled}))
 

@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+from tests.formats.stored import FORMATS, block_values, stored_like
 from tests.kernels.problems import Problem, solve
+from turnout.kernels.gpu import calls
 from turnout.kernels.gpu.blocks import INTERPRETED
 from turnout.kernels.gpu.pairs import sort_pairs
 
@@ -54,6 +56,19 @@ def test_one_step_past_an_end_is_caught(launches, source, target):
     copy_one[(1,)](values, 2, 0)
     with pytest.raises(triton.runtime.errors.InterpreterError, match="out of bounds"):
         copy_one[(1,)](values, source, target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_gemm_on_quantised_weights_stays_in_bounds(launches, format):
+    weights, _ = stored_like(
+        torch.randn(2, 27, max(block_values(format), 32) + 11 * (block_values(format) == 1)), format
+    )
+    for matrices in (weights, weights.mT):
+        calls.linear(
+            torch.randn(5, matrices.shape[2]), matrices, None, torch.tensor([1, 4], dtype=torch.int32)
+        )
+    assert "_packed_linear" in launches
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from turnout.model.config import DecoderConfig
 from turnout.train.config import Overrides, merged, new_config
 
 _SIZES = ("depth", "d_model", "d_head", "heads", "context")
+_FAST_WIDTH = 128
 _AUX_LOSS_FREE = {"coefficient": 0.0001, "scope": "sequence", "bias_update": "sign"}  # as in DeepSeek-V3
 
 
@@ -86,22 +87,22 @@ def _hybrid(size: DecoderConfig) -> Overrides:
 
 
 def _fast(size: DecoderConfig) -> Overrides:
-    """Reach the lowest loss in a given time. docs/experiments.md says how it was tuned."""
-    experts = {"num_experts": 16, "top_k": 3, "d_hidden": max(size.d_model // 2, 1)}
+    """Reach the lowest loss in a given time. In a minute or two, a shallow and wide model does best."""
+    depth = size.depth if "depth" in size.model_fields_set else 3
+    d_model = size.d_model if "d_model" in size.model_fields_set else max(size.d_model, _FAST_WIDTH)
+    experts = {"num_experts": 16, "d_hidden": max(d_model // 2, 1)}
     return {
-        "model": {"convolution": 3, "qk_norm": True, **experts},
+        "model": {"depth": depth, "d_model": d_model, "convolution": 4, "qk_norm": True, **experts},
         "training": {
-            "steps": 480,
             "optimizer": "muon",
-            "learning_rate": round(
-                0.014 * (128 / size.d_model) ** 0.5, 5
-            ),  # a constant step in spectral norm
+            # Muon scales its update by the root of the width, so this keeps the update's spectral norm.
+            "learning_rate": round(0.016 * (_FAST_WIDTH / d_model) ** 0.5, 5),
             "embedding_rate_scale": 10.0,
-            "warmup_steps": 20,
-            "decay_share": 0.8,
+            "warmup_steps": 10,
+            "decay_share": 0.95,
             "beta1": 0.8,
             "muon_momentum": 0.85,
-            "muon_ns_steps": 3,
+            "muon_ns_steps": 4,
             "weight_decay": 0.1,
             "zero_init_outputs": True,
         },
@@ -109,7 +110,8 @@ def _fast(size: DecoderConfig) -> Overrides:
 
 
 def _fast_dense(size: DecoderConfig) -> Overrides:
-    return merged(_fast(size), _dense(size))
+    fast = _fast(size)
+    return merged(fast, {"model": {"dense_layers": fast["model"]["depth"]}})
 
 
 PRESETS: dict[str, Callable[[DecoderConfig], Overrides]] = {
@@ -149,8 +151,8 @@ def with_presets(
         base |= {
             section: dict(values) for section, values in PRESETS[preset](cast(DecoderConfig, size)).items()
         }
-    for key in ("steps", "learning_rate") if saved else ():  # a resumed run keeps its own
-        base.get("training", {}).pop(key, None)
+    if saved:  # a resumed run keeps the rate that it was given
+        base.get("training", {}).pop("learning_rate", None)
     if given.get("model", {}).get("router") not in (None, base["model"].get("router")):
         base["model"].pop("router_options", None)  # they belong to the preset's router
     if balancer is None:

@@ -39,7 +39,7 @@ def compare(
         if not run().isfinite().all():
             raise RuntimeError(f"{implementation} gave values that are not finite")
 
-    ways = {name: partial(run_with, name) for name in ("turnout", *rivals)}
+    ways = {name: partial(run_with, name) for name in ("turnout_triton", *rivals)}
     seconds = medians(ways, rounds=1 if format else 5)
     return ", ".join(f"{name} {tokens / taken:,.1f}" for name, taken in seconds.items())
 

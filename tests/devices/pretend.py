@@ -19,7 +19,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from turnout.formats import quantized
 from turnout.formats.quantized import PackedWeights
-from turnout.kernels import backends
 from turnout.saved import devices
 
 aten = torch.ops.aten
@@ -286,7 +285,6 @@ def _patch_libraries(patch, kind):
 
     names = [kind, *(f"{kind}:{index}" for index in range(2 if kind == "cuda" else 1)), "cpu"]
     patch.setattr(devices, "available_devices", lambda: names)
-    patch.setattr(backends, "missing_triton", lambda device: "a pretend GPU runs no kernels")
     patch.setattr(quantized, "make_wrapper_subclass", make_subclass)
     patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the modes belong to one thread
     patch.setattr("transformers.modeling_utils.kernelize", kernelize, raising=False)

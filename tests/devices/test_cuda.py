@@ -82,6 +82,6 @@ def test_any_decoder_trains_resumes_and_generates(flags, ask, tmp_path):
 
 
 def test_info_and_plan_describe_the_gpu(ask):
-    assert ask("decoder", "info", "auto_on_gpu", "backend") == "triton"
+    assert ask("decoder", "info", "backends", "triton", "usable")
     memory = ask("decoder", "plan MODEL --hardware local --device cuda", "scenario", "hardware", "memory")
     assert memory == torch.cuda.get_device_properties().total_memory

@@ -16,9 +16,15 @@ from turnout.kernels.gpu.tuning import GEMM_PACKED
 DEVICE = device_for("triton")
 
 
+def linear(x, weights, bias=None):
+    """Multiply as a single group."""
+    ends, bias = torch.tensor([len(x)], dtype=torch.int32), None if bias is None else bias[None].to(DEVICE)
+    return calls.linear(x.to(DEVICE), weights[None].to(DEVICE), bias, ends.to(DEVICE)).cpu()
+
+
 def values_of(weights):
     """Read every weight, by multiplying an identity matrix."""
-    return calls.dense_linear(torch.eye(weights.shape[1], device=DEVICE), weights.to(DEVICE), None).T.cpu()
+    return linear(torch.eye(weights.shape[1]), weights).T
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -29,8 +35,7 @@ def test_every_weight_is_read_in_both_directions(format):
         values_of(weights.mT).T.double(), values, rtol=0, atol=2e-7 * values.abs().max()
     )
     x = torch.randn(3, width)
-    y = calls.dense_linear(x.to(DEVICE), weights.to(DEVICE), None)
-    assert relative_error(y.cpu(), x.double() @ values.T) < TOLERANCE[torch.float32]
+    assert relative_error(linear(x, weights), x.double() @ values.T) < TOLERANCE[torch.float32]
 
 
 @pytest.mark.parametrize("format", FLOAT_FORMATS)
@@ -88,5 +93,5 @@ def test_every_candidate_with_sizes_past_its_blocks(tokens, number):
     for packed, matrix in ((weights, values), (weights.mT, values.T)):
         x, bias = torch.randn(tokens, matrix.shape[1]).bfloat16(), torch.randn(len(matrix)).bfloat16()
         with only_candidate(number):
-            y = calls.dense_linear(x.to(DEVICE), packed.to(DEVICE), bias.to(DEVICE))
-        assert relative_error(y.cpu(), x.double() @ matrix.T + bias) < TOLERANCE[torch.bfloat16] / 2
+            y = linear(x, packed, bias)
+        assert relative_error(y, x.double() @ matrix.T + bias) < TOLERANCE[torch.bfloat16] / 2

@@ -1,7 +1,7 @@
 """Write a small file of every format into a new folder, with what each must give when it is opened.
 
 With `--format-2` after the folder, write only the kinds that have a second format, and with `--finetuning`
-only a fine-tuning run beside its base.
+only a fine-tuning run beside its base. `--muon` writes a run of the `fast` preset, and its compressed model.
 """
 
 import io
@@ -132,12 +132,25 @@ def write_finetuning():
     save_file({"tuned": logits(turnout.load("tuned"))}, "expected.safetensors")
 
 
+def write_muon_run():
+    Path("prose.txt").write_text(PROSE[:900], encoding="utf-8")
+    Path("held.txt").write_text(PROSE[-300:], encoding="utf-8")
+    line = "train prose.txt --validation held.txt --preset fast --out run --tokens 128 --depth 1 --experts 4"
+    sizes = "--context 16 --batch-size 2 --set d_model=16 --set d_head=8 --device cpu"
+    assert command(*line.split(), *sizes.split()) == 0
+    line = "compress run prose.txt --bits 8 --max-tokens 64 --eval-tokens 32 --out compressed"
+    assert command(*line.split()) == 0
+    save_file({name: logits(turnout.load(name)) for name in ("run", "compressed")}, "expected.safetensors")
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         if "--finetuning" in sys.argv:
             write_finetuning()
+        elif "--muon" in sys.argv:
+            write_muon_run()
         else:
             write_records()
             write_compression_by_domain()

@@ -14,6 +14,7 @@ from tests.kernels.problems import relative_error
 from tests.release.samples import MODELS, logits
 from tests.runs import error_of, json_of, metrics
 from turnout.plan import Plan
+from turnout.saved.folders import Description
 
 SAVED = Path(__file__).with_name("format_1")
 EXPECTED = load_file(SAVED / "expected.safetensors")
@@ -88,6 +89,21 @@ def test_a_fine_tuning_run_gives_its_logits_and_its_report_and_resumes(capsys, m
     assert {int(value) for key, value in state.items() if key.endswith(".step")} == {3}
     Path("tuned/finetune.json").write_text(from_the_future(Path("tuned/finetune.json").read_text("utf-8")))
     assert "upgrade Turnout" in error_of(capsys, "report", "tuned")
+
+
+def test_a_muon_run_and_its_compressed_model_give_their_logits_and_it_resumes(capsys, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAVED.with_name("muon_format_2"), "muon"))
+    for name, expected in load_file("expected.safetensors").items():
+        assert relative_error(logits(turnout.load(name)), expected) < 1e-4
+    assert saved_json("compressed/turnout.json")["format"] == 2
+    resume = ("train", "prose.txt", "--validation", "held.txt", "--out", "run", "--resume", "--tokens", 160)
+    assert json_of(capsys, *resume)["step"] == 5
+
+
+def test_a_plain_decoder_is_still_described_in_format_1():
+    saved = saved_json("compressed/turnout.json")
+    again = json.loads(Description.model_validate_json(json.dumps(saved)).model_dump_json())
+    assert (again["format"], again["decoder"]) == (1, saved["decoder"])
 
 
 def test_routes_replay_to_their_record():

@@ -61,7 +61,7 @@ def test_runs_of_any_shapes_are_ranked_and_their_settings_listed(capsys):
         "learning_rate": [0.003, 0.02, 0.003],
     }
     (lowest, best), (second, runner_up), _ = sorted((loss, name) for name, loss in losses.items())
-    verdict = f"{best} has the lowest validation loss: {lowest:.4f} nats per token, "
+    verdict = f"Run {best} has the lowest validation loss: {lowest:.4f} nats per token, "
     verdict += f"{second - lowest:.4f} below {runner_up}."
     assert output_of(capsys, "compare", *RUNS).startswith(verdict)
 
@@ -95,7 +95,7 @@ def test_other_tokenizers_are_ranked_in_bits_per_byte(capsys):
         == 0
     )
     assert re.match(
-        r"\w+ has the lowest validation loss: [\d.]+ bits per byte",
+        r"Run \w+ has the lowest validation loss: [\d.]+ bits per byte",
         output_of(capsys, "compare", "base", "pieces"),
     )
 

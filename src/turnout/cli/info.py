@@ -23,9 +23,7 @@ def info(as_json: Json = False) -> None:
     print("Back ends:")
     for name, backend in facts["backends"].items():
         print(f"  {name:<10} {'usable' if backend['usable'] else 'unusable':<9} {backend['reason']}")
-    for device, choice in (("CPU", facts["auto"]), ("GPU", facts["auto_on_gpu"])):
-        if choice:
-            print(f"On the {device}, auto picks {choice['backend']} for float32: {choice['reason']}.")
+    print(f"On the CPU, auto picks {facts['auto']['backend']} for float32: {facts['auto']['reason']}.")
 
 
 def _version_of(module: str) -> str | None:
@@ -55,7 +53,7 @@ def _facts() -> dict[str, Any]:
         variants = [name for name in runnable_variants() if name != "amx_model"]
         reason = f"variant {variant}; this CPU runs {', '.join(variants)}"
         backends[NATIVE.name] |= {"reason": reason, "variant": variant, "variants": variants}
-    *on_gpu, on_cpu = (choose_backend(x[None], x[None].long(), x[None, None])._asdict() for x in samples)
+    choice = choose_backend(torch.zeros(1, 1), torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, 1, 1))
     return {
         "versions": {
             "turnout": __version__,
@@ -67,6 +65,5 @@ def _facts() -> dict[str, Any]:
         "processor": platform.machine(),
         "threads": torch.get_num_threads(),
         "backends": backends,
-        "auto": on_cpu,
-        "auto_on_gpu": on_gpu[0] if on_gpu else None,
+        "auto": choice._asdict(),
     }

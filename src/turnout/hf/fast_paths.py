@@ -17,7 +17,7 @@ from turnout.hf.native.step import StepPath
 from turnout.layer.linears import KernelLinear
 from turnout.model.decoder import Decoder
 from turnout.model.native import use_native_step
-from turnout.model.running import backend_of, has_kernels, use_kernels
+from turnout.model.running import backend_of, use_kernels
 from turnout.native.fast_path import ATTRIBUTE
 
 _STEP, _BLOCKS, _EXPERTS, _LINEARS = "decoding step", "MoE blocks", "experts", "linear layers"
@@ -59,7 +59,6 @@ def speed_up(model: nn.Module) -> Account:
     native call, or else each MoE block does. Both are first checked against the model's own forward pass.
     They read the weights where they lie, and step aside for any call that they could not serve exactly, such
     as one with a hook. PEFT's LoRA adapters on experts run as low-rank GEMMs, in training too.
-    On an NVIDIA GPU the experts run on the Triton kernels.
 
     Returns:
         An account, which prints what was done, what was not, and why.
@@ -67,7 +66,11 @@ def speed_up(model: nn.Module) -> Account:
     if not isinstance(model, nn.Module):
         raise TypeError(f"speed_up takes a torch.nn.Module, got {type(model).__name__}")
     if not any(parameter.is_cpu for parameter in model.parameters()):
-        return _speed_up_off_the_cpu(model)
+        reason = "these fast paths are for the CPU, and the model has no weights there"
+        if not any(map(_wraps_experts, model.modules())):
+            return Account({}, {"all": reason})
+        _account_for_adapters(account := Account({}, {"all others": reason}), use_kernels(model))
+        return account
     attach_fast_paths(use_kernels(model))
     if missing := missing_kernel():
         account = Account({_EXPERTS: "on torch's own operations"}, {"native code": missing})
@@ -89,18 +92,6 @@ def speed_up(model: nn.Module) -> Account:
     else:
         account.skipped[_EXPERTS] = "the model has none that use transformers' experts interface"
     account.applied[_LINEARS] = f"{sum(type(module) is KernelLinear for module in modules)}, {kernel}"
-    _account_for_adapters(account, model)
-    return account
-
-
-def _speed_up_off_the_cpu(model: nn.Module) -> Account:
-    has_triton = {has_kernels(parameter.device) for parameter in model.parameters()} == {True}
-    reason = "these fast paths are for the CPU, and the model has no weights there"
-    if not (has_triton or any(map(_wraps_experts, model.modules()))):
-        return Account({}, {"all": reason})
-    account = Account({}, {"all others": reason})
-    if backend_of(use_kernels(model)) and has_triton:
-        account.applied[_EXPERTS] = "on the Triton kernels, also in training"
     _account_for_adapters(account, model)
     return account
 

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +41,7 @@ class NativeBackend(FusedBackend):
 
 class TritonBackend(FusedBackend):
     name = "triton"
-    description = "Triton kernels, on NVIDIA GPUs"
+    description = "by name only: it has been checked only in Triton's interpreter"
 
     def fuses_packed(self, inputs: Sequence[Tensor | None], activation: str, needs_gradient: bool) -> bool:
         return not needs_gradient and fused_kernel_can_read(inputs, activation)
@@ -58,8 +57,8 @@ class TritonBackend(FusedBackend):
         return calls
 
 
-REFERENCE, TORCH, NATIVE, TRITON = ReferenceBackend(), TorchBackend(), NativeBackend(), TritonBackend()
-BACKENDS.update({backend.name: backend for backend in (REFERENCE, TORCH, NATIVE, TRITON)})
+REFERENCE, TORCH, NATIVE = ReferenceBackend(), TorchBackend(), NativeBackend()
+BACKENDS.update({backend.name: backend for backend in (REFERENCE, TORCH, NATIVE, TritonBackend())})
 
 
 class Choice(NamedTuple):
@@ -81,11 +80,7 @@ def _automatic(x: Tensor) -> tuple[Backend, str]:
     if is_transformed():
         return REFERENCE, "no other back end works under torch.func and forward-mode differentiation"
     if x.is_cuda:
-        if obstacle := TRITON.obstacle(x):
-            return TORCH, f"the triton back end cannot run: {obstacle}"
-        if _is_triton_interpreted():
-            return TORCH, "TRITON_INTERPRET is set, and Triton's interpreter is slow"
-        return TRITON, "the Triton kernels cover this GPU and dtype"
+        return TORCH, "the Triton kernels have not yet been run on a GPU, so they run only by name"
     if obstacle := NATIVE.obstacle(x):
         return TORCH, obstacle
     return NATIVE, "the compiled kernel covers this device and dtype"
@@ -131,16 +126,7 @@ def _missing_triton(device: torch.device) -> str | None:
         return f"it runs on a GPU, or with TRITON_INTERPRET=1 on the CPU, and not on {device}"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs an NVIDIA GPU of compute capability 8.0 or later"
-    try:
-        import_module("triton").runtime.driver.active.get_current_target()
-    except Exception as error:  # it builds its launcher here, and has no one class for the ways that fails
-        return f"Triton did not start: it needs a C compiler and Python's headers ({error})"
     return None
-
-
-@torch.compiler.assume_constant_result
-def _is_triton_interpreted() -> bool:
-    return bool(import_module("turnout.kernels.gpu.blocks").INTERPRETED)
 
 
 @torch.compiler.assume_constant_result

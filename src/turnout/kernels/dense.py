@@ -1,4 +1,4 @@
-"""Dense linear layers as a grouped GEMM with one group: on the C++ kernel, and if quantised on Triton's."""
+"""Dense linear layers on the C++ kernel, as a grouped GEMM with a single group."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from turnout.formats.rearranged import Reordered
 from turnout.kernels import native_calls
 from turnout.kernels.autocast import autocast_cast, autocast_dtype
 from turnout.kernels.backend import Backend
-from turnout.kernels.backends import NATIVE, TORCH, TRITON, backend_for
+from turnout.kernels.backends import NATIVE, TORCH
 from turnout.kernels.shortcut import usable_shortcuts
 
 
@@ -44,16 +44,10 @@ def _quantized(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     if any_autocast_enabled() and (dtype := autocast_dtype(x)):
         x, weight = autocast_cast(x, dtype), autocast_cast(weight, dtype)
         bias = None if bias is None else autocast_cast(bias, dtype)
-    backend: Backend = TORCH
-    if x.is_cuda and _operands_agree(x, weight, bias) and backend_for("auto", x) is TRITON:
-        backend = TRITON
-    elif _fits(x, weight, bias) and native_calls.can_multiply(weight):
-        backend = NATIVE
-    if backend is TORCH or _needs_gradient(x, bias) or not can_bypass_torch((x, *weight.stored(), bias)):
-        return _as_one_group(backend, x, weight, bias)
-    if backend is TRITON:
-        return TRITON.kernels(x).dense_linear(x, weight, bias)
-    return native_calls.linear(x, weight, bias, None)
+    is_native = _fits(x, weight, bias) and native_calls.can_multiply(weight)
+    if is_native and not _needs_gradient(x, bias) and can_bypass_torch((x, *weight.stored(), bias)):
+        return native_calls.linear(x, weight, bias, None)
+    return _as_one_group(NATIVE if is_native else TORCH, x, weight, bias)
 
 
 def _reordered(x: Tensor, weight: Reordered, bias: Tensor | None) -> Tensor:
@@ -80,13 +74,10 @@ def _as_one_group(backend: Backend, x: Tensor, weight: Tensor, bias: Tensor | No
 
 
 def _fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return x.is_cpu and _operands_agree(x, weight, bias) and not NATIVE.obstacle(x)
-
-
-def _operands_agree(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    shape, dtype, device = weight.shape, x.dtype, x.device
+    shape, dtype = weight.shape, x.dtype
     if len(shape) != 2 or 0 in shape or x.is_nested or x.layout != torch.strided or x.shape[-1:] != shape[1:]:
         return False
-    if bias is not None and not (bias.device == device and bias.dtype == dtype and bias.shape == shape[:1]):
+    if bias is not None and not (bias.is_cpu and bias.dtype == dtype and bias.shape == shape[:1]):
         return False
-    return weight.device == device and weight.dtype == dtype and weight.layout == torch.strided
+    is_plain = weight.is_cpu and weight.dtype == dtype and weight.layout == torch.strided
+    return is_plain and not NATIVE.obstacle(x)

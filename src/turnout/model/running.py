@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from turnout._sizes import CacheGrowth
 from turnout.kernels.backend import BACKENDS
-from turnout.kernels.backends import check_backend_name, missing_triton
+from turnout.kernels.backends import check_backend_name
 from turnout.layer.experts import ExpertBank
 from turnout.layer.linears import speed_up_linears
 from turnout.model.block import Block
@@ -32,11 +32,6 @@ def language_model(model: nn.Module) -> LanguageModel:
     if hasattr(getattr(module, "config", None), "model_type"):
         return import_module("turnout.hf.model").TransformersModel(model)
     return LanguageModel(model)
-
-
-def has_kernels(device: torch.device) -> bool:
-    """Whether `use_kernels` speeds up a model on this device: the CPU, or a GPU that Triton runs on."""
-    return device.type == "cpu" or (device.type == "cuda" and not missing_triton(device))
 
 
 def use_kernels(model: Model) -> Model:

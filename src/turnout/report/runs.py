@@ -104,6 +104,8 @@ class RunComparison:
         """Map each setting that is not the same in all runs to its value in each."""
         settings = [run.settings() for run in self.runs]
         keys = dict.fromkeys(key for one in settings for key in one)
+        if all(one["minutes"] or one["tokens"] for one in settings):
+            del keys["steps"]  # nobody set them
         return {key: [one.get(key) for one in settings] for key in keys if self._differ(key)}
 
     def verdict(self) -> str:
@@ -111,9 +113,9 @@ class RunComparison:
         unit = "bits per byte" if self.is_in_bits else "nats per token"
         lowest, lead = self.figure_of(best), self.figure_of(second) - self.figure_of(best)
         if lead < 5e-5:
-            return f"{best.name} and {second.name} tie at a validation loss of {lowest:.4f} {unit}."
+            return f"Runs {best.name} and {second.name} tie at a validation loss of {lowest:.4f} {unit}."
         figures = f"{lowest:.4f} {unit}, {lead:.4f} below {second.name}"
-        return f"{best.name} has the lowest validation loss: {figures}."
+        return f"Run {best.name} has the lowest validation loss: {figures}."
 
     def caveats(self) -> list[str]:
         """Say what makes the ranking less than a fair one."""

@@ -10,15 +10,16 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor, nn
 
 from turnout._files import open_tensors
 from turnout._folder import Folder
 from turnout._output import Output, is_gguf
-from turnout._validation import FormatNumber, Settings, read_json
+from turnout._validation import Settings, formats_up_to, read_json
 from turnout._version import __version__
 from turnout.data.tokenizers import SavedTokenizer, restore_tokenizer
 from turnout.model.config import DecoderConfig
@@ -37,12 +38,22 @@ _PROBE_TOKENS, _LARGEST_ERROR = 64, 1e-3  # reloading uses the same kernels, so 
 class Description(Settings):
     """The contents of turnout.json. A transformers model keeps its config and tokenizer in other files."""
 
-    format: FormatNumber = 1
+    format: Annotated[int, formats_up_to(2)] = 1
     version: str = __version__
     dtype: Literal["float32", "bfloat16", "float16"]
     decoder: DecoderConfig | None = None
     changes: Changes
     tokenizer: SavedTokenizer | None = None
+
+    @model_serializer(mode="wrap")
+    def _in_the_oldest_format(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Format 2 adds two of the decoder's settings. A model that uses neither stays in format 1."""
+        contents = serialize(self)
+        if self.decoder and (self.decoder.convolution or self.decoder.qk_norm):
+            return contents | {"format": 2}
+        for key in ("convolution", "qk_norm") if self.decoder else ():
+            del contents["decoder"][key]
+        return contents
 
 
 def open_folder(name: str, loading: Loading) -> SavedModel:

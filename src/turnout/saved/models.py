@@ -15,7 +15,7 @@ from turnout._files import is_utf8
 from turnout._output import check_space
 from turnout.data.tokenizers import Tokenizer
 from turnout.formats.layouts import Activations
-from turnout.model.running import has_kernels, use_kernels
+from turnout.model.running import use_kernels
 from turnout.model.sizes import parameters
 from turnout.observe.layers import has_moe_layers
 from turnout.saved.devices import devices_for, resolve_device
@@ -220,8 +220,6 @@ class SavedModel(ABC):
         model = self.load()
         if self.loading.chosen_device.type == "cpu":
             attach_fast_paths(use_kernels(model))
-        elif has_kernels(self.loading.chosen_device):
-            use_kernels(model)
         return model
 
     def load_for_changing(self) -> nn.Module:

@@ -29,10 +29,10 @@ from turnout.hf.lora import lay_out_for_decoding
 from turnout.hf.quiet import quietly
 from turnout.hf.updates import saved_updates
 from turnout.kernels.low_rank import LowRank
-from turnout.model.running import device_of, has_kernels, logits_of, use_kernels
+from turnout.model.running import device_of, logits_of, use_kernels
 from turnout.model.tensors import dtype_of, put, saved_tensors
 from turnout.observe.layers import find_layers, has_moe_layers
-from turnout.saved.devices import devices_of, make_changeable
+from turnout.saved.devices import make_changeable
 from turnout.saved.mapped import MappedCheckpoint, cache_folder, mismatch
 from turnout.saved.models import Exported, Kept, Loading, SavedModel, Saver, check_utf8, slice_width
 from turnout.saved.offloading import placed
@@ -314,7 +314,7 @@ class SavedTransformersModel(SavedModel):
         model = self._base._load_weights()
         if needs_all:
             make_changeable(model, self.name)
-        if self.loading.offload or all(map(has_kernels, devices_of(model))):
+        if self.loading.offload or all(parameter.is_cpu for parameter in model.parameters()):
             use_kernels(model)
         if self.adapter:
             model = adapters.with_adapter(model, self.adapter, self.tokenizer.vocabulary, needs_all=needs_all)

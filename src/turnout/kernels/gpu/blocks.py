@@ -42,16 +42,10 @@ def store_tiles(
 
 
 @triton.jit
-def program_tile(blocks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return this program's tile of rows, and which of the `blocks` of columns it takes."""
-    program, count = tl.program_id(0), tl.num_programs(0) // blocks
-    return tl.swizzle2d(program // blocks, program % blocks, count, blocks, NEIGHBOURS)
-
-
-@triton.jit
 def load_tile(tiles: tl.tensor, blocks: tl.tensor) -> tuple[tl.tensor, ...]:
     """Return this program's expert, first row, end of rows, and which of the `blocks` of columns it takes."""
-    tile, block = program_tile(blocks)
+    program, count = tl.program_id(0), tl.num_programs(0) // blocks
+    tile, block = tl.swizzle2d(program // blocks, program % blocks, count, blocks, NEIGHBOURS)
     entry = tiles + 3 * tile
     return tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2), block
 

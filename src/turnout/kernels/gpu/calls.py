@@ -117,12 +117,6 @@ def linear(rows: Tensor, weights: Tensor, bias: Tensor | None, ends: Tensor) -> 
 packed_linear = linear
 
 
-def dense_linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None) -> Tensor:
-    """Compute `F.linear` on one packed matrix, in a single launch."""
-    with _on_device_of(x):
-        return packed.linear(x.reshape(-1, x.shape[-1]), weight, bias, None).view(*x.shape[:-1], len(weight))
-
-
 def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     with _on_device_of(left):
         return gemm.outer(left, right, ends)

@@ -9,30 +9,28 @@ from torch import Tensor
 from turnout.formats.gguf_blocks import BLOCK_FORMATS
 from turnout.formats.layouts import FLOAT_FORMATS
 from turnout.formats.quantized import QuantizedTensor
-from turnout.kernels.gpu.blocks import load_tile, multiply_add, program_tile, rounded, store
+from turnout.kernels.gpu.blocks import load_tile, multiply_add, rounded, store
 from turnout.kernels.gpu.formats import dequantize
 from turnout.kernels.gpu.pairs import Tiles
-from turnout.kernels.gpu.tuning import GEMM_PACKED, cdiv, launch, tile_height
+from turnout.kernels.gpu.tuning import GEMM_PACKED, cdiv, launch
 
 
 def linear(
     inputs: Tensor,
     weights: QuantizedTensor,
     bias: Tensor | None,
-    tiles: Tiles | None,
+    tiles: Tiles,
     *,
     gathered_by: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Grouped GEMM of [rows, depth] by [experts, width, depth], or without `tiles` by one matrix.
+    """Grouped GEMM of [rows, depth] by [experts, width, depth]. Rows in no tile stay unset.
 
-    `out` may be some columns of a wider tensor. Rows in no tile stay unset.
+    `out` may be some columns of a wider tensor.
     """
     width, depth = weights.shape[-2:]
     count = len(inputs if gathered_by is None else gathered_by)
     out = inputs.new_empty(count, width) if out is None else out
-    height = tiles.height if tiles else tile_height(count, 1, inputs.dtype)
-    tile_count = len(tiles.table) if tiles else cdiv(count, height)
     packed = weights.packed if weights.packed.stride(-1) == 1 else weights.packed.contiguous()
     if weights.format in FLOAT_FORMATS:
         packed = packed.view(FLOAT_FORMATS[weights.format])
@@ -40,17 +38,16 @@ def linear(
     alignment = math.gcd(packed.stride(0), packed.stride(-2), 16)
     launch(
         _packed_linear,
-        GEMM_PACKED[inputs.itemsize, height],
+        GEMM_PACKED[inputs.itemsize, tiles.height],
         width * depth,
-        lambda sizes: tile_count * cdiv(width, sizes["COLUMNS"]),
+        lambda sizes: len(tiles.table) * cdiv(width, sizes["COLUMNS"]),
         inputs=inputs.contiguous(),
         gathered_by=gathered_by,
         packed=packed,
         scales=None if weights.scales is None else weights.scales.contiguous(),
         bias=None if bias is None else bias.contiguous(),
         out=out,
-        tiles=tiles.table if tiles else None,
-        count=count,
+        tiles=tiles.table,
         width=width,
         depth=depth,
         expert_stride=packed.stride(0) // alignment,
@@ -67,7 +64,7 @@ def linear(
     return out
 
 
-@triton.jit(do_not_specialize=["count", "expert_stride", "row_stride"])
+@triton.jit(do_not_specialize=["expert_stride", "row_stride"])
 def _packed_linear(
     inputs: tl.tensor,
     gathered_by: tl.tensor,
@@ -76,7 +73,6 @@ def _packed_linear(
     bias: tl.tensor,
     out: tl.tensor,
     tiles: tl.tensor,
-    count: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
     expert_stride: tl.tensor,
@@ -94,11 +90,7 @@ def _packed_linear(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    if tiles is None:
-        tile, block = program_tile((width + COLUMNS - 1) // COLUMNS)
-        expert, first, end = 0, tile * ROWS, count
-    else:
-        expert, first, end, block = load_tile(tiles, (width + COLUMNS - 1) // COLUMNS)
+    expert, first, end, block = load_tile(tiles, (width + COLUMNS - 1) // COLUMNS)
     if first >= end:
         return
     rows, columns = first + tl.arange(0, ROWS), block * COLUMNS + tl.arange(0, COLUMNS)

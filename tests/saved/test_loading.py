@@ -95,7 +95,7 @@ def test_damage_is_named(workspace):
         (weights.unlink, "but not the weights"),
         (description.unlink, "but not the turnout.json"),
         (lambda: description.write_text(text[:50]), "Invalid JSON"),
-        (lambda: description.write_text(text.replace('"format": 1', '"format": 2')), "upgrade Turnout"),
+        (lambda: description.write_text(text.replace('"format": 1', '"format": 3')), "upgrade Turnout"),
         (lambda: description.write_text(text.replace("int4", "int8")), "does not fit its model"),
         (
             lambda: description.write_text(json.dumps(json.loads(text) | {"changes": {"experts": layer}})),

@@ -151,8 +151,8 @@ def with_presets(
         base |= {
             section: dict(values) for section, values in PRESETS[preset](cast(DecoderConfig, size)).items()
         }
-    if saved:  # a resumed run keeps the rate that it was given
-        base.get("training", {}).pop("learning_rate", None)
+    if saved:  # a resumed run keeps its own recipe, which flags or a file may have changed
+        base.pop("training", None)
     if given.get("model", {}).get("router") not in (None, base["model"].get("router")):
         base["model"].pop("router_options", None)  # they belong to the preset's router
     if balancer is None:

@@ -22,6 +22,7 @@ from benchmarks import machine
 from benchmarks.tables import Table
 from benchmarks.timing import medians
 from turnout.experiment import opened_run
+from turnout.plan.probes import matmul_probes
 from turnout.train.data import Sources
 from turnout.train.job import Spread
 from turnout.train.run import Start
@@ -29,7 +30,6 @@ from turnout.train.settings import parse_assignments
 from turnout.train.utilization import flops_per_token
 
 _LEFT_OUT = {"site-packages", "test", "tests", "idle_test", "encodings"}  # the last is generated tables
-_GEMM_SIZE = 2048
 _QUIET = {"eval_every": 10**9, "save_every": 10**9, "final_eval_tokens": 1 << 18}
 # For ten minutes on one core: what both models share, and the best shape that was found for each.
 _LONG_RUN = {"batch_size": 64, "learning_rate": 0.01, "weight_decay": 0.05, "beta1": 0.85, "depth": 4}
@@ -53,10 +53,7 @@ def trained(text: Path, preset: str | None, settings: dict[str, Any]) -> dict[st
 
 
 def step(text: Path, options: argparse.Namespace) -> None:
-    table, matrix = (
-        Table(["preset", "ms a step", "share of the dense rate"]),
-        torch.randn(_GEMM_SIZE, _GEMM_SIZE),
-    )
+    table, probes = Table(["preset", "ms a step", "share of the dense rate"]), matmul_probes(torch.float32)
     for preset in (None, "fast"):
         values = {"depth": 8} | options.settings
         with (
@@ -64,14 +61,14 @@ def step(text: Path, options: argparse.Namespace) -> None:
             opened_run(Path(out), Sources([text]), values, Start(Spread()), preset=preset) as run,
         ):
             numbers, config = iter(range(1, 100)), run.state.config
-            ways = {"step": lambda: run.trainer.step(next(numbers)), "GEMM": lambda: matrix @ matrix}  # noqa: B023
+            ways = {"step": lambda: run.trainer.step(next(numbers)), **probes.ways}  # noqa: B023
             seconds = medians(ways, rounds=15)
         rate = (
             flops_per_token(run.trainer.model, config.model.context)
             * config.tokens_per_step
             / seconds["step"]
         )
-        share = rate / (2 * _GEMM_SIZE**3 / seconds["GEMM"])
+        share = rate / probes.best_rate(seconds)
         table.add([preset or "none", f"{seconds['step'] * 1e3:.0f}", f"{share:.0%}"])
 
 

@@ -1,7 +1,6 @@
-"""Users' own classes, which a run names as "module:Class". Only `import_plugins` runs their code."""
+"""Users' own classes, which a run names as "module:Class". Only `import_plugin` runs their code."""
 
 import sys
-from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 
@@ -12,23 +11,22 @@ def is_plugin(name: str | None) -> bool:
     return name is not None and ":" in name
 
 
-def import_plugins(names: Iterable[str], *, has_consent: bool, source: str) -> None:
-    """Import the modules of these classes, from the working folder too, as `python -m` would."""
-    for name in names:
-        if not has_consent:
-            raise ValueError(
-                f"{source} needs the class {name}, and importing it runs its code: if you trust it, pass "
-                "--trust-remote-code (in Python, trust_remote_code=True)"
-            )
-        module, search_path = name.partition(":")[0], list(sys.path)
-        sys.path.append(str(Path.cwd()))  # last, so that a file there hides no installed package
-        try:
-            import_module(module)
-        except (ImportError, TypeError, ValueError) as error:
-            advice = "It must be installed, or lie in the working folder"
-            raise ValueError(f"cannot import {module!r} for {name}: {error}. {advice}") from error
-        finally:
-            sys.path[:] = search_path
+def import_plugin(name: str, *, has_consent: bool, source: str) -> None:
+    """Import the module of this class. It may be installed, or lie in the working folder."""
+    if not has_consent:
+        raise ValueError(
+            f"{source} needs the class {name}, and importing it runs its code: if you trust it, pass "
+            "--trust-remote-code (in Python, trust_remote_code=True)"
+        )
+    module, search_path = name.partition(":")[0], list(sys.path)
+    sys.path.append(str(Path.cwd()))  # last, so that a file there hides no installed package
+    try:
+        import_module(module)
+    except (ImportError, TypeError, ValueError) as error:
+        advice = "It must be installed, or lie in the working folder"
+        raise ValueError(f"cannot import {module!r} for {name}: {error}. {advice}") from error
+    finally:
+        sys.path[:] = search_path
 
 
 def plugin_class(name: str) -> type[nn.Module]:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from turnout._output import check_outside
-from turnout._plugins import import_plugins, is_plugin
+from turnout._plugins import import_plugin, is_plugin
 from turnout.loading import open_model
 from turnout.model.config import DecoderConfig
 from turnout.report.page import write_report
@@ -126,7 +126,7 @@ def opened_run(
         name = overrides[section].get(key, (saved or {}).get(section, {}).get(key))
         if isinstance(name, str) and is_plugin(name):
             has_consent = start.trust_remote_code or name in values.values()
-            import_plugins([name], has_consent=has_consent, source=str(config or out))
+            import_plugin(name, has_consent=has_consent, source=str(config or out))
 
     check_outside(out, *[str(init_from)] * bool(init_from))
     folder, loading = RunFolder(out), Loading("cpu", trust_remote_code=start.trust_remote_code)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from turnout.data.corpus import Tokens
+from turnout.data.shards import Joined
 
 
 def consecutive_windows(tokens: Tokens, context: int, opening: Sequence[int]) -> Iterator[Tokens]:
@@ -47,9 +48,9 @@ class TrainingWindows:
 
     def __init__(self, parts: Sequence[Tokens], context: int, seed: int, opening: Sequence[int] = ()) -> None:
         context -= len(opening)
-        self._parts, self._context, self._seed, self._opening = parts, context, seed, np.array(opening, int)
-        self._starts = np.cumsum([0, *map(len, parts)])
-        self.tokens = int(self._starts[-1])
+        self._context, self._seed, self._opening = context, seed, np.array(opening, int)
+        self._text = Joined(parts)
+        self.tokens = len(self._text)
         if self.tokens <= context:
             raise ValueError(
                 f"the text is too short: it leaves {self.tokens} tokens for training, and one window of "
@@ -64,11 +65,7 @@ class TrainingWindows:
         epoch, index = divmod(number, self._per_epoch)
         slack = self.tokens - self._per_epoch * self._context
         begin = self._hash(epoch) % slack + self._shuffled(index, epoch) * self._context
-        end = begin + self._context + 1
-        first, last = np.searchsorted(self._starts, [begin, end - 1], side="right") - 1
-        pieces = zip(self._parts[first : last + 1], self._starts[first:], strict=False)
-        slices = [part[max(begin - start, 0) : end - start] for part, start in pieces]
-        return np.concatenate([self._opening, *slices])
+        return np.concatenate([self._opening, self._text[begin : begin + self._context + 1]])
 
     def _shuffled(self, index: int, epoch: int) -> int:
         """Map an index to its place in the epoch's shuffle. A Feistel network avoids storing the order."""

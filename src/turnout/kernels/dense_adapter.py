@@ -8,17 +8,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from turnout._binding import ADAPTER, DTYPE_CODES, check_status
-from turnout._library import can_bypass_torch, load_library, missing_kernel
-from turnout._torch_internals import is_batched_gradient
+from turnout._library import load_library
+from turnout.kernels.row_kernels import can_run_on, needs_torch
 
 
 def can_adapt(x: Tensor, a: Tensor, b: Tensor) -> bool:
-    if not can_bypass_torch((x, a, b)) or x.is_nested or x.layout != torch.strided or missing_kernel():
+    if not can_run_on(x, a, b):
         return False
-    has_factors = a.is_cpu and b.is_cpu and a.dtype == b.dtype == torch.float32 and b.shape[1:] == a.shape[:1]
-    return (
-        has_factors and x.is_cpu and x.dtype in DTYPE_CODES and x.numel() > 0 and x.shape[-1:] == a.shape[1:]
-    )
+    return a.dtype == b.dtype == torch.float32 and b.shape[1:] == a.shape[:1] and x.shape[-1:] == a.shape[1:]
 
 
 def add_adapter(
@@ -56,7 +53,7 @@ class _DenseAdapter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         x, a, b = ctx.saved_tensors
-        if torch.is_grad_enabled() or is_batched_gradient(grad_y):  # PyTorch steps in
+        if needs_torch(grad_y):
             rows, grads = (
                 x.reshape(-1, x.shape[-1]).float(),
                 grad_y.reshape(-1, b.shape[1]).float() * ctx.scale,

@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from turnout._plugins import import_plugins, is_plugin
+from turnout._plugins import import_plugin, is_plugin
 from turnout.formats.quantized import PackedWeights
 from turnout.model.config import DecoderConfig
 from turnout.model.decoder import Decoder
@@ -27,7 +27,7 @@ class SavedDecoder(SavedModel):
     def __post_init__(self) -> None:
         super().__post_init__()
         if is_plugin(router := self.config.router):
-            import_plugins([router], has_consent=self.loading.trust_remote_code, source=self.name)
+            import_plugin(router, has_consent=self.loading.trust_remote_code, source=self.name)
 
     @property
     def longest_context(self) -> int:

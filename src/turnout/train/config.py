@@ -168,11 +168,12 @@ def new_config(overrides: Overrides) -> RunConfig:
         config = RunConfig.model_validate(overrides)
     if (training := config.training).tokens is None:
         return config
-    return with_steps(config, -(-training.tokens // config.tokens_per_step))
+    return with_training(config, steps=-(-training.tokens // config.tokens_per_step))
 
 
-def with_steps(config: RunConfig, steps: int) -> RunConfig:
-    return config.model_copy(update={"training": config.training.model_copy(update={"steps": steps})})
+def with_training(config: RunConfig, **changes: Any) -> RunConfig:
+    """Copy a config, with these settings of its [training] section changed."""
+    return config.model_copy(update={"training": config.training.model_copy(update=changes)})
 
 
 def resumed_config(saved: RunConfig, overrides: Overrides) -> RunConfig:

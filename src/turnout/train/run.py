@@ -21,7 +21,7 @@ from turnout.parallel import initialize
 from turnout.saved.devices import check_fits
 from turnout.saved.models import Loading, SavedModel
 from turnout.train.checkpoint import Checkpoint, RunState, save_checkpoint
-from turnout.train.config import Overrides, RunConfig, new_config, resumed_config, with_steps
+from turnout.train.config import Overrides, RunConfig, new_config, resumed_config, with_training
 from turnout.train.data import Sources, TrainingData
 from turnout.train.folder import RunFolder
 from turnout.train.init_from import fill, model_to_train, settings_from, zero_outputs
@@ -98,7 +98,7 @@ class Run(Loop[RunState, Trainer]):
             remaining = round(left * (len(times) - 1) / (times[-1] - times[0]))
         else:
             remaining = max(self.trainer.training.steps - step + 1, step + 1) if left > 0 else 1
-        config = with_steps(self.state.config, step - 1 + max(remaining, 1))
+        config = with_training(self.state.config, steps=step - 1 + max(remaining, 1))
         self.state, self.trainer.training = self.state.model_copy(update={"config": config}), config.training
 
     def _completed(self, row: StepMetrics) -> StepMetrics:
@@ -201,8 +201,8 @@ def _with_new_length(state: RunState, config: RunConfig) -> RunConfig:
             raise ValueError(
                 f"the run has taken {state.seconds / 60:.3g} minutes already: --minutes must be higher"
             )
-        return with_steps(
-            config, max(math.ceil(state.step * 60 * new.minutes / (state.seconds or 1)), state.step + 1)
+        return with_training(
+            config, steps=max(math.ceil(state.step * 60 * new.minutes / (state.seconds or 1)), state.step + 1)
         )
     if new.steps != old.steps and new.steps <= state.step:
         flag = "--tokens" if new.tokens else "--steps"
@@ -242,9 +242,7 @@ def _with_renamed_domains(config: RunConfig, state: RunState, sources: Sources) 
         zip(domain_names(list(map(path_of, state.text_uris))), domain_names(sources.texts), strict=False)
     )
     weights = {names.get(name, name): weight for name, weight in config.training.domain_weights.items()}
-    return config.model_copy(
-        update={"training": config.training.model_copy(update={"domain_weights": weights})}
-    )
+    return with_training(config, domain_weights=weights)
 
 
 def _existing(paths: list[Path]) -> list[Path]:

@@ -58,9 +58,8 @@ class Trainer(Optimization):
     def batch(self, step: int) -> Tensor:
         size = self.training.accumulate * self.training.batch_size
         batch = self.windows.batch((step - 1) * size, size)
-        check_tokens(
-            int(batch.max()), self.data.tokenizer.vocabulary, "a shard"
-        )  # only samples were read so far
+        # Only a sample of each shard was checked when it was opened.
+        check_tokens(int(batch.max()), self.data.tokenizer.vocabulary, "a shard")
         return batch
 
     def _tokens_in(self, batch: Tensor) -> int:

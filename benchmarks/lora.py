@@ -103,10 +103,11 @@ def step(options: argparse.Namespace) -> tuple[Table, str]:
         {name: lambda one=one: one(batch, 1e-4) for name, one in steps.items()} | probes.ways, options.rounds
     )
     floor, peer = flops / probes.best_rate(times), min(times[name] for name in steps if name not in fast)
-    table = Table(["", "seconds", "speed-up", "× floor"])
+    columns = ("seconds per step", "speed-up over stock PEFT", "multiple of the floor")
+    table = Table(["implementation and base model", *columns])
     for name, seconds in ({name: times[name] for name in steps} | {"the floor": floor}).items():
         table.add([name, f"{seconds:.2f}", f"{peer / seconds:.1f}×", f"{seconds / floor:.2f}"])
-    return table, f"The dense rate was {probes.best_rate(times) / 1e9:.0f} GFLOP/s. "
+    return table, f"The fastest dense matmul ran at {probes.best_rate(times) / 1e9:.0f} GFLOP/s. "
 
 
 def decoding_rates(models: list[nn.Module], steps: list[Tensor]) -> list[float]:
@@ -116,7 +117,9 @@ def decoding_rates(models: list[nn.Module], steps: list[Tensor]) -> list[float]:
 
 @torch.no_grad()
 def decoding(options: argparse.Namespace) -> tuple[Table, str]:
-    table = Table(["base", "tokens/s", "with the adapter", "share", "… from a script"])
+    table = Table(
+        ["base model", "relative speed in `generate` and `chat`", "relative speed in a Python script"]
+    )
     for title, name in {"bfloat16": GRANITE, options.gguf.stem: options.gguf}.items():
         models = [turnout.load(name), adapted(turnout.load(name)).eval()]
         lay_out_for_decoding(models[1])
@@ -124,15 +127,7 @@ def decoding(options: argparse.Namespace) -> tuple[Table, str]:
         with unchanging(part for model in models for part in model.modules()):  # as the commands do
             alone, beside = decoding_rates(models, steps)
         checked, checked_beside = decoding_rates(models, steps)
-        table.add(
-            [
-                title,
-                f"{alone:.1f}",
-                f"{beside:.1f}",
-                f"{beside / alone:.0%}",
-                f"{checked_beside / checked:.0%}",
-            ]
-        )
+        table.add([title, f"{beside / alone:.0%}", f"{checked_beside / checked:.0%}"])
     return table, ""
 
 
@@ -188,10 +183,11 @@ def learning(options: argparse.Namespace) -> tuple[Table, str]:
 
     (folder := options.folder).mkdir(parents=True, exist_ok=True)
     write_chats(folder)
-    held, table = rows_of(folder / "held.jsonl", packed=False), Table(["", "held-out loss before", "after"])
+    held = rows_of(folder / "held.jsonl", packed=False)
+    table = Table(["trained by", "base model", "evaluated in", "held-out loss before", "held-out loss after"])
 
-    def add(title: str, *losses: float) -> None:
-        table.add([title, *(f"{loss:.3f}" for loss in losses)])
+    def add(trainer: str, base: str, evaluator: str, *losses: float) -> None:
+        table.add([trainer, base, evaluator, *(f"{loss:.3f}" for loss in losses)])
 
     def in_peft(model: nn.Module) -> float:
         return held_out_loss(lambda batch: stock_loss(model.eval(), batch), held)
@@ -208,18 +204,15 @@ def learning(options: argparse.Namespace) -> tuple[Table, str]:
         data = (folder / "train.jsonl", "--validation", folder / "held.jsonl", "--steps", options.steps)
         effect = run_turnout("finetune", *base, *data, "--out", folder / name, "--overwrite")["validation"]
         title = name if name == "bfloat16" else f"{options.gguf.stem} with {name} activations"
-        add(f"`finetune`, {title}", effect["loss_before"], effect["loss_after"])
+        add("`finetune`", title, "Turnout", effect["loss_before"], effect["loss_after"])
         if name == "bfloat16":
             before = in_peft(model := stock(torch.bfloat16))
-            add(
-                "… that adapter in stock PEFT",
-                before,
-                in_peft(PeftModel.from_pretrained(model, folder / name)),
-            )
+            after = in_peft(PeftModel.from_pretrained(model, folder / name))
+            add("`finetune`", title, "stock PEFT", before, after)
         elif name == "int8":
             (file := folder / "adapter.gguf").unlink(missing_ok=True)
             run_turnout("export", folder / name, "--out", file)
-            add("… that adapter in llama.cpp", in_llama_cpp(None), in_llama_cpp(file))
+            add("`finetune`", title, "llama.cpp", in_llama_cpp(None), in_llama_cpp(file))
 
     before = in_peft(model := adapted(stock(getattr(torch, options.stock[0]))))
     rows, take_step = (
@@ -229,7 +222,7 @@ def learning(options: argparse.Namespace) -> tuple[Table, str]:
     schedule = schedule_of(Recipe(steps=options.steps, batch_size=1, eval_every=1, save_every=1))
     for number in range(options.steps):
         take_step(rows.batch(number, 1), schedule.learning_rate_at(number + 1))
-    add(f"trained by stock PEFT, {options.stock[0]}", before, in_peft(model))
+    add("stock PEFT", options.stock[0], "stock PEFT", before, in_peft(model))
     return table, ""
 
 

@@ -46,13 +46,13 @@ def main() -> None:
         {name: partial(model, windows[:1], logits_to_keep=1) for name, model in models.items()}, 3
     )
 
-    table = Table(["", "KL, exact", "KL, int8", "added", "prefill, exact", "prefill, int8"])
+    header = ["weights", "KL, exact activations", "KL, int8 activations", "KL added by int8 activations"]
+    table = Table([*header, "prefill speed-up, exact activations", "prefill speed-up, int8 activations"])
     for name in FORMS:
         exact, rounded = kl[name, "exact"], kl[name, "int8"]
         speedups = (f"{seconds['parent'] / seconds[name, kind]:.2f}×" for kind in ("exact", "int8"))
         table.add([name, f"{exact:.4f}", f"{rounded:.4f}", f"{rounded - exact:.4f}", *speedups])
-    note = f"In bfloat16 prefill runs at {CONTEXT / seconds['parent']:.0f} tokens/s. {machine.description()}."
-    print(note)
+    print(note := f"{machine.description()}.")
     if options.write:
         replace_section("activations", f"{table}\n\n{note}", PAGE)
 

@@ -8,8 +8,7 @@ from itertools import product
 from torch import nn
 
 import turnout
-from benchmarks.protocol import CONTEXT, Bench, in_float32, protocol_arguments
-from benchmarks.quantized import PAGE
+from benchmarks.protocol import CONTEXT, PAGE, Bench, in_float32, protocol_arguments
 from benchmarks.tables import Table, replace_section
 from turnout.compress.candidates import Freedom
 from turnout.compress.metrics import qualities
@@ -67,13 +66,15 @@ def compressed(
 
 CHANGES: dict[str, Callable[[Bench], nn.Module]] = {
     "`--keep-experts 0.75`": lambda bench: compressed(bench, KEEP),
-    "… `--saliency reap`": lambda bench: compressed(bench, KEEP, "reap"),
-    "… `--saliency frequency`": lambda bench: compressed(bench, KEEP, "frequency"),
-    f"… `--heal {HEALING_STEPS}`": lambda bench: compressed(bench, KEEP, steps=HEALING_STEPS),
+    "`--keep-experts 0.75 --saliency reap`": lambda bench: compressed(bench, KEEP, "reap"),
+    "`--keep-experts 0.75 --saliency frequency`": lambda bench: compressed(bench, KEEP, "frequency"),
+    f"`--keep-experts 0.75 --heal {HEALING_STEPS}`": lambda bench: compressed(
+        bench, KEEP, steps=HEALING_STEPS
+    ),
     "`--bits 8`": lambda bench: compressed(bench, Even(format="int8")),
     "`--bits mxfp8`": lambda bench: compressed(bench, Even(format="mxfp8")),
     "`--bits 4`": lambda bench: compressed(bench, Even(format="int4")),
-    "… without calibration, by `turnout.quantize`": lambda bench: turnout.quantize(copied(bench.parent)),
+    "int4 without GPTQ, by `turnout.quantize`": lambda bench: turnout.quantize(copied(bench.parent)),
 }
 
 
@@ -112,7 +113,7 @@ def even_choices(parent: nn.Module, limit: int) -> Iterator[Even]:
 
 def described(parent: nn.Module, choice: Even) -> str:
     layer = expert_layers(parent)[0]
-    experts = f"{choice.experts * layer.num_experts:.0f} of width {choice.width * layer.d_hidden:.0f}"
+    experts = f"{choice.experts * layer.num_experts:.0f} experts of width {choice.width * layer.d_hidden:.0f}"
     dense = f"in {choice.dense}" if choice.dense else "unquantised"
     return f"{experts} in {choice.format}, dense weights {dense}"
 
@@ -129,7 +130,7 @@ def search_row(bench: Bench, share: float) -> list[str]:
         print(name, evens[name], flush=True)
     name, even = min(evens.items(), key=lambda item: item[1]["ratio"])
     added = (search["ratio"] - 1) / (even["ratio"] - 1)
-    return [f"{share:.0%}", *cells(search), f"{name} (of {len(evens)})", *cells(even), f"{added:.2f}×"]
+    return [f"{share:.0%}", *cells(search), f"{name} ({len(evens)} tried)", *cells(even), f"{added:.2f}×"]
 
 
 def cells(figures: Figures) -> list[str]:
@@ -157,20 +158,21 @@ def main() -> None:
             bench.parent, sites_for_scoring(bench.parent, Space.of(bench.parent, FREEDOM).parts)
         )
     if options.only != "search":
-        table = Table(["", "bytes", *(f"{name}: {one}" for name in benches for one in ("perplexity", "KL"))])
+        columns = (f"{figure} on {name}" for name in benches for figure in ("perplexity", "KL"))
+        table = Table(["compression", "size, as a share of the parent's", *columns])
         for label, change in CHANGES.items():
             rows = [
                 measured(bench, label, lambda bench=bench, change=change: change(bench))
                 for bench in benches.values()
             ]
             table.add([label, f"{rows[0]['bytes']:.1%}", *(cell for row in rows for cell in cells(row))])
-        table.add(["the parent", "100%", *(cell for row in rows for cell in (f"{row['parent']:.2f}", ""))])
+        own = (cell for row in rows for cell in (f"{row['parent']:.2f}", ""))
+        table.add(["none: the parent's own perplexity", "100%", *own])
         if options.write:
             replace_section("changes", str(table), PAGE)
     if options.only != "changes":
-        table = Table(
-            ["text", "budget", "search", "KL", "best even choice", "perplexity", "KL", "added perplexity"]
-        )
+        header = ["text", "`--budget`", "search: perplexity", "search: KL", "best uniform setting"]
+        table = Table([*header, "uniform: perplexity", "uniform: KL", "added perplexity, search ÷ uniform"])
         for (name, bench), share in product(benches.items(), BUDGETS):
             table.add([name, *search_row(bench, share)])
         if options.write:

@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from benchmarks.granite import GRANITE
-from benchmarks.quantized import PAGE
 from turnout.cli.progress import logged_stage
 from turnout.compress.pipeline import loaded_parent
 from turnout.compress.step_cache import StepCache
@@ -21,6 +20,7 @@ from turnout.loading import open_model
 from turnout.model.tensors import copied, put, saved_tensors
 from turnout.saved.models import Loading, SavedModel
 
+PAGE = Path("docs/compression.md")
 CONTEXT, CALIBRATION_TOKENS, HELD_OUT_TOKENS, HELD_OUT_CHARACTERS = 512, 4096, 2048, 40_000
 
 

@@ -16,7 +16,7 @@ from tests.formats.stored import GGUF_FORMATS, INTEGER_FORMATS, OWN_FORMATS, ran
 from turnout.formats import from_gguf, quantize
 from turnout.formats.quantized import stored_bytes
 
-PAGE = Path("docs/compression.md")
+PAGE = Path("docs/quantisation.md")
 SHAPES = [Shape(1024, 512, 32, 8), Shape(2048, 768, 128, 8)]  # Granite 3.1 1B-A400M, and Qwen3-30B-A3B
 FORMATS = ["int8", "int4", "mxfp8", "Q8_0", "Q4_0", "Q4_K", "Q6_K", "MXFP4"]
 BASELINE = ("bfloat16", "exact")
@@ -78,7 +78,9 @@ def main() -> None:
     columns = [f"{tokens} token{'s' * (tokens != 1)}" for tokens in token_counts]
     for shape in options.shape or SHAPES:
         cells = measure(shape, options.format or FORMATS, token_counts, options.rounds)
-        table = Table([f"d, h, E, k = {shape}", "activations", f"bandwidth at {columns[0]}", *columns])
+        experts = f"{shape.top_k} of {shape.num_experts} experts of width {shape.d_hidden}"
+        header = [f"weights (`d_model` {shape.d_model}, {experts})", "activations"]
+        table = Table([*header, f"share of bandwidth, {columns[0]}", *(f"speed-up, {n}" for n in columns)])
         for name, row in cells.items():
             table.add([*name, *row])
         tables.append(str(table))

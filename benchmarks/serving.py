@@ -35,13 +35,10 @@ def speed_table(text: Tensor) -> Table:
         name: turnout.quantize(copied(wide), **form) for name, form in FORMS.items()
     }
     alone, batched = (speeds(list(models.values()), text, batch, turns=3) for batch in (1, BATCH))
-    table = Table(["", "GB", "tokens/s, alone", "speed-up", f"tokens/s, batch of {BATCH}", "speed-up"])
+    speedups = ("decoding speed-up, one sequence", f"decoding speed-up, batch of {BATCH}")
+    table = Table(["weights", "size, GB", *speedups])
     for number, (name, model) in enumerate(models.items()):
-        rates = (
-            cell
-            for own in (alone, batched)
-            for cell in (f"{own[number]:.1f}", f"{own[number] / own[0]:.2f}×")
-        )
+        rates = (f"{own[number] / own[0]:.2f}×" for own in (alone, batched))
         table.add([name, f"{weight_bytes(model) / 1e9:.2f}", *rates])
     return table
 
@@ -71,26 +68,20 @@ def decode(offload: str | None, prompt: list[int]) -> tuple[list[int], float, in
 
 
 def offload_table(text: Tensor) -> Table:
-    table = Table(
-        [
-            "experts",
-            "the process's peak, over the weights' bytes",
-            "… less its libraries",
-            "tokens/s",
-            "the same tokens",
-        ]
-    )
-    expected = None
+    memory = ("peak memory", "peak memory without the libraries")
+    table = Table(["experts", *memory, "relative decoding speed", "generates the same tokens"])
+    expected, rates = None, []
     for offload in (None, "disk"):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             tokens, rate, size, before, peak = pool.apply(decode, (offload, text[:PROMPT].tolist()))
         same, expected = "" if expected is None else "yes" if tokens == expected else "no", tokens
+        rates.append(rate)
         table.add(
             [
                 "on disk" if offload else "in memory",
                 f"{peak / size:.0%}",
                 f"{(peak - before) / size:.0%}",
-                f"{rate:.1f}",
+                f"{rate / rates[0]:.2f}×",
                 same,
             ]
         )

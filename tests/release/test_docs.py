@@ -115,7 +115,7 @@ def test_the_planning_page_runs(capsys):
     assert capsys.readouterr().out.split()[::3] == ["12879925248", "compute"]
 
 
-def test_the_compression_page_runs(workspace):
+def test_the_pages_on_compression_and_quantisation_run(workspace):
     saved_model(workspace / "model")
     small = ("--max-tokens", 128, "--eval-tokens", 32, "--context", 32)
     assert command("compress", "model", "prose.txt", "--bits", 4, "--out", "small", *small) == 0
@@ -124,6 +124,9 @@ def test_the_compression_page_runs(workspace):
         exec(code, names)
     tokens = torch.arange(4, 12)[None]
     torch.testing.assert_close(turnout.load("adapter")(tokens).logits, names["model"](tokens).logits)
+    for code in blocks_of("docs/quantisation.md"):
+        exec(code, names := names | {"name": "model"})
+    assert all(names[name](tokens).logits.isfinite().all() for name in ("model", "faster"))
 
 
 def test_the_replay_page_runs(workspace):

@@ -163,6 +163,6 @@ def test_the_manual_lists_the_main_families():
 if __name__ == "__main__":
     lines = [f"| `{family}` | {row(family)} |" for family in sorted(INSTALLED)]
     head = f"With transformers {transformers.__version__}:\n\n"
-    head += "| `model_type` | scores | experts |\n| --- | --- | --- |"
+    head += "| `model_type` | router scores | how the experts run |\n| --- | --- | --- |"
     introduction = PAGE.read_text(encoding="utf-8").split("With transformers ")[0]
     PAGE.write_text("\n".join([introduction + head, *lines, ""]), encoding="utf-8")

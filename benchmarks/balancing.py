@@ -50,8 +50,13 @@ class Experiment:
                 yield from runs
 
     def balancer_table(self) -> Table:
-        loads = ["max/mean", "… over unbiased", "… on training text", "… in one batch"]
-        table = Table(["experts", "balancer", "validation loss", *loads, "unused experts"])
+        loads = [
+            "max/mean on validation text",
+            "max/mean relative to random routing",
+            "max/mean on training text",
+            "max/mean in one batch",
+        ]
+        table = Table(["experts per token", "balancer", "validation loss", *loads, "unused experts"])
         for (shape, name), runs in self.balancers.items():
             model, outcomes = runs[0].model, [self._trials[run] for run in runs]
             sizes = (model.num_experts, model.top_k, model.moe_layers)
@@ -59,7 +64,7 @@ class Experiment:
             if name == next(iter(BALANCERS)):
                 in_batch = unbiased_max_load(runs[0].training.batch_size * model.context, *sizes)
                 cells = (f"{load:.2f}" for load in (by_chance, 1, by_chance, in_batch))
-                table.add([shape, "an unbiased router", "", *cells, ""])
+                table.add([shape, "random routing", "", *cells, ""])
             table.add(
                 [
                     shape,
@@ -75,13 +80,22 @@ class Experiment:
         return table
 
     def sweep_table(self) -> Table:
-        table = Table(["coefficient", "capacity factor", "validation loss", "dropped, %", "max/mean"])
+        table = Table(["coefficient", "capacity factor", "validation loss", "dropped choices, %", "max/mean"])
         for (coefficient, factor), runs in self.sweep.items():
             table.add([f"{coefficient:g}", f"{factor:g}" if factor else "dropless", *self._figures(runs)])
         return table
 
     def preset_table(self) -> Table:
-        table = Table(["preset", "parameters", "active", "validation loss", "dropped, %", "max/mean"])
+        table = Table(
+            [
+                "preset",
+                "total parameters",
+                "active parameters",
+                "validation loss",
+                "dropped choices, %",
+                "max/mean",
+            ]
+        )
         for name, runs in self.presets.items():
             sizes = (f"{runs[0].model.parameters(257, active=active) / 1e6:.2f}M" for active in (False, True))
             loss, *routing = self._figures(runs)
@@ -103,13 +117,14 @@ class Experiment:
         longer = round(self._steps * seconds["MoE"] / seconds["dense"])
         rows = {
             "MoE": (sparse, seconds["MoE"]),
-            "dense twin": (dense, seconds["dense"]),
-            "dense twin, in the MoE's time": (
+            "dense, for the same steps": (dense, seconds["dense"]),
+            "dense, for the same time": (
                 self._runs(with_presets({}, preset="dense"), longer),
                 seconds["dense"],
             ),
         }
-        table = Table(["", "steps", "seconds", "validation loss after ⅓ of them", "… ⅔", "… all"])
+        thirds = ["validation loss at ⅓ of the steps", "validation loss at ⅔", "final validation loss"]
+        table = Table(["model", "steps", "seconds", *thirds])
         for name, (runs, per_step) in rows.items():
             outcomes, steps = list(map(self._trials.with_curve, runs)), runs[0].training.steps
             losses = (spread(outcomes, lambda one, third=third: one.curve[third], 3) for third in range(3))

@@ -41,7 +41,7 @@ def one_step(shape: Sequence[int], *, absorb: bool) -> Callable[[], torch.Tensor
 
 @torch.no_grad()
 def absorption_table() -> Table:
-    table = Table(["layer", "rebuilding, ms", "absorbed, ms", "speed-up"])
+    table = Table(["attention layer", "step without absorption, ms", "step with absorption, ms", "speed-up"])
     for name, shape in SHAPES.items():
         steps = {"rebuilding": one_step(shape, absorb=False), "absorbed": one_step(shape, absorb=True)}
         torch.testing.assert_close(*(step() for step in steps.values()))
@@ -59,7 +59,8 @@ def writing(sampler: Sampler, prompts: Sequence[Sequence[int]]) -> Callable[[], 
 def speculation_table(runs: Sequence[Path], text: Path) -> Table:
     held_out = text.read_bytes()[-TEXTS * 1000 :]
     prompts = [held_out[start : start + 16] for start in range(0, len(held_out), 1000)]
-    table = Table(["run", "temperature", "drafts", "accepted", "tokens per pass", "by formula", "speed-up"])
+    per_pass = ["measured tokens per pass", "expected tokens per pass"]
+    table = Table(["run", "temperature", "drafts", "drafts accepted", *per_pass, "speed-up"])
     for run in runs:
         model = turnout.load(run)
         for (name, settings), drafts in product(SETTINGS.items(), range(1, len(model.mtp) + 1)):

@@ -20,12 +20,14 @@ PARTS: dict[str, Overrides] = {
     "default": {},
     "latent attention": {"model": {"mixers": ["latent"]}},
     "differential attention": {"model": {"mixers": ["differential"]}},
-    "… grouped, 2 heads to a noise head": {"model": {"mixers": ["differential"], "noise_heads": 2}},
+    "differential attention, 2 heads per noise head": {
+        "model": {"mixers": ["differential"], "noise_heads": 2}
+    },
     "differential latent attention": {"model": {"mixers": ["differential_latent"]}},
-    "a window of 17 in 3 of 4 layers": {"model": {"window": 17, "global_every": 4}},
+    "a sliding window of 17 in 3 of 4 layers": {"model": {"window": 17, "global_every": 4}},
     "Mamba-2 in 3 of 4 layers": {"model": {"mixers": ["mamba2", "mamba2", "mamba2", "attention"]}},
-    "4 streams, doubly stochastic": {"model": {"streams": 4}},
-    "4 streams, orthogonal": {"model": {"streams": 4, "stream_mixing": "orthogonal"}},
+    "4 residual streams, doubly stochastic": {"model": {"streams": 4}},
+    "4 residual streams, orthogonal": {"model": {"streams": 4, "stream_mixing": "orthogonal"}},
     "one MTP module": {"model": {"mtp_modules": 1}},
     "MXFP8 matmuls, emulated": {"training": {"product_format": "mxfp8"}},
 }
@@ -51,7 +53,7 @@ def parts_table(trials: Trials, runs: Mapping[str, list[RunConfig]]) -> Table:
     step_seconds = trials.seconds_per_step(firsts, 21)
     decoding_seconds = medians({name: decoding(model) for name, model in models.items()}, 7)
     speeds = ["training, tokens/s", "decoding, tokens/s", f"cache at {LONG_CONTEXT:,} tokens, MiB"]
-    table = Table(["", "active parameters", "validation loss", "change", *speeds])
+    table = Table(["option", "active parameters", "validation loss", "change in loss", *speeds])
     default_loss = fmean(trials[run].loss for run in runs["default"])
     for name, run in firsts.items():
         outcomes = [trials[one] for one in runs[name]]

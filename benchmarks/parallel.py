@@ -92,7 +92,7 @@ def problem(shape: Shape, tokens: int, dtype: torch.dtype) -> tuple[turnout.MoE,
 
 def speed_table(mesh: DeviceMesh, shapes: list[Shape], dtype: torch.dtype, tokens: int, rounds: int) -> str:
     ours = ["Turnout with MXFP8, ms", "Turnout in one process, ms"]
-    table, gains = Table(["d, h, E, k", "Turnout, ms", "DeepSpeed, ms", "speed-up", *ours]), []
+    table, gains = Table(["shape (d, h, E, k)", "Turnout, ms", "DeepSpeed, ms", "speed-up", *ours]), []
     for shape in shapes:
         layer, batch = problem(shape, tokens, dtype)
         layers = {
@@ -126,7 +126,15 @@ def loopback_bytes(action: Callable[[], object]) -> int:
 
 
 def bytes_table(mesh: DeviceMesh, shapes: list[Shape], tokens: int) -> str:
-    table = Table(["d, E, k", "DeepSpeed, MB", "Turnout, MB", "with MXFP8, MB", "MXFP8 over bfloat16"])
+    table = Table(
+        [
+            "shape (d, E, k)",
+            "DeepSpeed, MB",
+            "Turnout, MB",
+            "Turnout with MXFP8, MB",
+            "MXFP8 bytes / bfloat16 bytes",
+        ]
+    )
     for d_model, _, num_experts, top_k in shapes:
         # The hidden width changes no byte, and torch's bfloat16 products crawl on many processors.
         layer, batch = problem(Shape(d_model, 2, num_experts, top_k), tokens, torch.bfloat16)
@@ -161,7 +169,7 @@ def main() -> None:
         dtype = getattr(torch, arguments.dtype)
         speed = speed_table(mesh, arguments.shapes, dtype, arguments.tokens, arguments.rounds)
         versions = f"{machine.description()}, DeepSpeed {deepspeed.__version__}"
-        setting = f"{arguments.dtype}, {mesh.size()} ranks, each with {versions}."
+        setting = f"Measured in {arguments.dtype} on {mesh.size()} ranks. Each rank: {versions}."
         print(speed.splitlines()[-1], setting, sep="\n")
         wide = Shape(7168, 32, 8, 2)  # DeepSeek-V3's width
         sent = bytes_table(mesh, [*arguments.shapes, wide], arguments.tokens)

@@ -86,15 +86,15 @@ def measure(shape: Shape, dtype_name: str, routing: str, rounds: int, alone: boo
 
 
 HEADER = (
-    "d, h, E, k",
+    "shape (d, h, E, k)",
     "dtype",
-    "job",
-    "Turnout ms",
-    "grouped_mm ms",
-    "eager ms",
-    "floor ms",
-    "set by",
-    "× floor",
+    "job and tokens",
+    "Turnout, ms",
+    "`grouped_mm`, ms",
+    "`eager`, ms",
+    "floor, ms",
+    "floor set by",
+    "Turnout / floor",
     "speed-up",
 )
 
@@ -114,10 +114,10 @@ def row(cell: Cell) -> list[str]:
 
 def summary(cells: list[Cell]) -> str:
     over_floor = geometric_mean(cell.over_floor for cell in cells)
-    text = f"Geometric mean of {len(cells)} cells: **{over_floor:.2f}× the floor**"
+    text = f"In the geometric mean of {len(cells)} cases, Turnout takes **{over_floor:.2f}× the floor**"
     if speedups := [cell.speedup for cell in cells if cell.has_peers]:
         text += (
-            f", and **{geometric_mean(speedups):.2f}× as fast** as transformers' faster back end. "
+            f", and is **{geometric_mean(speedups):.2f}× as fast** as transformers' faster back end. "
             f"The smallest speed-up is {min(speedups):.2f}×"
         )
     return f"{text}.\n{machine.description()}."

@@ -18,7 +18,7 @@ from benchmarks.tables import Table, replace_section
 LENGTH, BATCH, HELD_OUT = 128, 4, 32
 TARGETS = ["experts.gate_up_proj", "experts.down_proj", "router.weight"]
 RUNS = {
-    "before": None,
+    "before fine-tuning": None,
     "balancing off": {"coefficient": 0},
     "coefficient 0.01": {"coefficient": 0.01},
     "coefficient 1": {"coefficient": 1},
@@ -80,14 +80,14 @@ def main() -> None:
 
     header = [
         "held-out loss",
-        "… in stock PEFT",
-        "S",
+        "held-out loss in stock PEFT",
+        "load-balancing loss",
         "max/mean, mean of layers",
-        "… worst",
+        "max/mean, worst layer",
         "routes changed",
     ]
-    table = Table(["", *header])
-    original, on_stock_kernels = results["before"]["routes"]
+    table = Table(["run", *header])
+    original, on_stock_kernels = results["before fine-tuning"]["routes"]
     for name, result in results.items():
         loads = [layer.max_load for layer in result["record"].layers]
         changed = (result["routes"][0] != original).any(-1).mean()
@@ -99,8 +99,8 @@ def main() -> None:
         ]
         table.add([name, *(f"{figure:.3f}" for figure in figures), *cells])
     footer = (
-        f"Rounding alone changes {(on_stock_kernels != original).any(-1).mean():.1%} of the routes: that is "
-        f"the untuned model on transformers' kernels.\n{machine.description()}."
+        f"Rounding alone changes {(on_stock_kernels != original).any(-1).mean():.1%} of the routes when the "
+        f"untuned model runs on transformers' kernels instead of Turnout's.\n{machine.description()}."
     )
     print(footer)
     if options.write:

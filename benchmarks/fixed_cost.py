@@ -34,13 +34,14 @@ def main() -> None:
     packed = [quantize(tensor, "int4", activations="int8") for tensor in weights]
     calls = {
         "`apply_experts`": partial(experts, *weights),
-        "… in int4": partial(experts, *packed),
-        "a dense layer": partial(linear, x, weights[1][0]),
-        "… in torch's `F.linear`": partial(F.linear, x, weights[1][0]),
+        "`apply_experts` on int4 weights": partial(experts, *packed),
+        "Turnout's dense linear layer": partial(linear, x, weights[1][0]),
+        "torch's `F.linear`": partial(F.linear, x, weights[1][0]),
     }
     seconds = medians({name: partial(repeat, call) for name, call in calls.items()}, rounds=31)
-    table = Table(["", *calls])
-    table.add(["µs for one call", *(f"{seconds[name] / _CALLS * 1e6:.1f}" for name in calls)])
+    table = Table(["function", "time of one call, µs"])
+    for name in calls:
+        table.add([name, f"{seconds[name] / _CALLS * 1e6:.1f}"])
     if options.write:
         replace_section("fixed cost", f"{table}\n\n{machine.description()}.")
 

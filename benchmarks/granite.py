@@ -43,7 +43,7 @@ def contestants(name: str) -> dict[str, nn.Module]:
     return {
         DEFAULT: default,
         '`experts_implementation="turnout"`': twin(),
-        "… and `speed_up_linears`": turnout.hf.speed_up_linears(twin()),
+        '`experts_implementation="turnout"` and `speed_up_linears`': turnout.hf.speed_up_linears(twin()),
         "`speed_up`": native,
     }
 
@@ -85,16 +85,17 @@ def main() -> None:
     }
 
     def cells(pair: tuple[float, float]) -> list[str]:
-        beside_default = zip(pair, rates[DEFAULT], strict=True)
-        return [cell for rate, base in beside_default for cell in (f"{rate:.1f}", f"{rate / base:.2f}×")]
+        return [f"{rate / base:.2f}×" for rate, base in zip(pair, rates[DEFAULT], strict=True)]
 
-    table = Table(["", "prefill, tokens/s", "speed-up", "decoding, tokens/s", "speed-up", "perplexity"])
+    table = Table(["setup", "prefill speed-up", "decoding speed-up", "perplexity"])
     for name, model in models.items():
         loss = statistics.mean(float(model(row[None], labels=row[None]).loss) for row in windows)
         table.add([name, *cells(rates[name]), f"{math.exp(loss):.3f}"])
-    table.add(["the hardware's limit", *cells(floor_rates(models[DEFAULT], times)), ""])
+    table.add(["the floor (roofline bound)", *cells(floor_rates(models[DEFAULT], times)), ""])
     footer = f"{machine.description()}, transformers {transformers.__version__}."
     print(footer)
+    for name, (prefill, decoding) in rates.items():
+        print(f"{name}: prefill {prefill:.1f} tokens/s, decoding {decoding:.1f} tokens/s")
     if options.write:
         replace_section("granite", f"{table}\n\n{footer}")
 

@@ -14,7 +14,7 @@ from benchmarks.workload import OTHER_SHAPES, STANDARD_SHAPES, Shape
 from turnout.model.decoder import Decoder
 from turnout.train.config import RunConfig
 
-JOBS = {"train 2048": 2048, "infer 512": 512}
+JOBS = {"training on 2,048 tokens": 2048, "inference on 512 tokens": 512}
 
 
 def layer_contestants(
@@ -53,7 +53,8 @@ def step_contestants() -> tuple[Callable[[], object], Callable[[], object]]:
     config, vocabulary = RunConfig(), 257
     model = Decoder(config.model, vocabulary)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)  # so that the routes stay the same
-    balancer = turnout.Balancer(model, **config.balance.model_dump())
+    balance = config.balance.model_dump(exclude={"custom_loss", "custom_loss_options"})
+    balancer = turnout.Balancer(model, **balance)
     tokens = torch.randint(vocabulary, (config.training.batch_size, config.model.context + 1))
 
     def task_loss() -> torch.Tensor:
@@ -84,13 +85,13 @@ def main() -> None:
 
     torch.manual_seed(0)
     columns = [(dtype, job) for dtype in ("float32", "bfloat16") for job in JOBS]
-    table = tables.Table(["d, h, E, k", *(f"{dtype} {job}" for dtype, job in columns)])
+    table = tables.Table(["shape (d, h, E, k)", *(f"{dtype} {job}" for dtype, job in columns)])
     ratios = []
     for shape in options.shape or (OTHER_SHAPES if options.other_shapes else STANDARD_SHAPES):
         for dtype, job in columns:
             whole, bare = layer_contestants(shape, getattr(torch, dtype), JOBS[job], job.startswith("train"))
             ratios.append(paired_ratio(whole, bare, options.seconds))
-        table.add([str(shape), *(f"{ratio:.2f}" for ratio in ratios[-len(columns) :])])
+        table.add([str(shape), *(f"{ratio:.2f}×" for ratio in ratios[-len(columns) :])])
     step = paired_ratio(*step_contestants(), 6 * options.seconds)
     summary = (
         f"The layer takes **{geometric_mean(ratios):.2f}×** as long as its bare parts in the geometric mean, "

@@ -89,22 +89,23 @@ def figures(shape: Shape) -> dict[str, str]:
             return fresh.apply(peak, (name, shape, scale * TOKENS, training, on))
 
         inference, training = peak_of(), peak_of(training=True)
+        larger, larger_on_many = peak_of(scale=10), peak_of(scale=10, on=MANY_THREADS)
         sizes = {
-            "kept for backward": kept_for_backward("turnout", shape),
-            "… x, pre-activations, indices and gates": least_for_backward(shape),
-            "… transformers' `grouped_mm`": kept_for_backward("grouped_mm", shape),
-            "peak of inference": inference,
-            f"… on {MANY_THREADS} threads": peak_of(on=MANY_THREADS),
-            "… transformers' `grouped_mm` peak": peak_of("grouped_mm"),
-            "… one buffer of T·k·d": 4 * TOKENS * shape.top_k * shape.d_model,
-            "peak of inference on 10× the tokens": (larger := peak_of(scale=10)),
-            f"… on {MANY_THREADS} threads, too": peak_of(scale=10, on=MANY_THREADS),
+            "saved for backward: Turnout": kept_for_backward("turnout", shape),
+            "saved for backward: x, pre-activations, indices and gates alone": least_for_backward(shape),
+            "saved for backward: transformers' `grouped_mm`": kept_for_backward("grouped_mm", shape),
+            "inference peak: Turnout": inference,
+            f"inference peak: Turnout on {MANY_THREADS} threads": peak_of(on=MANY_THREADS),
+            "inference peak: transformers' `grouped_mm`": peak_of("grouped_mm"),
+            "for scale: k copies of every token": 4 * TOKENS * shape.top_k * shape.d_model,
+            "inference peak at 10× the tokens: Turnout": larger,
+            f"inference peak at 10× the tokens: Turnout on {MANY_THREADS} threads": larger_on_many,
         }
         growth = {
-            "peak of inference": larger / inference,
-            "peak of training": peak_of(scale=10, training=True) / training,
+            "inference peak": larger / inference,
+            "training peak": peak_of(scale=10, training=True) / training,
         }
-    growth |= {"time of inference": time_growth(shape, False), "time of training": time_growth(shape, True)}
+    growth |= {"inference time": time_growth(shape, False), "training time": time_growth(shape, True)}
     return {f"{name}, MiB": f"{size / 2**20:.1f}" for name, size in sizes.items()} | {
         f"growth at 10× the tokens: {name}": f"{ratio:.1f}×" for name, ratio in growth.items()
     }
@@ -118,7 +119,9 @@ def main() -> None:
 
     shapes = options.shape or STANDARD_SHAPES
     columns = [figures(shape) for shape in shapes]
-    table = tables.Table([f"float32, {TOKENS:,} tokens", *map(str, shapes)])
+    table = tables.Table(
+        [f"measure, in float32 on {TOKENS:,} tokens", *(f"shape {shape}" for shape in shapes)]
+    )
     for name in columns[0]:
         table.add([name, *(column[name] for column in columns)])
     if options.write:

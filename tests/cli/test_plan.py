@@ -1,6 +1,7 @@
 """`turnout plan`."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -24,8 +25,123 @@ def test_sizes_as_people_type_them(capsys):
     assert 1 < plan["straggler_device"] < plan["straggler_expert"] < 1.05
 
 
+def test_the_verdict_comes_first(workspace, capsys):
+    verdict = (
+        "Does not fit: needs 164 of 80 GiB per device. Fits from 256 devices. All-to-all bounds the step."
+    )
+    assert json_of(capsys, "plan", "deepseek-v3", "--devices", 64, "--out", "plan")["verdict"] == verdict
+    assert f'<p class="verdict">{verdict}</p>' in (workspace / "plan/report.html").read_text("utf-8")
+    assert turnout("plan", "deepseek-v3", "--devices", 64) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert (lines[0], len(lines) < 45) == (verdict, True)
+    fits = [
+        json_of(capsys, "plan", "deepseek-v3", "--devices", count)["step"]["fits"] for count in (128, 256)
+    ]
+    assert fits == [False, True]
+
+
+def test_a_near_miss_shows_in_the_verdict(capsys):
+    flags = "--total-parameters 32.02B --weight-format int8 --memory 32GB"
+    assert output_of(capsys, "plan", *flags.split()).startswith("Does not fit: needs 29.82 of 29.8 GiB.")
+
+
+def test_only_what_applies_is_shown(capsys):
+    flags = ("plan", "mixtral", "--weight-format", "int4")
+    short, long = output_of(capsys, *flags), output_of(capsys, *flags, "--details")
+    assert "Decoding 1 sequence, at a context of 4,096 tokens" in short
+    for word in ("all-to-all", "busiest", "adamw", "mla", "capacity", "speculat"):
+        assert (word in short.lower(), word in long.lower()) == (False, True), word
+    assert "Decoding 64 sequences at once" in output_of(capsys, *flags, "--tokens", 64)
+    assert "speculation" in output_of(capsys, *flags, "--acceptance", "70%")
+    assert "capacity factor to drop 1%" in output_of(capsys, *flags, "--drop-rate", "1%")
+
+
+def test_a_device_has_one_memory_figure(capsys):
+    flags = ("plan", "deepseek-v3", "--devices", 64, "--context", "128K", "--weight-format", "mxfp8")
+    plan, printed = json_of(capsys, *flags), output_of(capsys, *flags, "--details")
+    weights, caches = plan["weights"]["mxfp8"]["device_bytes"], 64 * 61 * 576 * 2 * 2**17
+    assert plan["memory"]["device"] == {"weights": weights, "kv_cache": caches}
+    assert plan["step"]["needed_bytes"] == weights + caches
+    assert printed.startswith("Does not fit: needs 575 of 80 GiB per device.")
+    assert "weights 26.25 GiB KV cache of 64 sequences 549 GiB total 575.3 GiB" in printed
+    assert re.search("64 ← .*? ([0-9.]+) GiB", printed)[1] == "575.3"
+    assert printed.count("26.25") == 1
+
+
+def test_a_user_s_own_device_is_not_called_an_h100(capsys):
+    flags = ("plan", "mixtral", "--weight-format", "int4", "--memory", "32GB")
+    own = output_of(capsys, *flags, "--flops", "200G", "--memory-bandwidth", "40GB/s")
+    assert "H100" not in own
+    assert "40 GB/s of bandwidth, 200 GFLOP/s (as given)" in own
+    without_rates = output_of(capsys, *flags)
+    assert not {"H100", "tokens/s."} & set(without_rates.split())
+    assert "For its speed, pass --hardware local" in without_rates
+    mixed = output_of(capsys, "plan", "mixtral", "--weight-format", "int4", "--flops", "600T")
+    assert re.search(r"custom device\. .* \(NVIDIA's H100 .*\); 600 TFLOP/s \(as given\)", mixed)
+
+
+@pytest.fixture
+def quick_cpu(monkeypatch):
+    from turnout.plan import probes
+
+    rates = {"flops": 2e11, "memory_bandwidth": 4e10, "memory": 64 * 2**30, "uses_host_memory": True}
+    monkeypatch.setattr(probes, "measure", lambda device, dtype: rates)
+
+
+@pytest.mark.usefixtures("quick_cpu")
+@pytest.mark.parametrize(
+    ("flags", "remedies"),
+    [
+        (
+            "mixtral",
+            "--workload finetune --weight-format int8, --workload decode --weight-format int8, --devices 16",
+        ),
+        (
+            "mixtral --workload decode --memory 32GB",
+            "--weight-format int4, --offload cpu --weight-format int4, --devices 4 --batch-size 4",
+        ),
+        ("mixtral --weight-format int4 --batch-size 64 --hardware local --memory 32GB", "--batch-size 9"),
+        (
+            "mixtral --workload decode --batch-size 64 --hardware local --memory 32GB",
+            "--weight-format int4 --batch-size 9",
+        ),
+        (
+            "mixtral --weight-format int4 --context 128K --hardware local --memory 32GB",
+            "--context 32768 --batch-size 1",
+        ),
+        (
+            "mixtral --workload decode --hardware local --memory 48GiB",
+            "--weight-format int4",
+        ),  # int8 is tight
+        ("mixtral --workload finetune --memory 12GiB", "--offload cpu --weight-format int4"),
+        ("deepseek-v3 --devices 64 --context 128K --weight-format mxfp8", "--batch-size 384"),
+    ],
+)
+def test_each_remedy_fits_and_needs_what_it_says(capsys, flags, remedies):
+    advice = json_of(capsys, "plan", *flags.split())["advice"]
+    offered = dict(line.split(": ", 1) for line in advice if line.startswith("--"))
+    assert ", ".join(offered) == remedies
+    for remedy, meaning in offered.items():
+        plan = json_of(capsys, "plan", *flags.split(), *remedy.split())
+        said = float(re.search("needs ([0-9.]+) GiB", meaning)[1])
+        assert (plan["memory"]["fits"], plan["advice"]) == (True, [])
+        assert plan["step"]["needed_bytes"] / 2**30 == pytest.approx(said, rel=1e-3)
+
+
+@pytest.mark.usefixtures("quick_cpu")
+def test_the_ram_beside_a_gpu(capsys):
+    flags = "plan mixtral --weight-format int4 --memory 8GiB --offload cpu --host-memory"
+    assert output_of(capsys, *flags.split(), "32GB").startswith(
+        "Fits: needs 1.3 of 8 GiB on the GPU, and 24 of 30 GiB of RAM. At best 3.7 tokens/s. "
+    )
+    assert "No usual remedy is enough" in output_of(capsys, *flags.split(), "16GB")
+
+
 def test_what_has_no_source_is_unknown(capsys):
-    assert "KV cache of 4,096 tokens Unknown" in output_of(capsys, "plan", "kimi-k3")
+    assert "KV cache of 4,096 tokens Unknown" in output_of(capsys, "plan", "kimi-k3", "--details")
+    assert output_of(capsys, "plan", "kimi-k3", "--weight-format", "int4", "--devices", 128).startswith(
+        "Fits without the KV cache, whose size is unknown: needs "
+    )
     assert json_of(capsys, "plan", "--experts", 8, "--top-k", 2)["total_parameters"] is None
 
 
@@ -39,13 +155,16 @@ def test_what_has_no_source_is_unknown(capsys):
         "--total-parameters 70B --depth 80 --heads 64 --kv-heads 8 --d-model 8192",
         "--depth 62 --heads 64 --d-head 128",
         "--preset dense",
+        "mixtral --workload finetune --devices 2",
+        "mixtral --workload decode --memory 32GB",
         "tiny.toml --top-k 1",
     ],
 )
 def test_any_knowledge_gives_a_table_and_a_page(workspace, capsys, flags):
     printed = output_of(capsys, "plan", *flags.split(), "--out", "plan")
-    assert "…" not in printed
-    assert not {"nan", "inf", "None"} & set(printed.replace("%", " ").split())
+    everything = printed + output_of(capsys, "plan", *flags.split(), "--details")
+    assert "…" not in everything
+    assert not {"nan", "inf", "None"} & set(everything.replace("%", " ").split())
     page = (workspace / "plan/report.html").read_bytes()
     (workspace / "plan/report.html").unlink()
     assert output_of(capsys, "report", "plan") == printed
@@ -126,6 +245,13 @@ def test_this_machine_is_measured(capsys):
         ("mixtral --devices 16 --expert-parallel 16", "cannot share out the 8 experts"),
         ("mixtral --devices 64 --tokens 4", "each needs a token"),
         ("mixtral --workload train --weight-format int4", "cannot be trained"),
+        ("mixtral --rank 8", "needs --workload finetune"),
+        ("mixtral --workload finetune --devices 2 --expert-parallel 2", "holds the whole model"),
+        ("--experts 8 --top-k 2 --workload finetune", "the adapter's size needs"),
+        ("tiny.toml --workload finetune", "no transformers model"),
+        ("mixtral --batch-size 2 --tokens 2", "pass only one"),
+        ("mixtral --host-memory 32GB", "needs --offload cpu"),
+        ("missing.gguf", "there is no file"),
         ("mixtral --acceptance 85", "must be a share from 0 to 1"),
         ("mixtral --drop-rate nan", "must be a share from 0 to 1"),
         ("mixtral --latency nan", "finite number"),
@@ -164,6 +290,14 @@ def test_the_page_draws_its_curves_and_a_name_stays_text(workspace):
     assert turnout("plan", name, "--out", "plan") == 0
     with opened(workspace / "plan/report.html") as page:
         assert page.locator("h1").inner_text() == name
+        assert page.locator(".verdict").inner_text().startswith("Fits: needs ")
+        assert not page.locator(".chart").first.is_visible()
+        page.locator("summary").click()
+        page.wait_for_function(
+            "[...document.querySelectorAll('.chart')].every("
+            "one => one.clientWidth > 200 && "
+            "Math.abs(one.querySelector('svg').clientWidth - one.clientWidth) < 2)"
+        )
         assert page.locator(".chart .main-svg").count() >= page.locator(".chart").count() == 7
 
 

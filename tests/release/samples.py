@@ -2,6 +2,7 @@
 
 With `--format-2` after the folder, write only the kinds that have a second format, and with `--finetuning`
 only a fine-tuning run beside its base. `--muon` writes a run of the `fast` preset, and its compressed model.
+`--plan` writes only a plan, of fine-tuning with offloaded experts.
 """
 
 import io
@@ -27,6 +28,7 @@ from tests.runs import turnout as command
 from turnout.audit.logs.score import score_log
 from turnout.compress.outcome import Outcome
 from turnout.model.running import logits_of
+from turnout.plan import Hardware, estimate
 
 MODELS = ("run", "sharded_run", "compressed", "compressed_transformers")
 TOKENS = torch.tensor([list(b"Train 7 ")])
@@ -143,12 +145,20 @@ def write_muon_run():
     save_file({name: logits(turnout.load(name)) for name in ("run", "compressed")}, "expected.safetensors")
 
 
+def write_plan():
+    host = Hardware(flops=2e11, memory_bandwidth=4e10, memory=32 * 10**9, uses_host_memory=True)
+    gpu = Hardware.named("a100").replace(memory=8 * 2**30)
+    estimate("mixtral", workload="finetune", hardware=gpu, offload="cpu", host=host).save("plan.json")
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         if "--finetuning" in sys.argv:
             write_finetuning()
+        elif "--plan" in sys.argv:
+            write_plan()
         elif "--muon" in sys.argv:
             write_muon_run()
         else:

@@ -141,6 +141,22 @@ def test_results_are_reported_again(name, capsys):
     assert_holds(json_of(capsys, "report", Path(name).parent), saved_json(name))
 
 
+def test_a_plan_of_format_1_gets_a_verdict_from_its_own_figures(capsys):
+    old = json_of(capsys, "report", "plan")
+    assert old["verdict"].startswith("Fits: needs 151.2 KiB of 74.51 GiB per device.")
+    assert old["memory"]["device"] == {"total": saved_json("plan/plan.json")["step"]["device_bytes"]}
+    Plan.load("plan/plan.json").save("again.json")
+    assert saved_json("again.json") | {"report": old["report"]} == old | {"format": 2}
+
+
+def test_a_plan_of_format_2_opens_whole(capsys):
+    shutil.copytree(SAVED.with_name("plan_format_2"), "new")
+    saved = saved_json("new/plan.json")
+    assert saved.pop("verdict")  # its words may change
+    assert_holds(new := json_of(capsys, "report", "new"), saved)
+    assert (new["format"], new["memory"]["fits"], len(new["advice"])) == (2, False, 1)
+
+
 def test_a_compression_has_domains_and_gguf_types_since_format_2(capsys):
     old = json_of(capsys, "report", "compressed")
     assert (old["format"], old["after"]["domains"], old["layers"][0]["formats"]) == (1, {}, {})

@@ -48,28 +48,58 @@ def plan(
         str | None,
         Argument(
             metavar="MODEL",
-            help="A Hugging Face name, a model's folder, a config.json, the TOML settings of a run, or "
-            "mixtral-8x7b, deepseek-v3, kimi-k3 or motif-3. Without one, give its sizes.",
+            help="A Hugging Face name, a model's folder, a GGUF file, a config.json, the TOML settings of a "
+            "run, or mixtral-8x7b, deepseek-v3, kimi-k3 or motif-3. Without one, give its sizes.",
         ),
     ] = None,
     record: Annotated[
         Path | None, Option(metavar="FILE", help="Use this measured load: a record.json, or its folder.")
     ] = None,
     workload: Annotated[
-        Literal["train", "prefill", "decode"] | None,
-        Option(help="What a step does. By default train, or decode if the weights are quantised."),
+        Literal["train", "prefill", "decode", "finetune"] | None,
+        Option(
+            help="Train all weights, read prompts, generate, or train a LoRA adapter. By default train, or "
+            "decode if the weights are quantised or offloaded."
+        ),
     ] = None,
     tokens: Annotated[
-        int | None, _size("--tokens", "Tokens per step in all. By default 8K a device, or 64 in decoding.")
+        int | None,
+        _size("--tokens", "A step's tokens, in place of --batch-size. Decoding takes one for each sequence."),
     ] = None,
-    context: Annotated[int | None, _size("--context", "Sequence length. By default 4K, or a run's.")] = None,
+    batch_size: Annotated[
+        int | None,
+        _size(
+            "--batch-size",
+            "A step's sequences, over all devices. By default one device decodes 1 and several 64 each, and "
+            "each fine-tunes on 1, or trains on or prefills 8K tokens.",
+        ),
+    ] = None,
+    context: Annotated[
+        int | None, _size("--context", "Tokens in a sequence. By default 4K, 512 in fine-tuning, or a run's.")
+    ] = None,
+    rank: Annotated[
+        int | None, _size("--rank", "LoRA's rank. By default the one that `turnout finetune` would choose.")
+    ] = None,
     devices: Annotated[int | None, _size("--devices", "By default 1, or as many as in the record.")] = None,
     expert_parallel: Annotated[
         int | None, _size("--expert-parallel", "The devices that share one copy of the experts.")
     ] = None,
     weight_format: Annotated[
-        Literal["float32", "bfloat16", "mxfp8", "int8", "int4"], Option(help="The format of all weights.")
-    ] = "bfloat16",
+        Literal["float32", "bfloat16", "mxfp8", "int8", "int4"] | None,
+        Option(
+            help="Plan all weights in this format. By default as they are saved, or in training bfloat16."
+        ),
+    ] = None,
+    offload: Annotated[
+        Literal["cpu"] | None,
+        Option(
+            help="Keep the experts in RAM beside a small GPU, and run them at this machine's CPU's rates."
+        ),
+    ] = None,
+    host_memory: Annotated[
+        int | None,
+        _rate(parse_bytes, "--host-memory", "SIZE", "The RAM for --offload. By default this machine's."),
+    ] = None,
     exchange_format: Annotated[
         Literal["none", "fp8", "mxfp8"], Option(help="Quantise the tokens in the all-to-all.")
     ] = "none",
@@ -81,11 +111,15 @@ def plan(
         float | None, _amount(parse_share, "--acceptance", "SHARE", "Draft acceptance rate. By default 85%.")
     ] = None,
     hardware: Annotated[
-        str, Option(metavar="NAME", help="a100, h100, h200, b200, mi300x, or local to measure --device.")
+        str, Option(metavar="NAME", help="a100, h100, h200, b200, mi300x, or local to measure this machine.")
     ] = "h100",
-    device: options.Device = "auto",
-    flops: Annotated[float | None, _rate(parse_flops, "--flops", "RATE", "Per device, e.g. 600T.")] = None,
-    memory: Annotated[int | None, _rate(parse_bytes, "--memory", "SIZE", "Per device, e.g. 80GiB.")] = None,
+    device: Annotated[str, Option(help=f"What --hardware local measures: {options.DEVICE_HELP}")] = "auto",
+    flops: Annotated[
+        float | None, _rate(parse_flops, "--flops", "RATE", "Dense bfloat16 FLOP/s, e.g. 600T.")
+    ] = None,
+    memory: Annotated[
+        int | None, _rate(parse_bytes, "--memory", "SIZE", "A GPU's memory, or a CPU's RAM, e.g. 32GB.")
+    ] = None,
     memory_bandwidth: Annotated[
         float | None, _rate(parse_bandwidth, "--memory-bandwidth", "RATE", "As in 3.35TB/s.")
     ] = None,
@@ -131,13 +165,20 @@ def plan(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Save plan.json, and report.html with the curves.")
     ] = None,
+    details: Annotated[
+        bool, Option("--details", help="Also compare formats, optimisers, KV caches, load and device counts.")
+    ] = False,
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Estimate a model's sizes, load, traffic and step time, with no weights loaded."""
+    """Say whether a model fits, and how fast it would train, fine-tune or run. No weights are loaded."""
     arguments = {**locals(), "num_experts": experts}
     if device != "auto" and hardware != "local":
         raise ValueError("--device says what to measure: it needs --hardware local")
+    if host_memory and not offload:
+        raise ValueError(
+            "--host-memory is the RAM beside a GPU: it needs --offload cpu. Without one, use --memory"
+        )
 
     from turnout._folder import Folder
     from turnout.plan import Hardware, estimate
@@ -147,24 +188,25 @@ def plan(
 
     if out:
         check_free_for_plan(Folder(out))
-    if hardware == "local":
-        rates = Hardware.measured(device, dtype=unquantized_format_for(weight_format))
-    else:
-        rates = Hardware.named(hardware)
+    dtype = unquantized_format_for(weight_format)
+    rates = Hardware.measured(device, dtype=dtype) if hardware == "local" else Hardware.named(hardware)
     rates = rates.replace(**_given(arguments, _RATES))
-    result = estimate(model, hardware=rates, **_given(arguments, _SCENARIO), **_given(arguments, _SIZES))
+    host = Hardware.measured("cpu", dtype=dtype).replace(memory=host_memory) if host_memory else None
+    result = estimate(
+        model, hardware=rates, host=host, **_given(arguments, _SCENARIO), **_given(arguments, _SIZES)
+    )
     if out:
         from turnout.report.plan_page import write_plan_page
 
         out.mkdir(parents=True, exist_ok=True)
         result.save(Folder(out).plan)
         write_plan_page(result, out)
-    show_plan(result, out, as_json)
+    show_plan(result, out, as_json, with_details=details)
 
 
 _SCENARIO = (
     "preset record workload tokens context devices expert_parallel weight_format exchange_format drop_rate "
-    "acceptance trust_remote_code"
+    "acceptance trust_remote_code batch_size rank offload"
 )
 _RATES = "flops memory memory_bandwidth link_bandwidth network_bandwidth node_devices latency"
 _SIZES = (

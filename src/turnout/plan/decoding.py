@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel
 
-from turnout.plan.scenario import VALUE_BYTES, Scenario
-from turnout.plan.shape import ExpertLayers, Shape
+from turnout.plan.scenario import Scenario
+from turnout.plan.shape import Shape
 from turnout.plan.simulation import Routings
 from turnout.plan.steps import dense_work, expert_work
 
@@ -31,8 +31,9 @@ class Decoding(BaseModel):
     speed_ups: dict[int, float]
 
 
-def intensity(layers: ExpertLayers, scenario: Scenario) -> Intensity:
-    per_token, ridge = 2 / VALUE_BYTES[scenario.weight_format], scenario.hardware.ridge
+def intensity(shape: Shape, scenario: Scenario) -> Intensity:
+    layers, ridge = shape.layers[0], (scenario.host or scenario.hardware).ridge
+    per_token = 2 / shape.value_bytes(scenario.weight_format).experts
     return Intensity(
         tokens_per_expert=(tokens := scenario.group_tokens * layers.ratio),
         flops_per_byte=per_token * max(tokens, 1),  # an expert that is read has a token
@@ -50,13 +51,13 @@ def decoding(shape: Shape, routings: Routings, scenario: Scenario) -> list[Decod
 
     Verifying the draft tokens reads more experts' weights, which lowers the gain.
     """
-    scenario = scenario.model_copy(update={"workload": "decode"})
+    scenario = scenario.model_copy(update={"workload": "decode", "rank": None})
 
     def seconds(sequences: int, drafts: int) -> float:
         tokens = sequences * (drafts + 1)
         total = sum(dense_work(shape, scenario, tokens, sequences))
         for layers in shape.layers:
-            work = expert_work(layers, scenario)
+            work = expert_work(shape, layers, scenario)
             total += tokens * layers.top_k * work.compute + routings.touched(layers, tokens) * work.memory
         return total
 

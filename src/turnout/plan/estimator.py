@@ -3,22 +3,30 @@
 from collections import Counter
 from os import PathLike
 from statistics import mode
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+from turnout._sizes import check_sizes
 from turnout._validation import reading
 from turnout.plan import memory
+from turnout.plan.advice import advice
 from turnout.plan.decoding import decoding, intensity, tokens_per_pass
 from turnout.plan.hardware import Hardware
 from turnout.plan.load import formula_load, placed_load, simulated_load
+from turnout.plan.lora import adapter_per_rank, usual_rank
 from turnout.plan.models import shape_of
+from turnout.plan.needs import needs
 from turnout.plan.plan import Plan
 from turnout.plan.scenario import (
+    ACCEPTANCE,
+    DROP_RATE,
+    FINETUNING_CONTEXT,
     ExchangeFormat,
+    Request,
     Scenario,
     WeightFormat,
     Workload,
     largest_group,
-    unquantized_format_for,
+    usual_tokens,
 )
 from turnout.plan.shape import Shape
 from turnout.plan.simulation import Measured, Unbiased
@@ -29,8 +37,6 @@ from turnout.record.record import Record
 
 if TYPE_CHECKING:
     from torch import nn
-
-_USUAL_DEVICE_TOKENS = {"train": 8192, "prefill": 8192, "decode": 64}
 
 
 def estimate(
@@ -44,78 +50,123 @@ def estimate(
     devices: int | None = None,
     expert_parallel: int | None = None,
     hardware: Hardware | str = "h100",
-    weight_format: WeightFormat = "bfloat16",
+    weight_format: WeightFormat | None = None,
     exchange_format: ExchangeFormat | None = None,
-    drop_rate: float = 0.001,
-    acceptance: float = 0.85,
+    drop_rate: float = DROP_RATE,
+    acceptance: float = ACCEPTANCE,
     trust_remote_code: bool = False,
+    batch_size: int | None = None,
+    rank: int | None = None,
+    offload: Literal["cpu"] | None = None,
+    host: Hardware | None = None,
     **sizes: Any,
 ) -> Plan:
-    """Estimate what a model will cost to train or serve.
+    """Estimate what a model will cost to train, fine-tune or serve.
 
     Args:
-        model: a module, a folder, a config.json, the TOML settings of a run, a Hugging Face name,
-            "mixtral-8x7b", "deepseek-v3", "kimi-k3" or "motif-3".
+        model: a module, a folder, a GGUF file, a config.json, the TOML settings of a run, a Hugging Face
+            name, "mixtral-8x7b", "deepseek-v3", "kimi-k3" or "motif-3".
         preset: a preset of `turnout train`, in place of a model.
         record: a `Record`, or its file or folder. Its load is shown beside random routing's, and sets times.
-        workload: by default "train", or "decode" if the weights are quantised.
-        tokens: the tokens in one step, over all devices. By default 8,192 on each, or 64 in decoding.
-        context: the sequence length. By default 4,096, or the trained context of one of Turnout's own models.
+        workload: by default "train", or "decode" if the weights are quantised. "finetune" is LoRA.
+        tokens: the tokens in one step, over all devices. In decoding, each sequence adds one.
+        batch_size: the sequences in one step, in place of `tokens`. By default one device decodes one, and
+            several 64 each. Each fine-tunes on one, and trains on or prefills 8,192 tokens.
+        context: the sequence length. By default 4,096, 512 in fine-tuning, or that of a run of Turnout's.
         devices: by default 1, or as many as the record's experts were spread over.
         expert_parallel: the devices that share one copy of the experts. By default as many as can.
         hardware: a `Hardware`, the name of a profile, or "local" to measure this machine.
+        weight_format: by default the formats that the model is saved in, and in training "bfloat16".
+        rank: LoRA's. By default the one that `turnout finetune` would choose.
+        offload: with "cpu" the routed experts stay in RAM and run on `host`, by default this machine's CPU.
         drop_rate: the share of routing choices that may be dropped. The plan finds a capacity factor for it.
         acceptance: the probability that a draft token is accepted in speculative decoding.
         sizes: in place of a model: `total_parameters`, `active_parameters`, `vocabulary`, `bias`, and the
             sizes of `DecoderConfig`. With a model, `num_experts` and `top_k` change it.
     """
+    _check_options(tokens, batch_size, offload, host)
+    if str(weight_format) == "saved":
+        raise ValueError("a quantised model is planned as it is saved when weight_format is left out")
     if isinstance(record, str | PathLike):
         record = Record.load(record)
-    if hardware == "local":
-        hardware = Hardware.measured(dtype=unquantized_format_for(weight_format))
     records = [layer for layer in record.layers if layer.tokens] if record is not None else []
     if record is not None and not records:
         raise ValueError("the record holds no tokens")
     ranks = max((len(layer.rank_counts or [0]) for layer in records), default=1)
     devices = ranks if devices is None else devices
-    workload = workload or ("train" if weight_format == unquantized_format_for(weight_format) else "decode")
+    request = Request(workload, weight_format, bool(offload), trust_remote_code)
+    if hardware == "local":
+        hardware = Hardware.measured(dtype=request.dtype)
+    is_quantized = weight_format not in (None, "float32", "bfloat16")
+    asked: dict[str, Any] = {
+        "workload": workload or ("decode" if is_quantized or offload else "train"),
+        "devices": devices,
+        "expert_parallel": 1 if expert_parallel is None else expert_parallel,
+        "tokens": 1 << 40,
+        "context": 4096 if context is None else context,
+        "weight_format": weight_format or "bfloat16",
+        "exchange_format": exchange_format or "none",
+        "drop_rate": drop_rate,
+        "acceptance": acceptance,
+        "hardware": Hardware.named(hardware) if isinstance(hardware, str) else hardware,
+        "rank": rank,
+        "host": (host or Hardware.measured("cpu", dtype=request.dtype)) if offload else None,
+    }
     with reading("cannot plan"):  # before a model is built, which takes seconds
-        asked = Scenario(
-            workload=workload,
-            devices=devices,
-            expert_parallel=devices if expert_parallel is None else expert_parallel,
-            tokens=1 << 40 if tokens is None else tokens,
-            context=4096 if context is None else context,
-            weight_format=weight_format,
-            exchange_format=exchange_format or "none",
-            drop_rate=drop_rate,
-            acceptance=acceptance,
-            hardware=Hardware.named(hardware) if isinstance(hardware, str) else hardware,
-        )
+        workload = Scenario.model_validate(asked).workload
     if records and model is None and not preset and not sizes.keys() & {"num_experts", "top_k"}:
         num_experts, top_k = mode((layer.num_experts, layer.top_k) for layer in records)
         records = [layer for layer in records if (layer.num_experts, layer.top_k) == (num_experts, top_k)]
         sizes |= {"num_experts": num_experts, "top_k": top_k}
-    shape = shape_of(model, preset, sizes, asked.unquantized_format, trust_remote_code)
+    request = request._replace(workload=workload) if offload else request
+    shape = shape_of(model, preset, sizes, request)
     _check_record(records, shape)
 
-    fewest = min((layers.num_experts for layers in shape.layers), default=1)
-    if expert_parallel is not None and asked.expert_parallel > fewest:
-        raise ValueError(f"{expert_parallel:,} devices cannot share out the {fewest:,} experts of a layer")
-    max_group = fewest if expert_parallel is None else asked.expert_parallel
-    context = asked.context if context else shape.context or asked.context
-    usual = max(_USUAL_DEVICE_TOKENS[asked.workload], 0 if asked.workload == "decode" else context)
+    if shape.saved_bytes and request.keeps_weights(is_quantized=True):
+        asked["weight_format"], workload = "saved", request.workload or "decode"
+    else:
+        asked["weight_format"] = weight_format or shape.dtype
+    max_group = _largest_allowed_group(shape, workload, expert_parallel)
+    if offload and not shape.routed_parameters:
+        raise ValueError(f"--offload moves the routed experts, and {shape.name} has none of a known size")
+    if workload == "finetune":
+        if not adapter_per_rank(shape):
+            raise ValueError("the adapter's size needs the parameters, --depth and --d-model, or a model")
+        asked["rank"], context = rank or usual_rank(shape), context or FINETUNING_CONTEXT
+    context = context or shape.context or 4096
+    if batch_size:
+        tokens = batch_size * (1 if workload == "decode" else context)
     settled = {
-        "expert_parallel": largest_group(asked.devices, max_group),
-        "tokens": asked.devices * usual if tokens is None else tokens,
+        "workload": workload,
+        "expert_parallel": largest_group(devices, max_group),
+        "tokens": usual_tokens(workload, devices, context) if tokens is None else tokens,
         "context": context,
     }
     with reading("cannot plan"):
-        routed = scenario = Scenario.model_validate(dict(asked) | settled)
+        routed = scenario = Scenario.model_validate(asked | settled)
     if records and tokens is None:
         recorded_tokens = max(layer.tokens for layer in records)
         routed = scenario.model_copy(update={"tokens": recorded_tokens * scenario.groups})
     return _build_plan(shape, scenario, routed, records, max_group)
+
+
+def _check_options(tokens: int | None, batch_size: int | None, offload: object, host: object) -> None:
+    if batch_size is not None:
+        check_sizes(batch_size=batch_size)
+        if tokens is not None:
+            raise ValueError("--batch-size counts a step's sequences and --tokens its tokens: pass only one")
+    if offload not in (None, "cpu"):
+        raise ValueError(f"only offloading to 'cpu' can be planned, got {offload!r}")
+    if host and not offload:
+        raise ValueError("a host runs the offloaded experts: it needs offload='cpu'")
+
+
+def _largest_allowed_group(shape: Shape, workload: Workload, expert_parallel: int | None) -> int:
+    """Find the most devices that may share one copy of the experts."""
+    fewest = min((layers.num_experts for layers in shape.layers), default=1)
+    if expert_parallel and expert_parallel > fewest:
+        raise ValueError(f"{expert_parallel:,} devices cannot share out the {fewest:,} experts of a layer")
+    return 1 if workload == "finetune" else expert_parallel or fewest
 
 
 def _check_record(records: list[LayerRecord], shape: Shape) -> None:
@@ -138,6 +189,7 @@ def _build_plan(
     routings = measured or Unbiased()
     asked_step = steps(shape, routings, [scenario])
     scaling = [*asked_step, *steps(shape, routings, scaled(scenario, max_group))]
+    scaling.sort(key=lambda step: step.devices)
     expert_figures: dict[str, Any] = {}
     if shape.layers:
         layers = shape.layers[0]
@@ -149,7 +201,7 @@ def _build_plan(
                 loads["placed"] = placed
         expert_figures = {
             "loads": loads,
-            "intensity": intensity(layers, scenario),
+            "intensity": intensity(shape, scenario),
             "decoding": decoding(shape, routings, scenario),
             "all_to_all": all_to_alls(layers, scenario),
         }
@@ -161,6 +213,8 @@ def _build_plan(
         caches=memory.caches(shape, scenario),
         tokens_per_pass=tokens_per_pass(scenario.acceptance),
         step=next(iter(asked_step), None),
-        scaling=sorted(scaling, key=lambda step: step.devices),
+        scaling=scaling,
+        memory=needs(shape, scenario),
+        advice=advice(shape, scenario, scaling),
         **expert_figures,
     )

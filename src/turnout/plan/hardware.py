@@ -7,16 +7,20 @@ from pydantic import BaseModel, Field
 from turnout._validation import reading
 
 _Rate = Annotated[float, Field(ge=1e3, le=1e21)]
+_RATES = {"flops", "memory_bandwidth"}
 
 
 class Hardware(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """The peak rates of one device. Bandwidths are in bytes per second, and per direction between devices.
 
     Attributes:
+        source: where the values come from, except those in `given`.
         flops: the FLOPs per second of dense bfloat16 GEMMs.
         link_bandwidth: from one device to the others of its node.
         network_bandwidth: from one device to other nodes.
         latency: the seconds that each exchange between devices takes at least. No datasheet gives it.
+        uses_host_memory: whether `memory` is the machine's RAM, which Python and torch also take up.
+        given: the fields that `replace` has changed.
     """
 
     name: str = "custom"
@@ -28,6 +32,8 @@ class Hardware(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     network_bandwidth: _Rate | None = None
     node_devices: Annotated[int, Field(gt=0)] = 8
     latency: Annotated[float, Field(ge=0, le=1)] = 20e-6
+    uses_host_memory: bool = False
+    given: tuple[str, ...] = ()
 
     @classmethod
     def named(cls, name: str) -> "Hardware":
@@ -43,11 +49,17 @@ class Hardware(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         return cls(source="measured just now", **measure(device, dtype))
 
     def replace(self, **changes: float) -> Self:
-        if not changes:
-            return self
-        source = f"{self.source}; {', '.join(changes)} as given"
+        """Change some values. With other rates or another memory size it is no longer the named device."""
+        name = "custom device" if changes.keys() & {*_RATES, "memory"} else self.name
+        given = tuple(dict.fromkeys([*self.given, *changes]))
         with reading("the hardware"):
-            return self.model_validate(self.model_dump() | changes | {"source": source})
+            return self.model_validate(self.model_dump() | {"name": name, "given": given} | changes)
+
+    @property
+    def borrows_rates(self) -> bool:
+        """Whether the user described another device, but left it a rate of one of the profiles."""
+        is_from_profile = any(self.source == profile.source for profile in PROFILES.values())
+        return is_from_profile and "memory" in self.given and not _RATES.issubset(self.given)
 
     @property
     def ridge(self) -> float:
@@ -55,13 +67,13 @@ class Hardware(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         return self.flops / self.memory_bandwidth
 
 
-def _profile(name: str, source: str, tflops: float, memory_gb: int, *gb_per_second: float) -> Hardware:
+def _profile(name: str, source: str, tflops: float, memory_mib: int, *gb_per_second: float) -> Hardware:
     memory, link, network = (1e9 * rate for rate in gb_per_second)
     return Hardware(
         name=name,
         source=source,
         flops=1e12 * tflops,
-        memory=memory_gb * 10**9,
+        memory=memory_mib * 2**20,
         memory_bandwidth=memory,
         link_bandwidth=link,
         network_bandwidth=network,
@@ -69,10 +81,11 @@ def _profile(name: str, source: str, tflops: float, memory_gb: int, *gb_per_seco
 
 
 # The datasheets double their FLOPs for sparsity, and their links for the two directions. These do not.
+# The memory is what nvidia-smi or rocm-smi reports, since a datasheet's "80 GB" is nearer to 80 GiB.
 PROFILES = {
-    "a100": _profile("A100 SXM 80 GB", "NVIDIA's A100 and DGX A100 datasheets", 312, 80, 2039, 300, 25),
-    "h100": _profile("H100 SXM", "NVIDIA's H100 and DGX H100 datasheets", 989.5, 80, 3350, 450, 50),
-    "h200": _profile("H200 SXM", "NVIDIA's H200 and DGX H200 datasheets", 989.5, 141, 4800, 450, 50),
-    "b200": _profile("B200", "NVIDIA's HGX B200 and DGX B200 datasheets", 2250, 180, 8000, 900, 50),
-    "mi300x": _profile("MI300X", "AMD's MI300X datasheet; a 400 Gb/s network", 1307.4, 192, 5300, 448, 50),
+    "a100": _profile("A100 SXM 80 GB", "NVIDIA's A100 and DGX A100 datasheets", 312, 81_920, 2039, 300, 25),
+    "h100": _profile("H100 SXM", "NVIDIA's H100 and DGX H100 datasheets", 989.5, 81_559, 3350, 450, 50),
+    "h200": _profile("H200 SXM", "NVIDIA's H200 and DGX H200 datasheets", 989.5, 143_771, 4800, 450, 50),
+    "b200": _profile("B200", "NVIDIA's HGX B200 and DGX B200 datasheets", 2250, 183_359, 8000, 900, 50),
+    "mi300x": _profile("MI300X", "AMD's MI300X datasheet; 400 Gb/s network", 1307.4, 196_592, 5300, 448, 50),
 }

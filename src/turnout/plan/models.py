@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from turnout._folder import Folder
 from turnout._validation import reading
 from turnout.plan.numbers import Numbers, flag_of
-from turnout.plan.scenario import VALUE_BYTES
+from turnout.plan.scenario import Dtype, Request
 from turnout.plan.shape import Shape
 
 if TYPE_CHECKING:
@@ -70,27 +70,25 @@ def shape_of(
     model: "str | PathLike[str] | nn.Module | None",
     preset: str | None,
     sizes: dict[str, Any],
-    dtype: str,
-    trust_remote_code: bool,
+    request: Request,
 ) -> Shape:
     """Find the model's shape. torch and transformers are imported only if it has to be built."""
     given = _numbers(sizes).model_dump(exclude_unset=True, exclude_none=True)
     name = fspath(model) if isinstance(model, str | PathLike) else None
-    value_bytes = int(VALUE_BYTES[dtype])
     is_settings = name is not None and name.lower().endswith(".toml")
     if is_settings or (model is None and (preset or "vocabulary" in given)):
         from turnout.plan.meta_models import new_decoder_shape
 
-        return new_decoder_shape(name, preset, given, dtype)
+        return new_decoder_shape(name, preset, given, request)
     if model is None:
-        return _numbers(given).shape("The model", value_bytes)
+        return _numbers(given).shape("The model", request.dtype)
     if preset:
         raise ValueError("a preset describes a new model: pass it or a model, and not both")
     routing = [given.pop(key, None) for key in ("num_experts", "top_k")]
     if name is not None and (known := published(name)):
         folder = Folder(Path(name))
         if not (folder.config.exists() or folder.holds_model()):
-            return _published_shape(known, given, value_bytes).with_routing(*routing)
+            return _published_shape(known, given, request.dtype).with_routing(*routing)
         warnings.warn(f"this plans the model in ./{name}, and not the published {known.name}", stacklevel=1)
     if name is not None and not Path(name).exists() and ("/" not in name or name.lower().endswith(".json")):
         raise FileNotFoundError(
@@ -101,7 +99,7 @@ def shape_of(
         raise ValueError(_refusal(name or "the model", next(iter(given))))
     from turnout.plan.meta_models import model_shape
 
-    return model_shape(model, dtype, trust_remote_code).with_routing(*routing)
+    return model_shape(model, request).with_routing(*routing)
 
 
 def _numbers(sizes: dict[str, Any]) -> Numbers:
@@ -109,12 +107,12 @@ def _numbers(sizes: dict[str, Any]) -> Numbers:
         return Numbers.model_validate(sizes)
 
 
-def _published_shape(known: Published, given: dict[str, Any], value_bytes: int) -> Shape:
+def _published_shape(known: Published, given: dict[str, Any], dtype: Dtype) -> Shape:
     """Build a published model's shape. `given` may only fill in sizes that were not published."""
     for key, value in given.items():
         if key not in known.missing and known.numbers.get(key) != value:
             raise ValueError(_refusal(known.name, key))
-    shape = _numbers(known.numbers | given).shape(known.name, value_bytes)
+    shape = _numbers(known.numbers | given).shape(known.name, dtype)
     return shape.model_copy(update={"notes": [f"The sizes are from {known.source}."]})
 
 

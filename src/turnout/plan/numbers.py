@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from turnout._sizes import CacheGrowth, check_multiples
 from turnout._units import in_count
+from turnout.plan.scenario import VALUE_BYTES, Dtype
 from turnout.plan.shape import MOST_LAYERS, Attention, ExpertLayers, Shape, check_routing
 
 _Width = Annotated[int, Field(gt=0, le=1 << 24)]
@@ -69,8 +70,8 @@ class Numbers(BaseModel, extra="forbid", frozen=True):
             raise ValueError("the active parameters cannot be more than the total")
         return self
 
-    def shape(self, name: str, value_bytes: int) -> Shape:
-        """Derive the model's shape. `value_bytes` is the size of one value in the KV cache."""
+    def shape(self, name: str, dtype: Dtype) -> Shape:
+        """Derive the model's shape, with a KV cache in `dtype`."""
         self._check_complete()
         layers, notes = [], []
         total, active = self.total_parameters, self.active_parameters
@@ -80,7 +81,7 @@ class Numbers(BaseModel, extra="forbid", frozen=True):
                 count = count or 1
                 total = count * (self.num_experts * self._expert_size() + self._unrouted_size())
                 which = "one MoE layer" if count == 1 else "the MoE layers"
-                notes.append(f"Only the parameters of {which} are counted. A vocabulary adds a decoder.")
+                notes.append(f"Only the parameters of {which} are counted. --vocabulary adds the rest.")
             routed = count * self.num_experts * self._expert_size() if count and self.d_hidden else None
             total, active, routed = _completed(total, active, routed, self.top_k, self.num_experts)
             unrouted = count * self._unrouted_size() if count and self.d_hidden else 0
@@ -97,7 +98,8 @@ class Numbers(BaseModel, extra="forbid", frozen=True):
             d_model=self.d_model,
             layers=layers,
             attention=self._attention(),
-            cache=self._cache(value_bytes),
+            cache=self._cache(int(VALUE_BYTES[dtype])),
+            dtype=dtype,
             notes=notes,
         )
 

@@ -1,36 +1,43 @@
 """`Plan`: the result of `estimate`, and its JSON file."""
 
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, computed_field, model_validator
 
 from turnout._files import write_text
 from turnout._folder import Folder
 from turnout._output import writable_folder
-from turnout._validation import FormatNumber, is_own_json, read_json
+from turnout._validation import formats_up_to, is_own_json, read_json
 from turnout._version import __version__
 from turnout.plan.decoding import Decoding, Intensity
 from turnout.plan.load import Load
 from turnout.plan.memory import Cache, Training, Weights
-from turnout.plan.scenario import Scenario
+from turnout.plan.needs import Needs
+from turnout.plan.scenario import Scenario, unquantized_format_for
 from turnout.plan.shape import Shape
 from turnout.plan.steps import Step
 from turnout.plan.traffic import AllToAll
+from turnout.plan.verdict import verdict
+
+_FORMAT = 2
 
 
 class Plan(BaseModel, frozen=True):
     """A model's estimated costs. What is unknown is None or empty. Layer figures are for the commonest kind.
 
     Attributes:
+        memory: what the scenario needs. `weights`, `training` and `caches` compare alternatives.
+        advice: if it does not fit, what would.
         loads: by "formula" and "simulated" for random routing. With a record also "measured", and
             "placed" with the experts moved between the devices.
         tokens_per_pass: the tokens that a pass of speculative decoding yields, by the number of drafts.
         step: one step in the scenario. `scaling` has it among the steps on 1 to 4,096 devices.
     """
 
-    format: FormatNumber = 1
+    format: Annotated[int, formats_up_to(_FORMAT)] = _FORMAT
     version: str = __version__
     model: Shape
     scenario: Scenario
@@ -44,6 +51,30 @@ class Plan(BaseModel, frozen=True):
     all_to_all: dict[str, AllToAll] = {}
     step: Step | None
     scaling: list[Step]
+    memory: Needs | None = None
+    advice: list[str] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, saved: Any) -> Any:
+        """Migrate format 1, which has a step's memory only as one total, without activations."""
+        if not isinstance(saved, dict) or saved.get("format") != 1:
+            return saved
+        with suppress(
+            AttributeError, KeyError, TypeError
+        ):  # validation names what is wrong with a damaged file
+            saved["model"].setdefault("dtype", unquantized_format_for(saved["scenario"]["weight_format"]))
+            for step in filter(None, [saved["step"], *saved["scaling"]]):
+                step.setdefault("needed_bytes", step["device_bytes"])
+            if step := saved["step"]:
+                saved.setdefault("memory", {"device": {"total": step["needed_bytes"]}, "fits": step["fits"]})
+        return saved
+
+    @computed_field
+    @property
+    def verdict(self) -> str:
+        """Whether it fits, how fast it is and what bounds its step, in a few sentences."""
+        return verdict(self.scenario, self.memory, self.step, self.scaling)
 
     @computed_field
     @property
@@ -82,7 +113,7 @@ class Plan(BaseModel, frozen=True):
         return self.loads.get("measured") or self.loads.get("simulated")
 
     def save(self, path: str | PathLike[str]) -> None:
-        write_text(Path(path), self.model_dump_json(indent=1) + "\n")
+        write_text(Path(path), self.model_copy(update={"format": _FORMAT}).model_dump_json(indent=1) + "\n")
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from turnout._torch_internals import onednn_has_bfloat16
-from turnout.saved.devices import memory_of, resolve_device
+from turnout.saved.devices import memory_of, resolve_device, uses_host_memory
 
 _ROUNDS = 5
 _CPU = torch.device("cpu")
@@ -66,8 +66,9 @@ def measure(device_name: str, dtype: str) -> dict[str, Any]:
         return probes.best_rate(fastest)
 
     return {
-        "name": f"this machine's {device}",
+        "name": f"this machine's {'CPU' if device == _CPU else device}",
         "flops": rate(matmul_probes(getattr(torch, dtype), device)),
         "memory_bandwidth": rate(bandwidth_probes(device)),
         "memory": memory_of(device),
+        "uses_host_memory": uses_host_memory(device),
     }

@@ -1,8 +1,11 @@
 """`Shape`: the parameter counts and layer sizes that a plan is computed from. None means unknown."""
 
+from typing import NamedTuple
+
 from pydantic import BaseModel
 
 from turnout._sizes import CacheGrowth, check_sizes
+from turnout.plan.scenario import VALUE_BYTES, Dtype
 
 MOST_EXPERTS, MOST_LAYERS = 1 << 16, 1 << 10
 _MOST_DRAWS_FOR_A_BATCH = 1 << 20
@@ -17,6 +20,13 @@ def check_routing(num_experts: int, top_k: int) -> None:
             f"{top_k:,} of {num_experts:,} experts is too many to simulate: the limits are "
             f"{MOST_EXPERTS:,} experts, and {_MOST_DRAWS_FOR_A_BATCH:,} for the number of experts times top-k"
         )
+
+
+class Split(NamedTuple):
+    """An amount for the routed experts, and the same for the rest of the model."""
+
+    experts: float
+    rest: float
 
 
 class ExpertLayers(BaseModel, frozen=True):
@@ -56,8 +66,10 @@ class Shape(BaseModel, frozen=True):
 
     Attributes:
         layers: the MoE layers, commonest kind first. Those of MTP modules are left out.
-        cache: how the KV cache grows, with values in the plan's unquantised dtype.
+        cache: how the KV cache grows, with values in `dtype`, which the activations have too.
         saved_bytes: the size of the weights as they are saved, if some are quantised.
+        saved_expert_bytes, saved_formats: the routed experts' part of that, and the quantised formats.
+        adapter_per_rank: the parameters of a LoRA adapter of rank 1, if they were counted on the model.
         context: the trained context, for one of Turnout's own models.
     """
 
@@ -68,7 +80,11 @@ class Shape(BaseModel, frozen=True):
     layers: list[ExpertLayers] = []
     attention: Attention | None = None
     cache: list[CacheGrowth] | None = None
+    dtype: Dtype = "bfloat16"
     saved_bytes: int | None = None
+    saved_expert_bytes: int = 0
+    saved_formats: list[str] = []
+    adapter_per_rank: Split | None = None
     context: int | None = None
     notes: list[str] = []
 
@@ -81,6 +97,19 @@ class Shape(BaseModel, frozen=True):
         if self.active_parameters is None or any(layers.parameters is None for layers in self.layers):
             return None
         return self.active_parameters - sum(layers.active_parameters for layers in self.layers)
+
+    @property
+    def depth(self) -> int:
+        """The layers with experts or those with attention, whichever are more. It is 0 if unknown."""
+        return max(sum(one.count or 0 for one in self.layers), self.attention.layers if self.attention else 0)
+
+    def value_bytes(self, weight_format: str) -> Split:
+        """Return the mean bytes of a weight in this format."""
+        if weight_format != "saved":
+            return Split(VALUE_BYTES[weight_format], VALUE_BYTES[weight_format])
+        routed, rest = self.routed_parameters, (self.saved_bytes or 0) - self.saved_expert_bytes
+        others = (self.total_parameters or 0) - routed
+        return Split(self.saved_expert_bytes / max(routed, 1), rest / max(others, 1))
 
     def cache_bytes(self, tokens: int) -> int | None:
         return None if self.cache is None else sum(growth.bytes_at(tokens) for growth in self.cache)
@@ -108,4 +137,8 @@ class Shape(BaseModel, frozen=True):
             "total_parameters": self.total_parameters + routers + routed - self.routed_parameters,
             "active_parameters": self.always_on_parameters + routers + active,
         }
-        return self.model_copy(update={"name": name, "layers": changed, "saved_bytes": None, **counts})
+        if self.saved_bytes:
+            size = self.value_bytes("saved")
+            counts["saved_expert_bytes"] = experts = round(routed * size.experts)
+            counts["saved_bytes"] = experts + round((counts["total_parameters"] - routed) * size.rest)
+        return self.model_copy(update={"name": name, "layers": changed, "adapter_per_rank": None, **counts})

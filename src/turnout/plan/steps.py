@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, computed_field
 
-from turnout.plan import memory
-from turnout.plan.scenario import VALUE_BYTES, Scenario, largest_group
+from turnout.plan.hardware import Hardware
+from turnout.plan.lora import adapter_parameters
+from turnout.plan.needs import needs
+from turnout.plan.scenario import Scenario, largest_group
 from turnout.plan.shape import ExpertLayers, Shape
 from turnout.plan.simulation import Batches, Routings, by_device, straggler_factors
 from turnout.plan.traffic import all_to_all, sharding_seconds
@@ -23,30 +25,38 @@ class Work(NamedTuple):
 
 
 def passes(scenario: Scenario) -> int:
-    """A step's cost in forward passes. Backward has twice the GEMMs, reads weights and writes gradients."""
-    return 3 if scenario.workload == "train" else 1
+    """A step's cost in forward passes. Backward takes the inputs' gradients, and in training the weights'."""
+    return {"train": 3, "finetune": 2}.get(scenario.workload, 1)
 
 
-def matmul_work(parameters: float, scenario: Scenario) -> Work:
+def _matmul_work(parameters: float, value_bytes: float, scenario: Scenario, hardware: Hardware) -> Work:
     """Estimate the seconds to multiply one token by `parameters` weights, and to read them once."""
-    hardware, touched = scenario.hardware, passes(scenario) * parameters
-    size = VALUE_BYTES[scenario.weight_format]
-    return Work(2 * touched / hardware.flops, touched * size / hardware.memory_bandwidth)
+    touched = passes(scenario) * parameters
+    return Work(2 * touched / hardware.flops, touched * value_bytes / hardware.memory_bandwidth)
 
 
-def expert_work(layers: ExpertLayers, scenario: Scenario) -> Work:
+def expert_work(shape: Shape, layers: ExpertLayers, scenario: Scenario) -> Work:
     """Estimate one expert's GEMM seconds per token and weight-read seconds, summed over these layers."""
-    return matmul_work((layers.parameters or 0) / layers.num_experts, scenario)
+    parameters, size = (
+        (layers.parameters or 0) / layers.num_experts,
+        shape.value_bytes(scenario.weight_format),
+    )
+    return _matmul_work(parameters, size.experts, scenario, scenario.host or scenario.hardware)
 
 
 def dense_work(shape: Shape, scenario: Scenario, tokens: int, cached_sequences: int) -> Work:
-    """Estimate the seconds spent outside the routed experts: dense weights, attention and the optimiser."""
-    hardware, weights = scenario.hardware, matmul_work(shape.always_on_parameters or 0, scenario)
-    read = float(cached_sequences * (shape.cache_bytes(scenario.context) or 0))
-    if scenario.workload == "train":
-        read += _UPDATE_BYTES * (shape.total_parameters or 0) / scenario.devices
-    attending = passes(scenario) * _attention_flops(shape, scenario) / hardware.flops
-    return Work(tokens * (weights.compute + attending), weights.memory + read / hardware.memory_bandwidth)
+    """Estimate the seconds spent outside the routed experts: dense weights, attention, LoRA and AdamW."""
+    hardware, size = scenario.hardware, shape.value_bytes(scenario.weight_format).rest
+    weights = _matmul_work(shape.always_on_parameters or 0, size, scenario, hardware)
+    adapter = adapter_parameters(shape, scenario.rank)
+    trained = (
+        (shape.total_parameters or 0) / scenario.devices if scenario.workload == "train" else sum(adapter)
+    )
+    read = cached_sequences * (shape.cache_bytes(scenario.context) or 0) + _UPDATE_BYTES * trained
+    adapted = adapter.rest + adapter.experts * (shape.layers[0].ratio if shape.layers else 0)
+    flops = (3 if scenario.learns else 1) * (_attention_flops(shape, scenario) + 2 * adapted)
+    compute = tokens * (weights.compute + flops / hardware.flops)
+    return Work(compute, weights.memory + read / hardware.memory_bandwidth)
 
 
 def _attention_flops(shape: Shape, scenario: Scenario) -> float:
@@ -68,10 +78,10 @@ class Step(BaseModel):
     """The time and memory of one step on some number of devices.
 
     Attributes:
-        parts: the seconds of "compute", "memory", "stragglers", "all_to_all" and "sharding".
+        parts: the seconds of "compute", "memory", "stragglers", "all_to_all" and "sharding", and where they
+            apply of "offloaded_experts" and "recomputation".
         expert_seconds: the routed experts' time in all layers, on the busiest device. It is in the parts.
-        device_bytes: weights and KV cache, or in training weights, gradients and AdamW state. No activations.
-        fits: None if the device's memory is unknown, or the KV cache size that would decide it.
+        needed_bytes, fits: as in `Needs`. `device_bytes` is the same without activations and software.
     """
 
     devices: int
@@ -80,6 +90,7 @@ class Step(BaseModel):
     parts: dict[str, float]
     expert_seconds: float
     device_bytes: int
+    needed_bytes: int
     fits: bool | None
 
     @computed_field
@@ -96,7 +107,7 @@ class Step(BaseModel):
 def scaled(scenario: Scenario, max_group: int) -> list[Scenario]:
     """Build weak-scaling scenarios: other device counts, with the same number of tokens per device."""
     others = []
-    for devices in (count for count in SCALES if count != scenario.devices):
+    for devices in (count for count in SCALES if count != scenario.devices and not scenario.host):
         spread = largest_group(devices, max_group)
         tokens = max(round(scenario.tokens * devices / scenario.devices), devices // spread)
         changes = {"devices": devices, "expert_parallel": spread, "tokens": tokens}
@@ -106,7 +117,7 @@ def scaled(scenario: Scenario, max_group: int) -> list[Scenario]:
 
 def steps(shape: Shape, routings: Routings, scenarios: Sequence[Scenario]) -> list[Step]:
     """Estimate a step in each scenario, leaving out those for which a size or a rate is unknown."""
-    if shape.always_on_parameters is None:
+    if shape.always_on_parameters is None or not scenarios:
         return []
     sizes = sorted({scenario.group_tokens for scenario in scenarios})
     drawn = [dict(zip(sizes, routings.batches(layers, sizes), strict=True)) for layers in shape.layers]
@@ -115,36 +126,40 @@ def steps(shape: Shape, routings: Routings, scenarios: Sequence[Scenario]) -> li
 
 
 def _step(shape: Shape, scenario: Scenario, batches: Sequence[Batches]) -> Step | None:
-    tokens, is_training = scenario.device_tokens, scenario.workload == "train"
-    sequences = tokens if scenario.workload == "decode" else 0
-    compute, reading = dense_work(shape, scenario, tokens, sequences)
+    tokens, directions = scenario.device_tokens, 2 if scenario.learns else 1
+    compute, reading = dense_work(shape, scenario, tokens, tokens if scenario.workload == "decode" else 0)
     experts = waiting = exchanging = 0.0
     for layers, counts in zip(shape.layers, batches, strict=True):
-        work = expert_work(layers, scenario)
+        work = expert_work(shape, layers, scenario)
         choices = by_device(counts, scenario.expert_parallel)
         touched = by_device(counts.clip(max=1), scenario.expert_parallel)
         seconds = choices * work.compute + touched * work.memory
-        compute, reading = compute + choices.mean() * work.compute, reading + touched.mean() * work.memory
+        if not scenario.host:
+            compute += choices.mean() * work.compute
+            reading += touched.mean() * work.memory
         experts += seconds.max(1).mean()
         waiting += (seconds.max(1) - seconds.mean(1)).mean()
         if (exchange := _all_to_all_seconds(layers, scenario, choices)) is None:
             return None
-        exchanging += exchange * (2 if is_training else 1)
-    if (sharding := sharding_seconds(shape, scenario) if is_training else 0) is None:
+        exchanging += directions * exchange
+    if (sharding := sharding_seconds(shape, scenario)) is None:
         return None
-    if is_training:
-        size = memory.training(shape, scenario)["adamw"].device_bytes
-    else:
-        cached = max(sequences, -(-tokens // scenario.context)) * (shape.cache_bytes(scenario.context) or 0)
-        size = memory.device_bytes(shape, scenario, VALUE_BYTES[scenario.weight_format]) + cached
-    limit, lacks_cache = scenario.hardware.memory, not is_training and shape.cache is None
     parts = {"compute": compute, "memory": reading, "stragglers": max(waiting, 0)}
+    parts |= {"all_to_all": exchanging, "sharding": sharding}
+    if scenario.host:  # each layer's tokens go to the CPU and back
+        parts["offloaded_experts"] = experts + directions * 2 * shape.depth * scenario.hardware.latency
+    memory = needs(shape, scenario)
+    assert memory
+    if memory.activation_checkpointing:
+        parts["recomputation"] = (compute + parts.get("offloaded_experts", 0)) / passes(scenario)
+    transient = memory.device.get("activations", 0) + memory.device.get("software", 0)
     return Step(
         **scenario.model_dump(include={"devices", "expert_parallel", "tokens"}),
-        parts=parts | {"all_to_all": exchanging, "sharding": sharding},
+        parts=parts,
         expert_seconds=experts,
-        device_bytes=size,
-        fits=None if not limit or (size <= limit and lacks_cache) else size <= limit,
+        device_bytes=memory.device_bytes - transient,
+        needed_bytes=memory.device_bytes,
+        fits=memory.fits,
     )
 
 

@@ -4,6 +4,7 @@ import math
 
 from pydantic import BaseModel
 
+from turnout.plan.lora import adapter_parameters
 from turnout.plan.scenario import VALUE_BYTES, Scenario
 from turnout.plan.shape import ExpertLayers, Shape
 
@@ -51,7 +52,14 @@ def _exchange_seconds(size: float, scenario: Scenario) -> float | None:
 
 
 def sharding_seconds(shape: Shape, scenario: Scenario) -> float | None:
-    """Estimate FSDP's communication seconds: two all-gathers of each weight and one gradient reduction."""
+    """Estimate the seconds of data parallelism's collectives.
+
+    Training gathers each weight twice and reduces its gradient, as FSDP does. Fine-tuning all-reduces the
+    adapter's float32 gradients.
+    """
+    if scenario.workload != "train":
+        size = 4 * sum(adapter_parameters(shape, scenario.rank))
+        return _ring_seconds(2 * size, 1, scenario) if size else 0
     routed, itemsize = shape.routed_parameters, VALUE_BYTES[scenario.unquantized_format]
     others = _ring_seconds(((shape.total_parameters or 0) - routed) * itemsize, 1, scenario)
     experts = _ring_seconds(routed * itemsize / scenario.expert_parallel, scenario.expert_parallel, scenario)

@@ -11,22 +11,25 @@ from turnout._files import write_text
 from turnout._folder import Folder
 from turnout.plan.plan import Plan
 from turnout.report.drawing import BLUE, DOTTED, GREY, ORANGE, RED, new_figure, render
-from turnout.report.plans import introduction, part_name, sections
+from turnout.report.plan_details import part_name
+from turnout.report.plan_summary import Section, introduction
+from turnout.report.plans import sections
 from turnout.report.printing import printable
 
-_COLORS = (BLUE, ORANGE, RED, "#3f8f6b", GREY)
+_COLORS = (BLUE, ORANGE, RED, GREY)
 _CONTEXTS = [4**power for power in range(3, 11)]
 _Points = Iterable[tuple[float, float]]
 
 
 def write_plan_page(plan: Plan, folder: Path) -> None:
-    drawn = [
-        (section, list(_CHARTS[section.name](plan)) if section.tables and section.name in _CHARTS else [])
-        for section in sections(plan)
-    ]
-    title = printable(plan.model.name)
-    page = render("plan.html", title=title, introduction=introduction(plan), sections=drawn)
-    write_text(Folder(folder).report, page)
+    def with_charts(section: Section) -> tuple[Section, list[go.Figure]]:
+        return section, list(
+            _CHARTS[section.name](plan)
+        ) if section.tables and section.name in _CHARTS else []
+
+    shown, details = (list(map(with_charts, part)) for part in sections(plan))
+    texts = {"title": printable(plan.model.name), "verdict": plan.verdict, "introduction": introduction(plan)}
+    write_text(Folder(folder).report, render("plan.html", shown=shown, details=details, **texts))
 
 
 def _lines(curves: Mapping[str, _Points], x_label: str, y_label: str, *, log_x: bool = True) -> go.Figure:
@@ -37,7 +40,7 @@ def _lines(curves: Mapping[str, _Points], x_label: str, y_label: str, *, log_x: 
     figure = new_figure(traces, x_label, y_label, showlegend=len(traces) > 1)
     if log_x:
         figure.update_xaxes(type="log", tickvals=x, ticktext=[_short(tick) for tick in x])
-    return figure.update_layout(legend={"orientation": "h", "y": 1, "yanchor": "bottom", "bgcolor": None})
+    return figure
 
 
 def _short(number: float) -> str:
@@ -70,7 +73,7 @@ def _load(plan: Plan) -> Iterator[go.Figure]:
         for name in ("simulated", "measured")
         if name in plan.loads
     }
-    yield _lines(curves, "tokens in a batch", "straggler factor, expert")
+    yield _lines(curves, "tokens in a batch", "busiest expert over the mean")
 
 
 def _capacity(plan: Plan) -> Iterator[go.Figure]:
@@ -85,7 +88,7 @@ def _capacity(plan: Plan) -> Iterator[go.Figure]:
 
 def _decoding(plan: Plan) -> Iterator[go.Figure]:
     touched = [(row.sequences, row.experts_touched) for row in plan.decoding]
-    yield _lines({"touched": touched}, "sequences", "experts touched").update_yaxes(rangemode="tozero")
+    yield _lines({"touched": touched}, "sequences", "experts read").update_yaxes(rangemode="tozero")
     if drafts := plan.decoding[0].speed_ups:
         curves = {
             f"{count} drafted": [(row.sequences, row.speed_ups[count]) for row in plan.decoding]
@@ -95,16 +98,20 @@ def _decoding(plan: Plan) -> Iterator[go.Figure]:
         yield figure.add_hline(y=1, line=DOTTED)
 
 
-def _step(plan: Plan) -> Iterator[go.Figure]:
+def _scaling(plan: Plan) -> Iterator[go.Figure]:
     devices = [f"{step.devices:,}" for step in plan.scaling]
+    parts = dict.fromkeys(part for step in plan.scaling for part, seconds in step.parts.items() if seconds)
     bars = [
-        go.Bar(x=devices, y=seconds, name=part_name(part), marker={"color": color})
-        for part, color in zip(plan.scaling[0].parts, _COLORS, strict=True)
-        if any(seconds := [step.parts[part] for step in plan.scaling])
+        go.Bar(
+            x=devices,
+            y=[step.parts.get(part, 0) for step in plan.scaling],
+            name=part_name(part),
+            marker={"color": color, "opacity": 1 if number < len(_COLORS) else 0.45},
+        )
+        for (number, part), color in zip(enumerate(parts), cycle(_COLORS))
     ]
     figure = new_figure(bars, "devices", "seconds in a step", height=400, barmode="stack", showlegend=True)
-    legend = {"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"}
-    yield figure.update_xaxes(type="category").update_layout(legend=legend)
+    yield figure.update_xaxes(type="category").update_layout(legend={"traceorder": "normal"})
 
 
 _CHARTS: dict[str, Callable[[Plan], Iterator[go.Figure]]] = {
@@ -113,5 +120,5 @@ _CHARTS: dict[str, Callable[[Plan], Iterator[go.Figure]]] = {
     "load": _load,
     "capacity": _capacity,
     "decoding": _decoding,
-    "step": _step,
+    "scaling": _scaling,
 }

@@ -28,6 +28,7 @@ class Folder:
     checkpoint = _File("checkpoint.safetensors")
     config = _File("config.json")
     metrics = _File("metrics.jsonl")
+    divergence = _File("diverged.json")
     record = _File("record.json")
     report = _File("report.html")
     earlier_checkpoints = _File("checkpoints")  # a folder for each, which is a MODEL
@@ -51,12 +52,13 @@ class Folder:
 
     @property
     def run_files(self) -> tuple[Path, ...]:
-        return self.checkpoint, self.config, self.metrics, self.record, self.report
+        return self.checkpoint, self.config, self.metrics, self.divergence, self.record, self.report
 
     @property
     def finetuning_files(self) -> tuple[Path, ...]:
         adapter = self.adapter_config, self.adapter_weights
-        return self.finetuning_checkpoint, self.finetuning, *adapter, self.metrics, self.record, self.report
+        results = self.metrics, self.divergence, self.record, self.report
+        return self.finetuning_checkpoint, self.finetuning, *adapter, *results
 
     def written(self) -> tuple[Path, ...]:
         """List Turnout's output files here, if it holds a run, an audit, a plan or a compression."""

@@ -39,3 +39,8 @@ def shares(wanted: Sequence[int], budget: int) -> list[int]:
         given[index] = min(wanted[index], budget // (len(wanted) - served))
         budget -= given[index]
     return given
+
+
+def share_of(whole: int, share: float, unit: int = 1) -> int:
+    """Round `share` of `whole` to the nearest multiple of `unit`, with ties going up."""
+    return min(whole, int(whole * share / unit + 0.5) * unit)

@@ -136,4 +136,9 @@ def opened_run(
         if resume
         else new_run(folder, sources, overrides, start, origin) as run
     ):
-        yield run
+        try:
+            yield run
+        except FloatingPointError:
+            if run.is_first and not run.replaced:
+                write_report(run.folder)
+            raise

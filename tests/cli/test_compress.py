@@ -85,7 +85,7 @@ def test_the_figures_are_those_of_the_saved_model(workspace, capsys):
     with pytest.raises(OSError, match=r"model\.safetensors"):  # and not a model of random weights
         AutoModelForCausalLM.from_pretrained("small")
     (workspace / "small/report.html").unlink()
-    assert "KL from the parent" in output_of(capsys, "report", "small")
+    assert "KL from the original" in output_of(capsys, "report", "small")
     assert "Quality against size" in (workspace / "small/report.html").read_text(encoding="utf-8")
 
 

@@ -10,7 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 from turnout._files import as_utf8, write_text
 from turnout._folder import Folder
 from turnout._output import writable_folder
-from turnout._validation import FormatNumber, is_own_json, read_json
+from turnout._validation import formats_up_to, is_own_json, read_json
+from turnout.audit.pruning import Pruning
 from turnout.audit.sample import Sample
 from turnout.record.judgement import Judgement
 from turnout.record.record import Record
@@ -33,9 +34,10 @@ class Source(BaseModel):
         values: what a log's numbers were read as.
         exact_ties: how many of a log's rows tied for the last top-k place, which the lower expert won.
         cut_domains: the domains of which only the start was read.
+        pruning: what could go. None for a log, which has no gates, and in format 1.
     """
 
-    format: FormatNumber = 1
+    format: Annotated[int, formats_up_to(2)] = 2
     name: Annotated[str, BeforeValidator(lambda name: as_utf8(name) if isinstance(name, str) else name)]
     values: str | None = None
     exact_ties: int = 0
@@ -43,6 +45,7 @@ class Source(BaseModel):
     context: int | None = None
     cut_domains: list[str] = []
     own_loss: OwnLoss | None = None
+    pruning: Pruning | None = None
 
 
 @dataclass(frozen=True)

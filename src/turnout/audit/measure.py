@@ -9,6 +9,7 @@ from torch import Tensor
 
 from turnout._sizes import shares
 from turnout.audit.audit import Audit, OwnLoss, Source
+from turnout.audit.prunable import pruning_of
 from turnout.audit.sample import Passage, Sample
 from turnout.data.documents import tokenized
 from turnout.data.text import Domain
@@ -31,10 +32,13 @@ def audit_model(
     *,
     max_tokens: int,
     context: int,
+    text_arguments: Sequence[str] | None = None,
     on_progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Audit:
+    """Audit the model. With `text_arguments`, which name the text on a command line, estimate pruning too."""
     saved.check_context(context)
     records: dict[str, Record] = {}
+    gates: dict[str, list[NDArray[np.float64]]] = {}
     passages: list[Passage] = []
     aux_loss, aux_loss_sum, done = None, 0.0, 0
     with tokenized(domains, saved.tokenizer, context, max_tokens) as texts:
@@ -44,26 +48,37 @@ def audit_model(
         layers = find_layers(model)
         sampled = min(_MOST_SAMPLED_TOKENS, _MOST_SAMPLED_CHOICES // sum(layer.top_k for layer in layers))
         for text, room in zip(texts, shares(sizes, sampled), strict=True):
+            gates[text.name] = [np.zeros(layer.num_experts) for layer in layers]
             for tokens, mask in text.batches(can_pad=saved.masks_padding):
                 with watch(model) as seen:
                     aux_loss = saved.route(model, tokens.to(device_of(model)), mask.to(device_of(model)))
                 record, count = seen.record(detail=True), int(mask.sum())
                 records[text.name] = records[text.name] + record if text.name in records else record
                 aux_loss_sum += (aux_loss or 0) * count
+                _add_gates(gates[text.name], routings := seen.routings)
                 if room:
-                    choices = _choices(layers, seen.routings, mask)
+                    choices = _choices(layers, routings, mask)
                     passages += _passages(saved.tokenizer, text.name, tokens, mask, choices, room)
                     room = max(room - count, 0)
                 on_progress(done := done + count, sum(sizes))
+    record = by_domain(records).model_copy(update=saved.loss_settings)
     source = Source(
         name=saved.name,
         dtype=str(next(model.parameters()).dtype).removeprefix("torch."),
         context=context,
         cut_domains=[text.name for text in texts if not text.is_whole],
         own_loss=None if aux_loss is None else OwnLoss(value=aux_loss_sum / done, even=layers[0].top_k),
+        pruning=None if text_arguments is None else pruning_of(saved, record, gates, text_arguments),
     )
-    record = by_domain(records).model_copy(update=saved.loss_settings)
     return Audit(source, record, Sample.of(passages) if passages else None)
+
+
+def _add_gates(sums: list[NDArray[np.float64]], routings: dict[str, list[Routing]]) -> None:
+    for layer_sums, passes in zip(sums, routings.values(), strict=True):
+        for routing in passes:
+            is_real = routing.experts != NO_EXPERT
+            experts, gates = routing.experts[is_real].cpu(), routing.gates[is_real].cpu().double().abs()
+            layer_sums += np.bincount(experts.numpy(), gates.numpy(), len(layer_sums))
 
 
 def _choices(

@@ -30,13 +30,14 @@ def audit(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Measure how a trained model routes some text, and find problems such as unused experts."""
+    """Check a trained model's load balance on some text, and see which experts could be pruned."""
     check_out(out)
 
     from turnout.saved.models import Loading
 
     loading = Loading(device, dtype, device_map, trust_remote_code, offload)
-    (result,) = audit_models([model], texts, text_field, loading, max_tokens, context)
+    arguments = [*map(str, texts or []), *(["--text-field", text_field] if text_field else [])]
+    (result,) = audit_models([model], texts, text_field, loading, max_tokens, context, arguments)
     conclude(result, out, fail_on, as_json)
 
 
@@ -56,6 +57,7 @@ def audit_models(
     loading: "Loading",
     max_tokens: int,
     context: int | None,
+    text_arguments: list[str] | None = None,
 ) -> list["Audit"]:
     """Audit each model. All are checked before the first runs, and only one is in memory at a time."""
     from turnout.audit.measure import audit_model
@@ -75,8 +77,9 @@ def audit_models(
         def show(done: int, total: int) -> None:
             progress.update(task, completed=done, total=total)
 
+        sizes = {"max_tokens": max_tokens, "context": context}
         return [
-            audit_model(saved, domains, max_tokens=max_tokens, context=context, on_progress=show)
+            audit_model(saved, domains, **sizes, text_arguments=text_arguments, on_progress=show)
             for saved in models
         ]
 

@@ -142,7 +142,12 @@ def finetune(
     request = Request(model, data, options.given(flags), loading, resume, overwrite, activation_checkpointing)
     folder = AdapterFolder(out)
     with finetuning(request, folder, plain_console(stderr=True).print, logged_stage) as run:
-        signals = take_steps(run, _time_left(run))
+        try:
+            signals = take_steps(run, _time_left(run))
+        except FloatingPointError:
+            if run.is_first and not run.replaced:
+                write_finetuning_page(folder)
+            raise
         if run.state.step == run.trainer.training.steps:
             run.measure_effects(logged_stage if run.is_first else silently)
             if run.is_first:

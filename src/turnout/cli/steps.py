@@ -46,6 +46,6 @@ def _line(row: StepMetrics, steps: int) -> str:
     line = f"step {row.step:>{len(str(steps))}}/{steps}  loss {row.loss:.3f}  validation {row.val_loss:.3f}"
     if not row.step:
         return line
-    load = f"  batch max/mean {max(row.max_loads):.2f}" if row.max_loads else ""
+    load = f"  max/mean load {max(row.max_loads):.2f}" if row.max_loads else ""
     minutes, seconds = divmod(round(row.seconds / row.step * (steps - row.step)), 60)
     return f"{line}{load}  {minutes}:{seconds:02} left"

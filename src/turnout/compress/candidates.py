@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from turnout.compress.recipes import Choice, share_of
+from turnout._sizes import share_of
+from turnout.compress.recipes import Choice
 from turnout.formats.fp8 import BLOCK
 from turnout.formats.layouts import WeightFormat
 from turnout.formats.quantized import stored_bytes, unfilled

@@ -9,12 +9,13 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
+from turnout._sizes import share_of
 from turnout._units import in_bytes
 from turnout.compress.calibration import Sites
 from turnout.compress.candidates import EXPERT_SHARES, GGUFSearch, runs_alone
 from turnout.compress.gguf_noise import Noise
 from turnout.compress.milp import solve
-from turnout.compress.recipes import gguf_width_unit, share_of
+from turnout.compress.recipes import gguf_width_unit
 from turnout.formats.gguf_blocks import BLOCK_FORMATS
 from turnout.formats.gguf_packing import GRIDS
 from turnout.formats.quantized import PackedWeights, QuantizedTensor, stored_bytes, unfilled

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from torch import nn
 
+from turnout._sizes import share_of
 from turnout._validation import Settings
 from turnout.compress.calibration import Calibration, Sites
 from turnout.compress.rounding import Format, is_worth_rounding, takes_gptq
@@ -108,11 +109,6 @@ def _format_for(layer: ExpertLayer, d_hidden: int, format: Format | None) -> For
 
 def _has_whole_blocks(inputs: int, format: Format) -> bool:
     return inputs % (block_values(format) or 1) == 0
-
-
-def share_of(whole: int, share: float, unit: int = 1) -> int:
-    """Round `share` of `whole` to the nearest multiple of `unit`, with ties going up."""
-    return min(whole, int(whole * share / unit + 0.5) * unit)
 
 
 def pruned(

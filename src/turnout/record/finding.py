@@ -1,9 +1,11 @@
-"""`Finding`: one routing problem detected in a record, with its severity and a message."""
+"""`Finding`: one routing problem detected in a record, with its severity, consequence and remedy."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
+
+from turnout.record.advice import ADVICE, MILD, Advice
 
 Level = Literal["info", "warning", "critical"]
 # Within a level, findings are listed in this order.
@@ -33,6 +35,35 @@ class Finding(BaseModel, frozen=True):
     layer: str | None = None
     experts: list[int] = []
     size: float = Field(default=0.0, exclude=True, repr=False)  # orders the findings of one kind
+    is_partial: bool = Field(default=False, exclude=True, repr=False)  # of a collapse
+
+    @computed_field(repr=False)
+    @property
+    def consequence(self) -> str:
+        return self._advice.consequence
+
+    @computed_field(repr=False)
+    @property
+    def remedy_in_training(self) -> str:
+        return self._advice.in_training
+
+    @computed_field(repr=False)
+    @property
+    def remedy_when_finished(self) -> str:
+        return self._advice.when_finished
+
+    @property
+    def topic(self) -> str:
+        """The kind, except that a partial collapse is "shared_expert": it has other consequences."""
+        return "shared_expert" if self.is_partial else self.kind
+
+    @property
+    def is_harmless(self) -> bool:
+        return self.level == "info" and self.kind in MILD
+
+    @property
+    def _advice(self) -> Advice:
+        return MILD[self.kind] if self.is_harmless else ADVICE[self.topic]
 
     def reaches(self, level: Level) -> bool:
         return get_args(Level).index(self.level) >= get_args(Level).index(level)
@@ -43,10 +74,10 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda f: (-levels.index(f.level), kinds.index(f.kind), -f.size))
 
 
-def by_kind(findings: Iterable[Finding]) -> list[list[Finding]]:
-    groups: dict[Kind, list[Finding]] = {}
+def by_topic(findings: Iterable[Finding]) -> list[list[Finding]]:
+    groups: dict[str, list[Finding]] = {}
     for finding in findings:
-        groups.setdefault(finding.kind, []).append(finding)
+        groups.setdefault(finding.topic, []).append(finding)
     return list(groups.values())
 
 

@@ -10,13 +10,14 @@ from turnout.record import noise
 from turnout.record.finding import Finding, Level, listed, worst_first
 from turnout.record.layer import LayerRecord, short_names
 from turnout.record.layer_findings import JudgedLayer, layer_findings, unrouted
+from turnout.record.verdict import verdict
 
 _NOTICEABLE_CROWDING, _SERIOUS_CROWDING = 1.1, 1.5
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """A record's `findings`, worst first, with `notes` on what could not be judged.
+    """A record's `verdict` in one sentence, its `findings`, worst first, and `notes` on what was not judged.
 
     `enough_tokens` says whether an overload that would be a warning can be told from random routing, in
     every layer that saw tokens.
@@ -25,12 +26,13 @@ class Judgement:
     findings: list[Finding]
     notes: list[str]
     enough_tokens: bool
+    verdict: str
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"findings": [finding.model_dump() for finding in self.findings]}
 
 
-def judge(records: list[LayerRecord], domains: dict[str, list[LayerRecord]]) -> Judgement:
+def judge(records: list[LayerRecord], domains: dict[str, list[LayerRecord]], in_training: bool) -> Judgement:
     """Find the routing problems in a record's layers. `domains` holds the same layers per text domain."""
     labels = short_names([layer.name for layer in records])
     layers = {
@@ -55,10 +57,12 @@ def judge(records: list[LayerRecord], domains: dict[str, list[LayerRecord]]) -> 
         tokens = worst.record.tokens
         notes.append(
             f"{'1 token is' if tokens == 1 else f'{tokens:,} tokens are'} too few to judge{where}: "
-            f"chance alone can give an expert {worst.random_load:.2f}× the mean load. "
+            f"random routing could give an expert {worst.random_load:.2f}× the mean load. "
             f"It takes about {_tokens_needed(worst):,} to show {worst.serious_load:.2f}×."
         )
-    return Judgement(worst_first(findings), notes, bool(layers) and not noisy)
+    enough_tokens = bool(layers) and not noisy
+    sentence = verdict(records, findings, enough_tokens=enough_tokens, in_training=in_training)
+    return Judgement(worst_first(findings), notes, enough_tokens, sentence)
 
 
 def _tokens_needed(layer: JudgedLayer) -> int:

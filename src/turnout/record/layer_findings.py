@@ -11,6 +11,7 @@ from turnout.record.layer import TIE_GAP, LayerRecord
 
 _SERIOUS_LOAD, _STARVED_LOAD = 1.5, 0.25
 _NEAR_ONE = 1.1
+_MILD = "a mildly uneven load"
 _SERIOUS_UNROUTED, _CRITICAL_UNROUTED = 0.01, 0.5
 _COLLAPSED_CROWDING = 3.8  # under 4, so that noise does not decide for exactly a quarter of the experts
 # Rounding to bfloat16 alone ties a quarter of the tokens at 16 of 896. No working router ties nearly all.
@@ -130,7 +131,8 @@ def _collapse(layer: JudgedLayer) -> Iterator[Finding]:
     if not (always_on or is_crowded):
         return
     in_effect = record.num_experts / crowding
-    extent = "collapsed" if is_crowded or in_effect < 1.25 * record.top_k else "partly collapsed"
+    is_partial = not is_crowded and in_effect >= 1.25 * record.top_k
+    extent = "partly collapsed" if is_partial else "collapsed"
     busiest = [expert for expert in order if record.counts[expert] == record.counts[order[0]]]
     share = record.counts[order[0]] / record.tokens
     who = f"{listed('expert', busiest)} {'each get' if busiest[1:] else 'gets'}"
@@ -139,7 +141,8 @@ def _collapse(layer: JudgedLayer) -> Iterator[Finding]:
         f"Layer {layer.label} has {extent}: {who} {tokens}, where an even share is {percent(layer.rate)}. "
         f"In effect it uses {in_effect:.3g} of its {record.num_experts} experts."
     )
-    yield layer.finding("critical", "collapse", crowding, message, always_on or order[: round(in_effect)])
+    finding = layer.finding("critical", "collapse", crowding, message, always_on or order[: round(in_effect)])
+    yield finding.model_copy(update={"is_partial": is_partial})
 
 
 def _overloaded(layer: JudgedLayer) -> Iterator[Finding]:
@@ -147,11 +150,12 @@ def _overloaded(layer: JudgedLayer) -> Iterator[Finding]:
     experts = [expert for expert in _busiest_first(record) if record.counts[expert] > limit]
     if not experts:
         return
-    message = (
-        f"Layer {layer.label} has {_several(experts, 'overloaded')}: expert {experts[0]} gets "
-        f"{record.max_load:.2f}× the mean load, where random routing would reach {layer.random_load:.2f}×."
-    )
     level: Level = "warning" if record.max_load >= layer.serious_load else "info"
+    message = (
+        f"Layer {layer.label} has {_several(experts, 'overloaded') if level == 'warning' else _MILD}: "
+        f"expert {experts[0]} gets {record.max_load:.2f}× the mean load, where random routing would reach "
+        f"{layer.random_load:.2f}×."
+    )
     yield layer.finding(level, "overloaded", record.max_load, message, experts)
 
 
@@ -175,11 +179,13 @@ def _underused(layer: JudgedLayer) -> Iterator[Finding]:
     if not experts:
         return
     load = record.counts[experts[0]] / layer.mean_count
+    level: Level = "warning" if load <= _STARVED_LOAD else "info"
     message = (
-        f"Layer {layer.label} has {_several(experts, 'underused')}: expert {experts[0]} gets {load:.2g}× the "
-        f"mean load, where random routing would fall to {limit / layer.mean_count:.2f}×."
+        f"Layer {layer.label} has {_several(experts, 'underused') if level == 'warning' else _MILD}: "
+        f"expert {experts[0]} gets {load:.2g}× the mean load, where random routing would fall to "
+        f"{limit / layer.mean_count:.2f}×."
     )
-    yield layer.finding("warning" if load <= _STARVED_LOAD else "info", "underused", -load, message, experts)
+    yield layer.finding(level, "underused", -load, message, experts)
 
 
 def _misleading_score(layer: JudgedLayer) -> Iterator[Finding]:

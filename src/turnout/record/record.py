@@ -138,7 +138,8 @@ class Record(BaseModel):
         """Find the routing's problems, beyond what random routing would reach with this many tokens."""
         from turnout.record.judgement import judge  # scipy is slow to load, and training does not need it
 
-        return judge(self.layers, {name: part.layers for name, part in self.domains.items()})
+        domains = {name: part.layers for name, part in self.domains.items()}
+        return judge(self.layers, domains, self.stage == "training" or self.step is not None)
 
     @model_validator(mode="after")
     def _check_domains(self) -> Self:

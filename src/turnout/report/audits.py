@@ -3,12 +3,23 @@
 import json
 from typing import Any
 
+from rich.console import Console
+
 from turnout._folder import Folder
 from turnout.audit.audit import Audit
+from turnout.audit.pruning import Pruning
 from turnout.record.finding import listed, percent
 from turnout.record.layer import short_names
-from turnout.report.printing import plain_console, printable
-from turnout.report.terminal import convention_rows, domain_table, expert_table, load_table, show_judgement
+from turnout.report import pruning
+from turnout.report.printing import plain_console, printable, table_of
+from turnout.report.terminal import (
+    convention_rows,
+    domain_table,
+    expert_table,
+    load_legend,
+    load_table,
+    show_findings,
+)
 
 _MOST_EXPERT_ROWS, _MOST_DOMAIN_ROWS = 16, 16
 _NOTABLE_TIES = 0.001
@@ -30,7 +41,7 @@ def description(audit: Audit) -> str:
     shapes = " or ".join(dict.fromkeys(f"{layer.top_k} of {layer.num_experts}" for layer in layers))
     tokens = max(layer.tokens for layer in layers)
     read_as = f", read as {source.values}" if source.values else f" in {source.dtype}"
-    subject = "The layer takes" if len(layers) == 1 else f"{len(layers)} layers take"
+    subject = "A token takes" if len(layers) == 1 else f"In each of {len(layers)} MoE layers, a token takes"
     subject += " up to" * any(layer.leaves_slots_empty for layer in layers)
     text = f"{tokens:,} {'token' if tokens == 1 else 'tokens'}{read_as}. {subject} {shapes} experts."
     if source.values == "counts":
@@ -42,7 +53,7 @@ def description(audit: Audit) -> str:
         )
     if source.cut_domains:
         cut = listed("domain", list(map(repr, source.cut_domains)))
-        text += f" Only the start of {cut} was read: --max-tokens takes more."
+        text += f" Only the start of {cut} was read: raise --max-tokens to read more."
     return text
 
 
@@ -57,7 +68,7 @@ def scores_sentence(audit: Audit) -> str:
         label = short_names([layer.name for layer in record.layers])[worst.name]
         text = f"Layer by layer, S averages {record.score:.3f} and reaches {worst.score:.3f} in layer {label}"
     else:
-        text = f"S = {record.score:.6g}"
+        text = f"{'' if loss else 'The load-balancing loss is '}S = {record.score:.6g}"
     if loss:
         reported = f"The model's own load-balancing loss is {loss.value:.2f}"
         text = f"{reported}, where even load gives {loss.even:g}. {text}"
@@ -66,15 +77,28 @@ def scores_sentence(audit: Audit) -> str:
 
 def show_audit(audit: Audit, folder: Folder | None) -> None:
     console, record = plain_console(), audit.record
+    console.print(audit.judgement.verdict, style="bold", end="\n\n")
     console.print(printable(f"{audit.source.name}: {description(audit)}"), end="\n\n")
-    is_small = len(record.layers) == 1 and record.layers[0].num_experts <= _MOST_EXPERT_ROWS
-    console.print(expert_table(record.layers[0]) if is_small else load_table(record))
+    show_findings(console, record, audit.judgement)
+    if len(record.layers) == 1 and record.layers[0].num_experts <= _MOST_EXPERT_ROWS:
+        console.print(expert_table(record.layers[0]))
+    else:
+        console.print(load_legend(record), "", load_table(record), sep="\n")
     if 1 < len(record.domains) <= _MOST_DOMAIN_ROWS:
         console.print()
         console.print(domain_table(record))
-    console.print(f"\n{printable(scores_sentence(audit))}\n")
-    show_judgement(console, record, audit.judgement)
+    console.print(f"\n{printable(scores_sentence(audit))}")
+    if (estimate := audit.source.pruning) and estimate.cuts:
+        _show_pruning(console, estimate)
     if folder:
         print(f"\nReport: {printable(str(folder.report.resolve()))}")
     elif audit.sample:
         print("\nPass --out DIR for a report, with each expert's typical tokens.")
+
+
+def _show_pruning(console: Console, estimate: Pruning) -> None:
+    console.print(f"\nWhat could go. {pruning.INTRODUCTION}\n", table_of(pruning.cut_rows(estimate)), "", sep="\n")
+    for text in (" ".join(pruning.domain_sentences(estimate)), pruning.next_step(estimate)):
+        console.print(printable(text))
+    if estimate.command:
+        print(f"\n  {printable(estimate.command)}")  # on one line, to be copied

@@ -11,7 +11,7 @@ from plotly.colors import sample_colorscale
 
 from turnout.audit.audit import OwnLoss
 from turnout.record.layer import LayerRecord
-from turnout.report.drawing import BLUE, DOTTED, ORANGE, RED, new_figure
+from turnout.report.drawing import BLUE, DOTTED, FAINT, ORANGE, RED, new_figure
 from turnout.report.history import History
 
 _MOST_LEGEND_ENTRIES, _MOST_LABELLED_EXPERTS, _LONGEST_LABEL = 8, 16, 32
@@ -29,43 +29,43 @@ def loss_over_time(history: History) -> go.Figure:
         mode="markers",
         marker={"color": ORANGE, "size": 7},
     )
-    return new_figure([training, validation], "step", "nats per token")
+    return new_figure([training, validation], "step", "nats per token", height=340)
 
 
 def layers_over_time(
     history: History, values: NDArray[np.float64], names: Sequence[str], label: str
 ) -> go.Figure:
     """Plot a per-layer metric against the training step, first layer darkest, with a dotted line at 1."""
-    colors = sample_colorscale("Viridis", np.linspace(0, 0.85, len(values)).tolist())
+    colors = sample_colorscale("Viridis", np.linspace(0.2, 0.85, len(values)).tolist())
     lines = [
         go.Scatter(x=history.steps, y=row.astype(np.float32), name=name, line={"color": color, "width": 1.5})
         for row, name, color in zip(values, labels(names), colors, strict=True)
     ]
-    figure = new_figure(lines, "step", label, showlegend=len(lines) <= _MOST_LEGEND_ENTRIES)
+    figure = new_figure(lines, "step", label, height=340, showlegend=len(lines) <= _MOST_LEGEND_ENTRIES)
     return figure.add_hline(y=1, line=DOTTED)
 
 
-def load_map(names: Sequence[str], layers: Sequence[LayerRecord]) -> go.Figure:
+def load_map(names: Sequence[str], layers: Sequence[LayerRecord], row: str = "layer") -> go.Figure:
     """Draw a heat map of expert load. The scale reaches at least 2, so that small differences look small."""
     width = max(layer.num_experts for layer in layers)
     loads = np.full((len(layers), width), np.nan, np.float32)
-    for row, layer in zip(loads, layers, strict=True):
-        row[: layer.num_experts] = layer.loads if layer.tokens else np.nan
+    for cells, layer in zip(loads, layers, strict=True):
+        cells[: layer.num_experts] = layer.loads if layer.tokens else np.nan
     top = max(2.0, *(layer.max_load for layer in layers))
     is_small = width <= _MOST_LABELLED_EXPERTS
-    cells = go.Heatmap(
+    heatmap = go.Heatmap(
         z=loads,
         zmin=0,
         zmax=top,
-        colorscale=[(0, BLUE), (1 / top, "#f4f4f2"), (1, RED)],
+        colorscale=[(0, BLUE), (1 / top, FAINT), (1, RED)],
         colorbar={"thickness": 10, "tickvals": [0, 1, top], "tickformat": ".3~g"},
         texttemplate="%{z:.2f}" if is_small else None,
-        hovertemplate="expert %{x}: %{z:.3f} × the mean<extra></extra>",
+        hovertemplate=f"{row} %{{y}}, expert %{{x}}: %{{z:.3f}} × the mean<extra></extra>",
         hoverongaps=False,
         xgap=is_small * 2,
         ygap=2,
     )
-    figure = new_figure([cells], "expert", None, height=80 + len(layers) * (34 if len(layers) <= 12 else 18))
+    figure = new_figure([heatmap], "expert", row, height=80 + len(layers) * (34 if len(layers) <= 12 else 18))
     figure.update_xaxes(dtick=1 if is_small else None, showgrid=False)
     rows = list(range(len(layers)))
     return figure.update_yaxes(tickvals=rows, ticktext=labels(names), autorange="reversed", showgrid=False)
@@ -113,7 +113,7 @@ def _by_layer(traces: Sequence[Any], names: Sequence[str]) -> go.Figure:
     figure = new_figure(traces, "layer", None, height=250, showlegend=True)
     figure.update_traces(hovertext=labels(names), hoverinfo="text+y", selector={"type": "bar"})
     return figure.update_xaxes(
-        tickvals=np.arange(0, len(names), stride), ticktext=labels(names)[::stride], showgrid=False
+        tickvals=list(range(0, len(names), stride)), ticktext=labels(names)[::stride], showgrid=False
     )
 
 

@@ -1,6 +1,7 @@
 """Reporting the result of `turnout compress` in the terminal, as JSON, and as an HTML page."""
 
 import json
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,22 +20,34 @@ from turnout.report.drawing import BLUE, GREY, ORANGE, new_figure, render
 from turnout.report.printing import plain_console, printable, table
 
 _MOST_LISTED = 12
-DOMAIN_COLUMNS = ("domain", "tokens", "perplexity before", "after", "ratio", "KL")
+DOMAIN_COLUMNS = ("domain", "tokens", "perplexity before", "perplexity after", "ratio", "KL")
+
+
+def verdict(outcome: Outcome) -> str:
+    """Say in one sentence how much smaller the model is, and how much worse."""
+    before, after = outcome.before, outcome.after
+    change = after.perplexity / before.perplexity - 1
+    quality = f"{abs(change):.1%} {'higher' if change >= 0 else 'lower'}"
+    return (
+        f"The model has {after.bytes / before.bytes:.1%} of its size ({in_bytes(after.bytes)}, from "
+        f"{in_bytes(before.bytes)}), and its perplexity is {quality} ({after.perplexity:,.2f}, from "
+        f"{before.perplexity:,.2f}), with a KL divergence of {after.kl:.4f}."
+    )
 
 
 def figure_rows(outcome: Outcome) -> Iterator[tuple[str, str, str, str]]:
     """Yield a table row for each metric: its label, its values before and after, and their ratio."""
     count: Callable[[float], str] = "{:,.0f}".format
     rows: dict[str, tuple[str, Callable[[float], str]]] = {
-        "bytes": ("bytes", lambda size: in_bytes(int(size))),
+        "bytes": ("size of the weights", lambda size: in_bytes(int(size))),
         "total_parameters": ("parameters", count),
         "active_parameters": ("active parameters", count),
         "perplexity": ("perplexity", "{:,.3f}".format),
-        "kl": ("KL from the parent, nats", "{:.4f}".format),
-        "tokens_per_second": ("tokens/s, alone", "{:,.1f}".format),
-        "batched_tokens_per_second": (f"tokens/s, batch of {BATCH}", "{:,.1f}".format),
+        "kl": ("KL from the original, nats per token", "{:.4f}".format),
+        "tokens_per_second": ("decoding tokens/s, 1 sequence", "{:,.1f}".format),
+        "batched_tokens_per_second": (f"decoding tokens/s, {BATCH} sequences", "{:,.1f}".format),
         "cache_bytes": (f"KV cache at {outcome.cache_context:,} tokens", lambda size: in_bytes(int(size))),
-        "sequences": (f"such sequences in {in_bytes(outcome.memory or 0)}", count),
+        "sequences": (f"such KV caches that fit in {in_bytes(outcome.memory or 0)}", count),
     }
     for name, (label, shown) in rows.items():
         if (after := getattr(outcome.after, name)) is not None:
@@ -88,28 +101,34 @@ def show_compression(outcome: Outcome, out: Path, as_json: bool) -> None:
         print(json.dumps(paths | outcome.model_dump(mode="json")))
         return
     console, shapes = plain_console(), Counter(map(_cells, outcome.layers))
-    layers = table("layer", "experts", "width", "k", "format", Column("unseen", justify="right"))
+    has_unseen = any(layer.unseen for layer in outcome.layers)
+    unseen = [Column("unseen in calibration", justify="right")] * has_unseen
+    layers = table("layer", "experts kept", "expert width", "top-k", "format", *unseen)
     for label, layer in layer_rows(outcome):
         if len(shapes) > 1 or layer.unseen:
-            layers.add_row(label, *_cells(layer), _listed(layer.unseen))
+            layers.add_row(label, *_cells(layer), *[_listed(layer.unseen)] * has_unseen)
     if len(shapes) == 1 and layers.row_count < len(outcome.layers):
-        layers.add_row("the others" if layers.row_count else "all", *next(iter(shapes)), "")
+        layers.add_row("the others" if layers.row_count else "all", *next(iter(shapes)))
     figures = table(f"on {outcome.held_out_tokens:,} held-out tokens", "before", "after", "ratio")
     for row in figure_rows(outcome):
         figures.add_row(*row)
-    console.print(layers, "", *map(printable, notes(outcome)), "", figures, "", sep="\n")
+    console.print(verdict(outcome), style="bold", end="\n\n")
+    console.print(figures, "", sep="\n")
     if rows := domain_rows(outcome):
         domains = table(*DOMAIN_COLUMNS)
         for cells in rows:
             domains.add_row(*cells)
         console.print(domains, "", sep="\n")
+    console.print(layers, "", *map(printable, notes(outcome)), "", sep="\n")
     if not page:
         size = f"{out.stat().st_size:,} bytes with its tokenizer and any MTP layers"
         print(f"Saved in {printable(str(out))}, which llama.cpp and turnout.load load: {size}")
-        return
-    loader = "transformers" if outcome.loads_in_transformers else "turnout.load"
-    print(f"Saved in {printable(str(out))}, which {loader} loads")
-    print(f"Report: {printable(str(page))}")
+    else:
+        loader = "transformers" if outcome.loads_in_transformers else "turnout.load"
+        print(f"Saved in {printable(str(out))}, which {loader} loads")
+    print(f'Try it: turnout generate {printable(shlex.quote(str(out)))} "The "')
+    if page:
+        print(f"Report: {printable(str(page))}")
 
 
 def _cells(layer: LayerOutcome) -> tuple[str, ...]:
@@ -127,13 +146,14 @@ def write_compression_page(outcome: Outcome, folder: Path) -> None:
         "compression.html",
         title=printable(outcome.parent),
         outcome=outcome,
-        figures=list(figure_rows(outcome)),
+        verdict=verdict(outcome),
+        figures=[("", "before", "after", "ratio"), *figure_rows(outcome)],
         domain_columns=DOMAIN_COLUMNS,
         domains=domain_rows(outcome),
         layers=layer_rows(outcome),
         format_name=format_name,
         notes=list(notes(outcome)),
-        kl_chart=_quality_against_size(outcome, "kl", "KL from the parent, nats per token"),
+        kl_chart=_quality_against_size(outcome, "kl", "KL from the original, nats per token"),
         perplexity_chart=_quality_against_size(outcome, "perplexity", "perplexity"),
     )
     write_text(Folder(folder).report, page)
@@ -146,12 +166,12 @@ def _quality_against_size(outcome: Outcome, quality: str, label: str) -> go.Figu
         return go.Scatter(x=[size.bytes], y=[value], name=name, mode="markers", marker=marker)
 
     traces = [
-        point("parent", outcome.before, outcome.before, GREY),
+        point("original", outcome.before, outcome.before, GREY),
         point("compressed", outcome.after, outcome.after, BLUE),
     ]
     if outcome.unhealed:
         traces.append(point("before healing", outcome.after, outcome.unhealed, BLUE, "circle-open"))
-    figure = new_figure(traces, "bytes", label, height=340, showlegend=True)
+    figure = new_figure(traces, "size", label, height=340, showlegend=True)
     if quality == "kl" and outcome.frontier:
         sizes, estimates = zip(*outcome.frontier, strict=True)
         line = {"color": ORANGE, "width": 1.5}

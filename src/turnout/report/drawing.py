@@ -11,24 +11,26 @@ from plotly.offline import get_plotlyjs
 from turnout._version import __version__
 from turnout.report.printing import printable
 
-BLUE, ORANGE, RED, GREY = "#2563a8", "#e08a1e", "#b3261e", "#6b7280"
+# These show on a light page and on a dark one. Text takes the page's colour, through its style sheet.
+BLUE, ORANGE, RED, GREY = "#3b7fd0", "#e08a1e", "#d9483f", "#7d8590"
+FAINT, _CLEAR = "rgba(128,128,128,0.18)", "rgba(0,0,0,0)"
 DOTTED = {"color": GREY, "dash": "dot", "width": 1}
 
 
 def new_figure(
     traces: Sequence[Any], x_label: str, y_label: str | None, height: int = 300, **layout: Any
 ) -> go.Figure:
-    axis = {"automargin": True, "gridcolor": "#e8e8e6", "zeroline": False}
+    axis = {"automargin": True, "gridcolor": FAINT, "zeroline": False}
     return go.Figure(traces, {"template": "none"}).update_layout(
         height=height,
         margin={"l": 8, "r": 8, "t": 8, "b": 8},
-        font={"family": "system-ui, sans-serif", "size": 12, "color": "#1f2328"},
+        font={"family": "system-ui, sans-serif", "size": 12},
+        paper_bgcolor=_CLEAR,
+        plot_bgcolor=_CLEAR,
         xaxis=axis | {"title": x_label},
-        yaxis=axis | {"title": y_label},
-        legend={"x": 1, "xanchor": "right", "bgcolor": "rgba(255,255,255,0.7)"}
-        if y_label
-        else {"orientation": "h", "y": 1, "yanchor": "bottom"},
-        hoverlabel={"namelength": -1},
+        yaxis=axis | {"title": {"text": y_label, "standoff": 10}},
+        legend={"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},  # above, so it hides no point
+        hoverlabel={"namelength": -1, "bgcolor": "white", "font_color": "black"},
         **layout,
     )
 

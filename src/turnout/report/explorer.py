@@ -31,6 +31,7 @@ def explorer_data(record: Record, sample: Sample) -> dict[str, Any]:
         shown += [at for at, _ in positions]
     layers = [
         {
+            "tokens": layer.tokens,
             "counts": layer.counts,
             "typical": typical_tokens(choices, words, layer.num_experts, _TYPICAL_TOKENS),
             "pairs": [

@@ -18,10 +18,11 @@ from turnout.report import charts
 from turnout.report.drawing import BLUE, GREY, ORANGE, render
 from turnout.report.history import History
 from turnout.report.printing import plain_console, printable, table
-from turnout.train.metrics import read_metrics
+from turnout.report.run_status import OVERFITTING, divergence_sentence
+from turnout.train.metrics import Divergence, read_metrics
 
-_COLUMNS = ("loss before", "after", "routes changed", "max/mean load")
-_FORGETTING, _OVERFITTING = 0.1, 0.02  # nats per token: about 10% and 2% of the perplexity
+_COLUMNS = ("loss before", "loss after", "routes changed", "max/mean load")
+_FORGETTING = 0.1  # nats per token: about 10% of the perplexity
 
 
 def write_finetuning_page(folder: Folder) -> tuple[Outcome, History | None]:
@@ -33,7 +34,7 @@ def write_finetuning_page(folder: Folder) -> tuple[Outcome, History | None]:
         "finetuning.html",
         title=printable(folder.path.resolve().name),
         outcome=outcome,
-        sentences=list(_sentences(outcome, history)),
+        sentences=list(_sentences(folder, outcome, history)),
         history=history,
         charts=charts,
         columns=_COLUMNS,
@@ -53,7 +54,7 @@ def report_finetuning(folder: Folder, as_json: bool) -> None:
         paths = {"out": str(folder.path), "report": str(folder.report.resolve())}
         print(json.dumps(last | outcome.model_dump(mode="json") | paths))
         return
-    print("\n".join(_sentences(outcome, history)), end="\n\n")
+    plain_console().print(*_sentences(folder, outcome, history), sep="\n", end="\n\n")
     if rows := _rows(outcome):
         figures = table("", *_COLUMNS[: len(rows[0]) - 1])
         for row in rows:
@@ -69,8 +70,11 @@ def _gguf_name(path: Path) -> str:
     return f"{path.resolve().name}.gguf"
 
 
-def _sentences(outcome: Outcome, history: History | None) -> Iterator[str]:
+def _sentences(folder: Folder, outcome: Outcome, history: History | None) -> Iterator[str]:
     validation, general, steps = outcome.validation, outcome.general, outcome.settings.steps
+    if folder.divergence.exists():
+        yield divergence_sentence(read_json(Divergence, folder.divergence))
+        return
     if not (validation and general):
         done = history.last.step if history else 0
         yield f"The run is unfinished, at step {done:,} of {steps:,}. If it stopped, --resume continues it."
@@ -86,7 +90,7 @@ def _sentences(outcome: Outcome, history: History | None) -> Iterator[str]:
         yield f"On general text it {_change(general)}, so there is little sign of forgetting."
     if history and history.validation:
         step, best = min(history.validation.items(), key=lambda item: item[1])
-        if validation.loss_after - best > _OVERFITTING:
+        if validation.loss_after - best > OVERFITTING:
             advice = "try fewer --steps" if step else "try a lower --learning-rate"
             yield f"Validation loss was lowest at step {step:,}, with {best:.3f}: {advice}."
 

@@ -15,6 +15,8 @@ MOST_POINTS = 400
 class History:
     """A run's training curves. Each point is the mean of `span` steps, and the last of up to that many."""
 
+    first: StepMetrics
+    best: StepMetrics  # by training loss
     last: StepMetrics
     span: int
     steps: NDArray[np.float64]
@@ -27,8 +29,9 @@ class History:
     def of(cls, rows: Iterable[StepMetrics]) -> "History | None":
         """Downsample the rows in one pass and bounded memory. Return None if there are none."""
         sums: list[NDArray[np.float64]] = []  # each starts with its number of steps
-        span, validation, row = 1, {}, None
+        span, validation, first, best, row = 1, {}, None, None, None
         for row in rows:
+            first, best = first or row, best if best and best.loss <= row.loss else row
             values = np.array([1, row.step, row.loss, *row.scores, *row.max_loads])
             if len(row.scores) != len(row.max_loads) or (sums and len(values) != len(sums[0])):
                 raise ValueError(f"step {row.step} does not have one score and max_load for each MoE layer")
@@ -40,9 +43,9 @@ class History:
                 sums.append(values)
             if row.val_loss is not None:
                 validation[row.step] = row.val_loss
-        if row is None:
+        if not (first and best and row):
             return None
         sizes, *totals = np.array(sums).T
         means = np.array(totals) / sizes
         scores, max_loads = np.split(means[2:], 2)
-        return cls(row, span, means[0], means[1], scores, max_loads, validation)
+        return cls(first, best, row, span, means[0], means[1], scores, max_loads, validation)

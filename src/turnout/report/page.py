@@ -4,15 +4,15 @@ from turnout._files import write_text
 from turnout._folder import Folder
 from turnout.audit.audit import Audit
 from turnout.audit.patterns import specialisation
-from turnout.record.finding import by_kind
-from turnout.record.layer import short_names
+from turnout.record.finding import by_topic
+from turnout.record.layer import LayerRecord, short_names
 from turnout.record.record import Record
-from turnout.report import audits, charts
+from turnout.report import audits, charts, pruning
 from turnout.report.drawing import render
 from turnout.report.explorer import explorer_data
 from turnout.report.printing import printable
 from turnout.report.summary import Summary
-from turnout.report.terminal import NO_FINDINGS, convention_rows
+from turnout.report.terminal import convention_rows
 
 # A browser takes seconds over more charts than these. record.json has everything.
 _MOST_LAYERS_IN_DETAIL, _MOST_DOMAINS = 12, 24
@@ -55,9 +55,21 @@ def _render(summary: Summary) -> str:
         specialised=sorted(most_specialised[:_MOST_LAYERS_IN_DETAIL]),
         audit=audit,
         sentences=audits,
-        findings=by_kind(judgement.findings),
-        notes=judgement.notes or [NO_FINDINGS] * (not judgement.findings),
+        findings=by_topic(judgement.findings),
+        notes=judgement.notes,
+        opening=summary.opening(),
+        run=summary.run,
+        pruning=pruning,
         explorer=audit and audit.sample and explorer_data(record, audit.sample),
         domains=domains,
+        routings=list(map(_routing, layers)),
         conventions=convention_rows(record),
+    )
+
+
+def _routing(layer: LayerRecord) -> str:
+    mean = f"{layer.experts_per_token:.3g} on average, at most " if layer.leaves_slots_empty else ""
+    rule = "" if layer.rule == "unknown" else f" by the rule {layer.rule}"
+    return printable(
+        f"{layer.tokens:,} tokens chose {mean}{layer.top_k} of {layer.num_experts} experts{rule}"
     )

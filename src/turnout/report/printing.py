@@ -2,6 +2,7 @@
 
 import sys
 import unicodedata
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -43,3 +44,12 @@ def table(label: str, *others: str | Column) -> Table:
         pad_edge=False,
         collapse_padding=True,
     )
+
+
+def table_of(rows: Sequence[Sequence[str]]) -> Table:
+    """Make a table whose first row is its header. Cells wrap, and are escaped."""
+    (label, *others), *body = ([printable(cell) for cell in row] for row in rows)
+    grid = table(label, *(Column(name, justify="right", overflow="fold") for name in others))
+    for row in body:
+        grid.add_row(*row)
+    return grid

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from rich.table import Column
-
 from turnout._files import as_utf8
 from turnout._folder import Folder
 from turnout.data.text import path_of
 from turnout.report.history import History
-from turnout.report.printing import plain_console, printable, table
+from turnout.report.printing import plain_console, printable, table_of
+from turnout.report.run_status import shown
 from turnout.train.checkpoint import Checkpoint, RunState
 from turnout.train.metrics import StepMetrics, read_metrics
 
@@ -153,15 +152,6 @@ class RunComparison:
         return rows
 
     def setting_rows(self) -> list[list[str]]:
-        def shown(value: Any) -> str:
-            return (
-                value
-                if isinstance(value, str)
-                else "unset"
-                if value is None
-                else json.dumps(value, ensure_ascii=False)
-            )
-
         rows = [[key, *map(shown, values)] for key, values in self.differences().items()]
         return [["setting", *(run.name for run in self.runs)], *rows] if rows else []
 
@@ -172,13 +162,9 @@ class RunComparison:
     def show(self) -> None:
         console = plain_console()
         console.print(printable(self.verdict()))
-        for header, *rows in filter(None, (self.result_rows(), self.setting_rows())):
-            columns = (Column(printable(name), justify="right", overflow="fold") for name in header[1:])
-            grid = table(header[0], *columns)
-            for row in rows:
-                grid.add_row(*map(printable, row))
+        for rows in filter(None, (self.result_rows(), self.setting_rows())):
             console.print()
-            console.print(grid)
+            console.print(table_of(rows))
         console.print()
         for note in ["The settings are the same."] * (not self.differences()) + self.caveats():
             console.print(printable(note))

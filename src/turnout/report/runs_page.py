@@ -62,12 +62,4 @@ def _lines(
 
 
 def _figure(lines: list[go.Scatter], x_label: str, y_label: str) -> go.Figure:
-    legend = {
-        "orientation": "h",
-        "x": 0,
-        "xanchor": "left",
-        "y": 1,
-        "yanchor": "bottom",
-    }  # so it hides no point
-    figure = new_figure(lines, x_label, y_label, height=340 + 10 * len(lines), showlegend=True)
-    return figure.update_layout(legend=legend)
+    return new_figure(lines, x_label, y_label, height=340 + 10 * len(lines), showlegend=True)

@@ -7,8 +7,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from turnout.record.advice import BALANCE_MORE
 from turnout.record.conventions import CONVENTIONS, ConventionName, convert_coefficient
-from turnout.record.finding import by_kind, listed
+from turnout.record.finding import by_topic, listed
 from turnout.record.layer import LayerRecord, short_names
 from turnout.record.record import Record
 from turnout.report.printing import printable, table
@@ -17,10 +18,15 @@ if TYPE_CHECKING:  # they would load scipy and torch
     from turnout.data.perplexity import Evaluation
     from turnout.record.judgement import Judgement
 
-NO_FINDINGS = "No findings: nothing stands out from what random routing would do."
+_BALANCING_FLAGS = "--set coefficient=N sets that coefficient, and --balancer bias balances without a loss."
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_NUMBERS, _MOST_BARS = 8, 32
 _LEVEL_STYLES = {"critical": "bold red", "warning": "yellow", "info": "blue"}
+
+
+def load_legend(record: Record) -> str:
+    score = "S is a layer's load-balancing loss, which is 1 at even load. " * record.has_probs
+    return f"{score}An expert's load is its tokens over the mean, and max/mean is the busiest one's."
 
 
 def load_table(record: Record) -> Table:
@@ -69,17 +75,31 @@ def domain_table(record: Record) -> Table:
     return rows
 
 
-def show_judgement(console: Console, record: Record, judgement: "Judgement") -> None:
-    """Print the worst finding of each kind, and where else that kind was found."""
+def show_findings(console: Console, record: Record, judgement: "Judgement", *, is_run: bool = False) -> None:
+    """Print the worst finding of each kind, where else it was found, what it costs and what to do."""
     labels = short_names([layer.name for layer in record.layers])
     rows = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
-    for worst, *others in by_kind(judgement.findings):
-        layers = [labels[finding.layer] for finding in others if finding.layer is not None]
+    explained = set()
+    for worst, *others in by_topic(judgement.findings):
+        if worst.consequence in explained:  # a mild overload and a mild underuse are one fact
+            continue
+        explained.add(worst.consequence)
+        layers = [labels[other.layer] for other in others if other.layer and other.level == worst.level]
         elsewhere = f" Also in {listed('layer', layers)}." if layers else ""
-        rows.add_row(Text(worst.level, _LEVEL_STYLES[worst.level]), printable(worst.message + elsewhere))
+        level, message = Text(worst.level, _LEVEL_STYLES[worst.level]), printable(worst.message + elsewhere)
+        rows.add_row(level, f"{message} {worst.consequence}")
+        if not worst.is_harmless:
+            remedies = {"In training": worst.remedy_in_training}
+            remedies |= {} if is_run else {"For a finished model": worst.remedy_when_finished}
+            for case, remedy in remedies.items():
+                rows.add_row("", Text.assemble((f"{case}: ", "bold"), remedy))
+        rows.add_row()
+    if is_run and any(BALANCE_MORE in finding.remedy_in_training for finding in judgement.findings):
+        rows.add_row("note", _BALANCING_FLAGS + "\n")
     for note in judgement.notes:
-        rows.add_row("note", printable(note))
-    console.print(rows if rows.row_count else NO_FINDINGS)
+        rows.add_row("note", printable(note) + "\n")
+    if rows.row_count:
+        console.print(rows)
 
 
 def loss_table(evaluation: "Evaluation") -> Table:

@@ -98,7 +98,8 @@ class RunFolder(Folder):
         for shards in shard_folders(successor.checkpoint):
             shards.rename(self.path / shards.name)
         successor.checkpoint.replace(self.checkpoint)
-        for file in (*self.tensorboard.glob("events.out.tfevents.*"), self.record, self.report):
+        events = self.tensorboard.glob("events.out.tfevents.*")
+        for file in (*events, self.divergence, self.record, self.report):
             file.unlink(missing_ok=True)
         for folder in filter(Path.exists, (self.transformers, *earlier_shards)):
             shutil.rmtree(folder)
@@ -146,6 +147,7 @@ class RunFolder(Folder):
             raise ValueError(f"{error}. The checkpoint is intact: delete that file to resume") from error
         if is_later:
             self.record.unlink()
+        self.divergence.unlink(missing_ok=True)
         with self.metrics.open("a+b") as file:
             file.seek(0)
             lines, last = filter(bytes.strip, file), b"\n"

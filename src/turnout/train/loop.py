@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, Generic, Protocol, Self, TypeVar
 
+from turnout._files import write_text
 from turnout.train.folder import RunFolder
 from turnout.train.job import Job
-from turnout.train.metrics import StepMetrics
+from turnout.train.metrics import Divergence, StepMetrics
 from turnout.train.optimization import Optimization
 
 
@@ -88,6 +89,9 @@ class Loop(ABC, Generic[State, Trainer]):
                 if saving and row.val_loss is None:
                     self.trainer.validate(max_tokens=1)  # weights that give NaN must not replace good ones
             except FloatingPointError as error:
+                if self.is_first:
+                    divergence = Divergence(step=step, cause=str(error))
+                    write_text(self.folder.divergence, divergence.model_dump_json() + "\n")
                 left = (
                     f"The earlier run in {self.replaced.path} is kept: a lower --learning-rate may help"
                     if self.replaced

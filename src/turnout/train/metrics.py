@@ -1,11 +1,11 @@
-"""`metrics.jsonl`: one line for each optimiser step."""
+"""A run's log: one line of `metrics.jsonl` for each optimiser step, and `diverged.json` if one failed."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from turnout._validation import reading
+from turnout._validation import FormatNumber, reading
 
 
 class StepMetrics(BaseModel):
@@ -46,6 +46,14 @@ class StepMetrics(BaseModel):
 
     def line(self) -> str:
         return self.model_dump_json(exclude_none=True) + "\n"
+
+
+class Divergence(BaseModel):
+    """The step at which a run stopped, because its loss or its gradient was not finite."""
+
+    format: FormatNumber = 1
+    step: int
+    cause: str
 
 
 def read_metrics(path: Path) -> Iterator[StepMetrics]:

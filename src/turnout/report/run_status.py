@@ -1,0 +1,136 @@
+"""How a training run stands: its settings and losses, and whether it finished, diverged or is unfinished."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from turnout._folder import Folder
+from turnout._units import in_duration
+from turnout._validation import read_json
+from turnout.report.history import History
+from turnout.report.printing import printable
+from turnout.train.metrics import Divergence
+
+OVERFITTING = 0.02  # nats per token: about 2% of the perplexity
+_BLOW_UP = 1.0  # nats per token, which is far more than batches differ by
+_FEWEST_AVERAGED = 3
+_LOWER_RATE = "A lower --learning-rate may help."
+_MAIN_SETTINGS = (
+    *("model_type", "depth", "d_model", "d_hidden", "num_experts", "top_k", "router", "context"),
+    *("steps", "batch_size", "optimizer", "learning_rate", "coefficient", "seed"),
+)
+
+
+class _Settings(BaseModel):
+    """A run's config.json, read without the classes that check it, since they load torch."""
+
+    model: dict[str, Any]
+    training: dict[str, Any]
+    balance: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    history: History | None
+    settings: dict[str, Any]
+    divergence: Divergence | None
+
+    @classmethod
+    def read(cls, folder: Folder, history: History | None) -> Self | None:
+        """Return None if the folder shows no training."""
+        divergence = read_json(Divergence, folder.divergence) if folder.divergence.exists() else None
+        if not (history or divergence):
+            return None
+        try:
+            sections = read_json(_Settings, folder.config).model_dump() if folder.config.exists() else {}
+        except ValueError as error:
+            warnings.warn(f"the report leaves out the settings: {error}", stacklevel=1)
+            sections = {}
+        return cls(history, {key: v for part in sections.values() for key, v in part.items()}, divergence)
+
+    @property
+    def state(self) -> Literal["finished", "unfinished", "diverged"]:
+        if self.divergence or self._blow_up:
+            return "diverged"
+        return "finished" if self._took_all_steps else "unfinished"
+
+    @property
+    def _steps(self) -> int | None:
+        """The length of the run, unless that is unknown, or depends on the clock."""
+        steps = self.settings.get("steps")
+        return steps if isinstance(steps, int) and not self.settings.get("minutes") else None
+
+    @property
+    def _took_all_steps(self) -> bool:
+        assert self.history
+        last = self.history.last
+        return last.step >= self._steps if self._steps else last.final_val_loss is not None
+
+    @property
+    def _blow_up(self) -> tuple[float, float] | None:
+        """The lowest and the present training loss, each over a tenth of the run, if it has risen far."""
+        if not self.history:
+            return None
+        losses = self.history.losses
+        width = min(max(len(losses) // 10, _FEWEST_AVERAGED), len(losses))
+        means = np.convolve(losses, np.full(width, 1 / width), "valid")
+        lowest = min(means.min(), self.history.first.loss)
+        return (lowest, means[-1]) if means[-1] > lowest + _BLOW_UP else None
+
+    def sentences(self) -> Iterator[str]:
+        if self.divergence:
+            yield divergence_sentence(self.divergence)
+            return
+        assert self.history
+        history, last = self.history, self.history.last
+        if rise := self._blow_up:
+            yield "Diverged: the training loss has risen from {:.3f} to {:.3f}. {}".format(*rise, _LOWER_RATE)
+        elif self._took_all_steps:
+            steps = f"{last.step:,} {'step' if last.step == 1 else 'steps'}"
+            yield f"Finished {steps} in {in_duration(last.seconds)}, with {_last_loss(history)}."
+        else:
+            planned = f" of {self._steps:,}" if self._steps else ""
+            yield f"Unfinished, at step {last.step:,}{planned}, with {_last_loss(history)}."
+            yield "If it has stopped, --resume continues it."
+        if history.validation and not rise:
+            step, best = min(history.validation.items(), key=lambda item: item[1])
+            if [*history.validation.values()][-1] - best > OVERFITTING:
+                yield f"The validation loss was lowest at step {step:,}, so the model may be overfitting."
+
+    def loss_rows(self) -> list[list[str]]:
+        """Tabulate the first, best and last loss, under a header."""
+        if not (history := self.history):
+            return []
+        rows = history.first, history.best, history.last
+        series = {"training loss": [(row.step, row.loss) for row in rows]}
+        if points := list(history.validation.items()):
+            series["validation loss"] = [points[0], min(points, key=lambda point: point[1]), points[-1]]
+        cells = ([name, *(f"{y:.3f} at step {x:,}" for x, y in three)] for name, three in series.items())
+        return [["", "first", "best", "last"], *cells]
+
+    def shown_settings(self, *, main: bool) -> dict[str, str]:
+        """Give the main settings, or all the others, as text."""
+        return {key: shown(value) for key, value in self.settings.items() if (key in _MAIN_SETTINGS) == main}
+
+
+def divergence_sentence(divergence: Divergence) -> str:
+    return f"Diverged at step {divergence.step:,}: {printable(divergence.cause)}. {_LOWER_RATE}"
+
+
+def shown(setting: Any) -> str:
+    if isinstance(setting, str):
+        return setting
+    return "unset" if setting is None else json.dumps(setting, ensure_ascii=False)
+
+
+def _last_loss(history: History) -> str:
+    last = history.last
+    validation = last.val_loss if last.final_val_loss is None else last.final_val_loss
+    label, loss = ("training", last.loss) if validation is None else ("validation", validation)
+    bits = last.final_val_bits_per_byte or last.val_bits_per_byte
+    return f"a {label} loss of {loss:.4f} nats per token" + (f" ({bits:.3f} bits per byte)" if bits else "")

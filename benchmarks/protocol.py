@@ -24,7 +24,7 @@ PAGE = Path("docs/compression.md")
 CONTEXT, CALIBRATION_TOKENS, HELD_OUT_TOKENS, HELD_OUT_CHARACTERS = 512, 4096, 2048, 40_000
 
 
-def protocol_arguments(description: str) -> argparse.ArgumentParser:
+def protocol_arguments(description: str, page: Path = PAGE) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("prose", type=Path, help="the second text is Python's standard library")
     parser.add_argument("--text", action="append", choices=["prose", "code"], help="by default both")
@@ -34,7 +34,7 @@ def protocol_arguments(description: str) -> argparse.ArgumentParser:
         default=Path("runs/compression"),
         help="finished steps; delete it when the code changes",
     )
-    parser.add_argument("--write", action="store_true", help=f"put the tables into {PAGE}")
+    parser.add_argument("--write", action="store_true", help=f"put the tables into {page}")
     return parser
 
 

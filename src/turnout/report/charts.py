@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 from numpy.typing import NDArray
-from plotly.colors import sample_colorscale
+from plotly.colors import make_colorscale, sample_colorscale
 
 from turnout.audit.audit import OwnLoss
 from turnout.record.layer import LayerRecord
@@ -16,6 +16,7 @@ from turnout.report.history import History
 
 _MOST_LEGEND_ENTRIES, _MOST_LABELLED_EXPERTS, _LONGEST_LABEL = 8, 16, 32
 _MOST_LAYER_TICKS = 32
+_LAYER_COLORS = make_colorscale([BLUE, "#2a9d6f", ORANGE])
 _MOST_BARS = 128  # more are thinner than a pixel, and slow to draw
 
 
@@ -35,8 +36,8 @@ def loss_over_time(history: History) -> go.Figure:
 def layers_over_time(
     history: History, values: NDArray[np.float64], names: Sequence[str], label: str
 ) -> go.Figure:
-    """Plot a per-layer metric against the training step, first layer darkest, with a dotted line at 1."""
-    colors = sample_colorscale("Viridis", np.linspace(0.2, 0.85, len(values)).tolist())
+    """Plot a per-layer metric against the training step, from blue to orange by depth, with a dotted line at 1."""
+    colors = sample_colorscale(_LAYER_COLORS, np.linspace(0, 1, len(values)).tolist())
     lines = [
         go.Scatter(x=history.steps, y=row.astype(np.float32), name=name, line={"color": color, "width": 1.5})
         for row, name, color in zip(values, labels(names), colors, strict=True)

@@ -7,6 +7,10 @@ from turnout.record.finding import percent
 from turnout.record.layer import short_names
 from turnout.report.printing import plain_console, printable, table
 
+_LEGEND = (
+    '\n"moved" is the change in S from tokens that went to other experts, and "confidence" that from the '
+    "router's probabilities. max/mean is the busiest expert's load, which like S is 1 if the load is even."
+)
 _CAUSES = {
     "moved_tokens": "moved tokens",
     "confidence": "changed confidence",
@@ -17,7 +21,17 @@ _CAUSES = {
 
 def show_comparison(result: Comparison, a: str, b: str) -> None:
     console = plain_console()
-    console.print(printable(f"A: {a}\nB: {b}\n", keep="\n"))
+    console.print(_sentence("The layers' mean load-balancing loss S", result.score))
+    if result.weighted_loss.a > 0 or result.weighted_loss.b > 0:
+        console.print(_sentence("The loss, as the coefficient times S,", result.weighted_loss))
+    if not any(_is_visible(cause, layer.score) for layer in result.layers for cause in _CAUSES):
+        console.print("No change in routing shows in any layer's S.")
+    if result.changed_routes is not None and result.changed_in_any_layer is not None:
+        console.print(
+            f"Of {result.compared_tokens:,} tokens, {percent(result.changed_routes)} changed experts "
+            f"in the mean layer, and {percent(result.changed_in_any_layer)} in at least one."
+        )
+    console.print(printable(f"\nA: {a}\nB: {b}\n", keep="\n"))
     rerouted = [] if result.changed_routes is None else ["rerouted"]
     layers = table("layer", "S in A", "S in B", "moved", "confidence", "max/mean", *rerouted)
     labels = short_names([layer.name for layer in result.layers])
@@ -31,16 +45,7 @@ def show_comparison(result: Comparison, a: str, b: str) -> None:
             *([] if layer.changed_routes is None else [f"{layer.changed_routes:.1%}"]),
         )
     console.print(layers)
-    console.print(f"\n{_sentence('The mean S', result.score)}")
-    if result.weighted_loss.a > 0 or result.weighted_loss.b > 0:
-        console.print(_sentence("The loss, as the coefficient times S,", result.weighted_loss))
-    if not any(_is_visible(cause, layer.score) for layer in result.layers for cause in _CAUSES):
-        console.print("No change in routing shows in any layer's S.")
-    if result.changed_routes is not None and result.changed_in_any_layer is not None:
-        console.print(
-            f"Of {result.compared_tokens:,} tokens, {percent(result.changed_routes)} changed experts "
-            f"in the mean layer, and {percent(result.changed_in_any_layer)} in at least one."
-        )
+    console.print(_LEGEND)
     for warning in result.warnings:
         console.print(printable(f"Warning: {warning}."))
 

@@ -29,7 +29,7 @@ def verdict(outcome: Outcome) -> str:
     change = after.perplexity / before.perplexity - 1
     quality = f"{abs(change):.1%} {'higher' if change >= 0 else 'lower'}"
     return (
-        f"The model has {after.bytes / before.bytes:.1%} of its size ({in_bytes(after.bytes)}, from "
+        f"The model is now {after.bytes / before.bytes:.1%} of its size ({in_bytes(after.bytes)}, from "
         f"{in_bytes(before.bytes)}), and its perplexity is {quality} ({after.perplexity:,.2f}, from "
         f"{before.perplexity:,.2f}), with a KL divergence of {after.kl:.4f}."
     )
@@ -144,7 +144,7 @@ def _listed(experts: list[int]) -> str:
 def write_compression_page(outcome: Outcome, folder: Path) -> None:
     page = render(
         "compression.html",
-        title=printable(outcome.parent),
+        title=f"{printable(outcome.parent)}, compressed",
         outcome=outcome,
         verdict=verdict(outcome),
         figures=[("", "before", "after", "ratio"), *figure_rows(outcome)],

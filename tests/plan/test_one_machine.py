@@ -121,7 +121,7 @@ def test_a_gguf_file_is_planned_from_its_header_at_its_tensor_types(gguf):
     read = whole - experts + experts * 2 / 8 + cache
     assert plan.step.parts["memory"] == pytest.approx(read / CPU.memory_bandwidth)
     offloaded = estimate("hollow.gguf", offload="cpu", host=CPU, context=10).memory
-    assert offloaded.device == {"weights": whole - experts, "kv_cache": 2 * cache}
+    assert offloaded.device == {"weights": whole - experts, "kv_cache": cache}
 
 
 @pytest.mark.parametrize("format", ["MXFP4", "fp8"])

@@ -96,11 +96,7 @@ def _smaller_steps(shape: Shape, scenario: Scenario) -> Iterator[_Remedy]:
 
 
 def _format(name: str) -> _Remedy:
-    meaning = (
-        "keep the weights in bfloat16"
-        if name == "bfloat16"
-        else f"quantise the weights to {name}, as `turnout compress` does"
-    )
+    meaning = "keep the weights in bfloat16" if name == "bfloat16" else f"compress the weights to {name}"
     return _Remedy(f"--weight-format {name}", meaning, {"weight_format": name})
 
 
@@ -112,7 +108,8 @@ def _formats(scenario: Scenario) -> Iterator[_Remedy]:
 
 
 def _offloading(shape: Shape, scenario: Scenario) -> Iterator[_Remedy]:
-    if not shape.layers or scenario.devices > 1 or scenario.host or scenario.hardware.uses_host_memory:
+    is_one_gpu = scenario.devices == 1 and not scenario.hardware.uses_host_memory
+    if scenario.host or not (is_one_gpu and shape.routed_parameters):
         return
     host = scenario.hardware.model_copy(update={"memory": None})  # the line says how much RAM it takes
     remedy = _Remedy("--offload cpu", "keep the experts in RAM and run them on the CPU", {"host": host})
@@ -144,7 +141,7 @@ def _more_devices(scenario: Scenario, scaling: Sequence[Step]) -> list[_Remedy]:
 
 def _other_commands(shape: Shape, scenario: Scenario, now: Needs) -> Iterator[str]:
     """Name the commands that help on one machine, and that no flag of a plan stands for."""
-    if scenario.workload == "train" or scenario.devices > 1 or not shape.layers:
+    if scenario.workload == "train" or scenario.devices > 1 or not shape.routed_parameters:
         return
     limit, others = scenario.hardware.memory or 0, now.device_bytes - now.device.get("weights", 0)
     budget = int(TIGHT_SHARE * limit - others) // 10**8 * 10**8

@@ -84,9 +84,7 @@ def estimate(
         sizes: in place of a model: `total_parameters`, `active_parameters`, `vocabulary`, `bias`, and the
             sizes of `DecoderConfig`. With a model, `num_experts` and `top_k` change it.
     """
-    _check_options(tokens, batch_size, offload, host)
-    if str(weight_format) == "saved":
-        raise ValueError("a quantised model is planned as it is saved when weight_format is left out")
+    _check_options(tokens, batch_size, weight_format, offload, host)
     if isinstance(record, str | PathLike):
         record = Record.load(record)
     records = [layer for layer in record.layers if layer.tokens] if record is not None else []
@@ -94,12 +92,12 @@ def estimate(
         raise ValueError("the record holds no tokens")
     ranks = max((len(layer.rank_counts or [0]) for layer in records), default=1)
     devices = ranks if devices is None else devices
-    request = Request(workload, weight_format, bool(offload), trust_remote_code)
+    request = Request(workload or ("decode" if offload else None), weight_format, trust_remote_code)
     if hardware == "local":
         hardware = Hardware.measured(dtype=request.dtype)
     is_quantized = weight_format not in (None, "float32", "bfloat16")
     asked: dict[str, Any] = {
-        "workload": workload or ("decode" if is_quantized or offload else "train"),
+        "workload": request.workload or ("decode" if is_quantized else "train"),
         "devices": devices,
         "expert_parallel": 1 if expert_parallel is None else expert_parallel,
         "tokens": 1 << 40,
@@ -118,7 +116,6 @@ def estimate(
         num_experts, top_k = mode((layer.num_experts, layer.top_k) for layer in records)
         records = [layer for layer in records if (layer.num_experts, layer.top_k) == (num_experts, top_k)]
         sizes |= {"num_experts": num_experts, "top_k": top_k}
-    request = request._replace(workload=workload) if offload else request
     shape = shape_of(model, preset, sizes, request)
     _check_record(records, shape)
 
@@ -150,11 +147,15 @@ def estimate(
     return _build_plan(shape, scenario, routed, records, max_group)
 
 
-def _check_options(tokens: int | None, batch_size: int | None, offload: object, host: object) -> None:
+def _check_options(
+    tokens: int | None, batch_size: int | None, weight_format: object, offload: object, host: object
+) -> None:
     if batch_size is not None:
         check_sizes(batch_size=batch_size)
         if tokens is not None:
             raise ValueError("--batch-size counts a step's sequences and --tokens its tokens: pass only one")
+    if weight_format == "saved":
+        raise ValueError("a quantised model is planned as it is saved when weight_format is left out")
     if offload not in (None, "cpu"):
         raise ValueError(f"only offloading to 'cpu' can be planned, got {offload!r}")
     if host and not offload:

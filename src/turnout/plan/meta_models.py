@@ -58,9 +58,9 @@ def _saved_shape(name: str, request: Request) -> Shape:
         return _shape(saved.meta_model(), name, request, saved.dtype)
     from turnout.gguf.families import FAMILIES
 
-    # Offloading leaves the native decoding step, which like llama.cpp keeps the KV cache in 16 bits.
-    dtype = torch.float32 if request.offloads and request.workload != "finetune" else torch.bfloat16
-    shape = _shape(saved.meta_model(), name, request, dtype, FAMILIES[saved.config.model_type].unadapted)
+    unadapted = FAMILIES[saved.config.model_type].unadapted
+    # Like llama.cpp, the native decoding step keeps its KV cache in 16 bits. Fine-tuning runs in bfloat16.
+    shape = _shape(saved.meta_model(), name, request, torch.bfloat16, unadapted)
     return shape.model_copy(update={"saved_formats": saved.quantized_formats})
 
 

@@ -24,7 +24,6 @@ class Request(NamedTuple):
 
     workload: Workload | None
     weight_format: WeightFormat | None
-    offloads: bool
     trust_remote_code: bool
 
     def keeps_weights(self, *, is_quantized: bool) -> bool:

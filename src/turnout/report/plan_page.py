@@ -106,7 +106,7 @@ def _scaling(plan: Plan) -> Iterator[go.Figure]:
             x=devices,
             y=[step.parts.get(part, 0) for step in plan.scaling],
             name=part_name(part),
-            marker={"color": color, "opacity": 1 if number < len(_COLORS) else 0.45},
+            marker={"color": color, "pattern_shape": "" if number < len(_COLORS) else "/"},
         )
         for (number, part), color in zip(enumerate(parts), cycle(_COLORS))
     ]

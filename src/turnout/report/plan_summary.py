@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from turnout._output import is_gguf
 from turnout._units import in_binary_bytes, in_bytes, in_count, in_seconds
 from turnout.plan.hardware import Hardware
 from turnout.plan.lora import adapter_parameters
@@ -160,6 +161,13 @@ def _memory_notes(plan: Plan) -> Iterator[str]:
     elif scenario.workload == "decode" and memory.fits and cache and cache.sequences:
         room = _counted(cache.sequences, "such sequence")
         yield f"There is room for {room}. --batch-size and --context change the KV cache."
+    if (
+        scenario.host
+        and scenario.weight_format == "saved"
+        and is_gguf(plan.model.name)
+        and not scenario.learns
+    ):
+        yield "Run it with --dtype bfloat16, or a GGUF file's KV cache is twice as large on a GPU."
     if scenario.workload != "decode" and "activations" not in memory.device:
         yield "Activations are left out" + (": they need --depth and --d-model." if plan.format > 1 else ".")
 

@@ -36,7 +36,7 @@ def verdict(scenario: Scenario, memory: Needs | None, step: Step | None, scaling
 
 def token_rate(step: Step) -> str:
     """Format a step's tokens per second with the two digits that an estimate can claim."""
-    return f"{float(f'{step.tokens / step.seconds:.2g}'):,.12g}"
+    return f"{float(f'{step.tokens / step.seconds:.2g}'):,.15g}"
 
 
 def _fit(scenario: Scenario, memory: Needs) -> str:

@@ -167,7 +167,9 @@ def _scaling(plan: Plan) -> Section:
         "There is no tensor or pipeline parallelism.",
     ]
     if checkpointed := [row.devices for row in plan.scaling if "recomputation" in row.parts]:
-        notes.append(f"On up to {max(checkpointed):,}, memory is short, so the activations are checkpointed.")
+        notes.append(
+            f"On up to {max(checkpointed):,} devices, the activations are checkpointed to save memory."
+        )
     if plan.scaling[-1].devices < SCALES[-1]:
         notes.append(f"More devices need {missing_for_step(plan, SCALES[-1])}.")
     return Section("scaling", "On other numbers of devices", [rows], notes)

@@ -18,6 +18,7 @@ _ACTIONS = {
     "decode": "Decoding",
     "finetune": "LoRA fine-tuning",
 }
+_LEAST_SHARE = 0.001  # of a step, for a part to be shown
 _PARTS = {
     "compute": "compute: GEMMs and attention",
     "memory": "memory traffic",
@@ -180,8 +181,8 @@ def _step(plan: Plan) -> Section:
         )
     rows: Rows = [("", "time", "share")]
     for name, label in _PARTS.items():
-        if seconds := step.parts.get(name):
-            rows.append((label, in_seconds(seconds), f"{seconds / step.seconds:.0%}"))
+        if (share := step.parts.get(name, 0) / step.seconds) >= _LEAST_SHARE:
+            rows.append((label, in_seconds(step.parts[name]), f"{share:.1%}"))
     rows.append(("total", in_seconds(step.seconds), ""))
     if_it_fitted = " if it fitted" * (step.fits is False)
     notes = [f"That is {token_rate(step)} tokens/s{' in all' * (scenario.devices > 1)}{if_it_fitted}."]

@@ -94,16 +94,15 @@ def compared(model: str, rounds: int) -> Iterator[tuple[str, Plan, float, int | 
 
 def commands(options: argparse.Namespace) -> Table:
     table = Table(
-        ["model", "workload", "planned tokens/s", "measured", "ratio", "planned GiB", "peak", "ratio"]
+        ["model", "workload", "speed, over the plan's", "planned GiB", "peak GiB", "peak, over the plan's"]
     )
     for model in options.models:
         for workload, plan, rate, peak in compared(model, options.rounds):
             planned, size = plan.step.tokens / plan.step.seconds, plan.step.needed_bytes
-            speed = [f"{planned:.3g}", f"{rate:.3g}", f"{rate / planned:.2f}×"]
             memory = (
                 [f"{size / 2**30:.2f}", f"{peak / 2**30:.2f}", f"{peak / size:.2f}×"] if peak else [""] * 3
             )
-            table.add([Path(model).name, workload, *speed, *memory])
+            table.add([Path(model).name, workload, f"{rate / planned:.2f}×", *memory])
     return table
 
 

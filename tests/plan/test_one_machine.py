@@ -14,7 +14,7 @@ from tests.gguf.models import saved
 from tests.hf.families import saved_model
 from tests.runs import json_of
 from tests.saved.test_packed import SIZES, as_fp8, as_mxfp4
-from turnout.finetune import memory as finetuning_memory
+from turnout._lora_defaults import PROGRAM_BYTES, USABLE_SHARE
 from turnout.finetune.model import adapter_size, with_new_adapter
 from turnout.finetune.needs import probe
 from turnout.finetune.recipe import Recipe
@@ -154,7 +154,7 @@ def test_lora_is_planned_as_finetune_runs_it(gguf, capsys):
     model = open_model(str(gguf), Loading("cpu", "bfloat16"))
     activations = probe(with_new_adapter(model, Recipe(rank=8))).activation_bytes(2, 256, torch.device("cpu"))
     assert plan.memory.device["activations"] == pytest.approx(activations, rel=0.25)
-    assert plan.memory.device["software"] == finetuning_memory._PROGRAM_BYTES
+    assert plan.memory.device["software"] == PROGRAM_BYTES
 
 
 def test_a_large_model_gets_finetune_s_rank_and_checkpointing():
@@ -174,7 +174,7 @@ def test_a_large_model_gets_finetune_s_rank_and_checkpointing():
         hardware = Hardware.named("h100").replace(memory=memory)
         return estimate("large", workload="finetune", weight_format="int4", hardware=hardware)
 
-    easy, tight = (on(finetuning_memory._USABLE_SHARE + margin) for margin in (-0.001, 0.001))
+    easy, tight = (on(USABLE_SHARE + margin) for margin in (-0.001, 0.001))
     assert (easy.memory.activation_checkpointing, tight.memory.activation_checkpointing) == (False, True)
     kept = 512 * 4 * 2048 * 2 + easy.memory.device["activations"] / 4
     assert tight.memory.device["activations"] == pytest.approx(kept)

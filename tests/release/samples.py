@@ -2,7 +2,8 @@
 
 With `--format-2` after the folder, write only the kinds that have a second format, and with `--finetuning`
 only a fine-tuning run beside its base. `--muon` writes a run of the `fast` preset, and its compressed model.
-`--plan` writes only a plan, of fine-tuning with offloaded experts.
+`--plan` writes only a plan, of fine-tuning with offloaded experts, and `--verdicts` an audit and a
+diverged run.
 """
 
 import io
@@ -145,6 +146,24 @@ def write_muon_run():
     save_file({name: logits(turnout.load(name)) for name in ("run", "compressed")}, "expected.safetensors")
 
 
+def write_verdicts():
+    """An audit that says what could go, and a run that diverged."""
+    saved_model(Path("model"), num_hidden_layers=1)
+    Path("settings.toml").write_text(SETTINGS, encoding="utf-8")
+    for name, text in {"prose.txt": PROSE[:900], "digits.txt": "1234567890" * 9}.items():
+        Path(name).write_text(text, encoding="utf-8")
+    for status, line in enumerate(
+        (
+            "audit model prose.txt digits.txt --max-tokens 64 --out audit",
+            "train prose.txt --config settings.toml --learning-rate 1e30 --out diverged",
+        )
+    ):
+        assert command(*line.split()) == status
+    shutil.rmtree("model")
+    for name in ("prose.txt", "digits.txt", "diverged/checkpoint.safetensors"):
+        Path(name).unlink()
+
+
 def write_plan():
     host = Hardware(flops=2e11, memory_bandwidth=4e10, memory=32 * 10**9, uses_host_memory=True)
     gpu = Hardware.named("a100").replace(memory=8 * 2**30)
@@ -159,6 +178,8 @@ if __name__ == "__main__":
             write_finetuning()
         elif "--plan" in sys.argv:
             write_plan()
+        elif "--verdicts" in sys.argv:
+            write_verdicts()
         elif "--muon" in sys.argv:
             write_muon_run()
         else:

@@ -38,6 +38,21 @@ def code_in(page, language):
     return code
 
 
+def test_every_link_leads_to_a_file_and_a_heading():
+    def prose(page):
+        return re.sub("```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+    def anchors(page):
+        headings = re.findall("^#+ (.*)", prose(page), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)
+
+
 def test_own_model_learns(capsys):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output_of("own_model.py", capsys))]
     assert losses[-1] < losses[0] / 10

@@ -12,7 +12,9 @@ from safetensors.torch import load_file, save_file
 import turnout
 from tests.kernels.problems import relative_error
 from tests.release.samples import MODELS, logits
-from tests.runs import error_of, json_of, metrics
+from tests.runs import error_of, json_of, metrics, output_of
+from turnout._folder import Folder
+from turnout.audit.audit import Audit
 from turnout.plan import Plan
 from turnout.saved.folders import Description
 
@@ -165,6 +167,18 @@ def test_a_compression_has_domains_and_gguf_types_since_format_2(capsys):
     assert_holds(new := json_of(capsys, "report", "new"), saved_json("new/compression.json"))
     assert (new["format"], new["layers"][0]["format"]) == (2, "Q4_0")
     assert list(new["after"]["domains"]) == ["prose.txt", "digits.txt"]
+
+
+def test_an_audit_says_what_could_go_since_format_2(capsys):
+    assert output_of(capsys, "report", "audit").startswith("The routing needs attention: in 2 of 2 layers")
+    assert Audit.load(Folder(Path("audit"))).source.pruning is None
+    shutil.copytree(SAVED.with_name("audit_format_2"), "new")
+    saved = saved_json("new/audit/audit.json")
+    assert (saved["format"], len(saved["pruning"]["cuts"])) == (2, 2)
+    assert_holds(Audit.load(Folder(Path("new/audit"))).source.pruning.model_dump(), saved["pruning"])
+    assert saved["pruning"]["command"] in output_of(capsys, "report", "new/audit")
+    step = saved_json("new/diverged/diverged.json")["step"]
+    assert output_of(capsys, "report", "new/diverged").startswith(f"Diverged at step {step}: ")
 
 
 def test_an_audit_keeps_its_sample(capsys):

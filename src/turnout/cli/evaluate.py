@@ -32,7 +32,7 @@ def evaluate(
     from turnout.data.text import check_field, find_domains
     from turnout.loading import open_model
     from turnout.report.printing import plain_console
-    from turnout.report.terminal import load_table, loss_table
+    from turnout.report.terminal import load_legend, load_table, loss_table
     from turnout.saved.models import Loading
 
     check_field(texts, text_field)
@@ -66,4 +66,4 @@ def evaluate(
     console.print(loss_table(result))
     if result.record.layers:
         console.print()
-        console.print(load_table(result.record))
+        console.print(load_legend(result.record), "", load_table(result.record), sep="\n")

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from turnout._lora_defaults import LORA_CONTEXT
 from turnout.data.packing import Examples, Sequences
 from turnout.data.text import check_field, find_domains, path_of
 from turnout.data.tokenizers import PretrainedTokenizer
 from turnout.finetune.recipe import Recipe
 
-_SHORTEST_CONTEXT, _LONGEST_CONTEXT = 512, 2048  # of the defaults
+_LONGEST_CONTEXT = 2048  # of the defaults
 _HELD_OUT_SHARE = 0.1
 _GENERAL_SHARE = 0.25  # of `eval_tokens`
 
@@ -53,7 +54,7 @@ class Data:
             training, validation = training.split(_HELD_OUT_SHARE, recipe.eval_tokens)
         if not training.tokens:
             raise ValueError("DATA is too short to hold some out: add more, or pass --validation")
-        prose = Examples.read([general_domain], tokenizer, scratch).sequences(min(context, _SHORTEST_CONTEXT))
+        prose = Examples.read([general_domain], tokenizer, scratch).sequences(min(context, LORA_CONTEXT))
         sample = prose.sample(round(_GENERAL_SHARE * recipe.eval_tokens))
         return cls(training, validation.sample(recipe.eval_tokens), sample, fingerprint)
 
@@ -67,7 +68,7 @@ def _check_apart(paths: Sequence[Path], held_out: Sequence[Path]) -> None:
 def _usual_context(examples: Examples) -> int:
     """Return the context that holds every chat, within limits."""
     longest = int(examples.chat_lengths.max(initial=0))
-    return min(max(-(-longest // 64) * 64, _SHORTEST_CONTEXT), _LONGEST_CONTEXT)
+    return min(max(-(-longest // 64) * 64, LORA_CONTEXT), _LONGEST_CONTEXT)
 
 
 def _warn_of_losses(name: str, examples: Examples, context: int, longest_context: int | None) -> None:

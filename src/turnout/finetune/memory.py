@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+from turnout._lora_defaults import PROGRAM_BYTES, USABLE_SHARE
 from turnout._output import is_gguf
 from turnout._units import in_bytes
 from turnout.formats.quantized import stored_bytes
@@ -17,8 +18,6 @@ from turnout.saved.offloading import stacked_names
 from turnout.saved.transformers import SavedTransformersModel
 
 _BYTES_PER_PARAMETER = 16  # itself, its gradient and AdamW's two moments, in float32
-_PROGRAM_BYTES = 800_000_000  # Python, torch, transformers and one layer's temporaries
-_USABLE_SHARE = 0.85  # the system and other programs need the rest
 _CPU = torch.device("cpu")
 
 
@@ -61,7 +60,7 @@ class Memory:
     @property
     def unmapped(self) -> int:
         weights = 0 if self.is_mapped else self.weights
-        return self.processes * (weights + self.adapter + self.activations + _PROGRAM_BYTES)
+        return self.processes * (weights + self.adapter + self.activations + PROGRAM_BYTES)
 
     @property
     def total(self) -> int:
@@ -69,7 +68,7 @@ class Memory:
 
     @property
     def is_tight(self) -> bool:
-        return self.total > _USABLE_SHARE * (memory_of(self.device) or float("inf"))
+        return self.total > USABLE_SHARE * (memory_of(self.device) or float("inf"))
 
     def checkpointed(self, layers: int, bytes_between_layers: int) -> Self:
         """Estimate it with activation checkpointing, which keeps each layer's input, and one whole layer."""

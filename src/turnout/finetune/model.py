@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft import get_peft_model
 
+from turnout._lora_defaults import default_rank
 from turnout._output import is_gguf
 from turnout.data.text import absolute
 from turnout.finetune.recipe import Recipe
@@ -17,8 +18,6 @@ from turnout.hf.quiet import quietly
 from turnout.model.running import use_kernels
 from turnout.saved.models import SavedModel
 from turnout.saved.transformers import SavedTransformersModel
-
-_USUAL_RANK, _MOST_PARAMETERS = 8, 200_000_000  # with gradients and AdamW's moments, those are 3.2 GB
 
 
 def adaptable(saved: SavedModel, recipe: Recipe) -> SavedTransformersModel:
@@ -64,13 +63,9 @@ def _skipped(saved: SavedModel) -> tuple[str, ...]:
 
 
 def adapter_size(saved: SavedModel, recipe: Recipe) -> tuple[int, int]:
-    """Return the rank and the parameters. The default rank is halved while there would be too many."""
-    per_rank, rank = (
-        parameters_per_rank(saved.meta_model(), recipe.modules, _skipped(saved)),
-        recipe.rank or _USUAL_RANK,
-    )
-    while not recipe.rank and rank > 1 and rank * per_rank > _MOST_PARAMETERS:
-        rank //= 2
+    """Return the adapter's rank and its number of parameters."""
+    per_rank = parameters_per_rank(saved.meta_model(), recipe.modules, _skipped(saved))
+    rank = recipe.rank or default_rank(per_rank)
     return rank, rank * per_rank
 
 

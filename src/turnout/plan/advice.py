@@ -4,10 +4,11 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from turnout._lora_defaults import LORA_CONTEXT, USABLE_SHARE
 from turnout._units import in_binary_bytes
 from turnout.plan.lora import adapter_per_rank, usual_rank
-from turnout.plan.needs import TIGHT_SHARE, Needs, needs
-from turnout.plan.scenario import FINETUNING_CONTEXT, VALUE_BYTES, Scenario, usual_tokens
+from turnout.plan.needs import Needs, needs
+from turnout.plan.scenario import VALUE_BYTES, Scenario, usual_tokens
 from turnout.plan.shape import Shape
 from turnout.plan.steps import Step
 
@@ -69,7 +70,7 @@ def _if_it_fits(shape: Shape, scenario: Scenario, remedy: _Remedy) -> str | None
 
 def _is_tight(shape: Shape, scenario: Scenario, remedy: _Remedy) -> bool:
     found = needs(shape, changed := scenario.model_copy(update=remedy.changes))
-    return not found or found.fullness(changed) > TIGHT_SHARE
+    return not found or found.fullness(changed) > USABLE_SHARE
 
 
 def _batch_flag(scenario: Scenario, tokens: int) -> str:
@@ -121,8 +122,8 @@ def _other_workloads(shape: Shape, scenario: Scenario) -> Iterator[list[_Remedy]
     formats, devices = [_format(name) for name in ("bfloat16", "int8", "int4")], scenario.devices
     if adapter_per_rank(shape) and not shape.context:  # LoRA is not for Turnout's own decoder
         changes = {"workload": "finetune", "rank": usual_rank(shape), "expert_parallel": 1}
-        changes |= {"context": FINETUNING_CONTEXT, "tokens": devices * FINETUNING_CONTEXT}
-        meaning = f"train only a LoRA adapter on sequences of {FINETUNING_CONTEXT} tokens"
+        changes |= {"context": LORA_CONTEXT, "tokens": devices * LORA_CONTEXT}
+        meaning = f"train only a LoRA adapter on sequences of {LORA_CONTEXT} tokens"
         yield list(map(_Remedy("--workload finetune", meaning, changes).plus, formats))
     if devices == 1:
         changes = {"workload": "decode", "tokens": 1}
@@ -144,7 +145,7 @@ def _other_commands(shape: Shape, scenario: Scenario, now: Needs) -> Iterator[st
     if scenario.workload == "train" or scenario.devices > 1 or not shape.routed_parameters:
         return
     limit, others = scenario.hardware.memory or 0, now.device_bytes - now.device.get("weights", 0)
-    budget = int(TIGHT_SHARE * limit - others) // 10**8 * 10**8
+    budget = int(USABLE_SHARE * limit - others) // 10**8 * 10**8
     is_worth_making = 8 * budget >= _FEWEST_BITS * (shape.total_parameters or 0)
     if scenario.weight_format == "saved" and is_worth_making and not scenario.host:
         command = f"turnout compress MODEL TEXT --budget {budget / 1e9:g}GB --out small.gguf"

@@ -5,6 +5,7 @@ from os import PathLike
 from statistics import mode
 from typing import TYPE_CHECKING, Any, Literal
 
+from turnout._lora_defaults import LORA_CONTEXT
 from turnout._sizes import check_sizes
 from turnout._validation import reading
 from turnout.plan import memory
@@ -19,7 +20,6 @@ from turnout.plan.plan import Plan
 from turnout.plan.scenario import (
     ACCEPTANCE,
     DROP_RATE,
-    FINETUNING_CONTEXT,
     ExchangeFormat,
     Request,
     Scenario,
@@ -129,7 +129,7 @@ def estimate(
     if workload == "finetune":
         if not adapter_per_rank(shape):
             raise ValueError("the adapter's size needs the parameters, --depth and --d-model, or a model")
-        asked["rank"], context = rank or usual_rank(shape), context or FINETUNING_CONTEXT
+        asked["rank"], context = rank or usual_rank(shape), context or LORA_CONTEXT
     context = context or shape.context or 4096
     if batch_size:
         tokens = batch_size * (1 if workload == "decode" else context)

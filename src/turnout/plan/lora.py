@@ -1,8 +1,7 @@
 """The size of the LoRA adapter that `turnout finetune` would train."""
 
+from turnout._lora_defaults import default_rank
 from turnout.plan.shape import Shape, Split
-
-_USUAL_RANK, _MOST_PARAMETERS = 8, 200_000_000
 
 
 def adapter_per_rank(shape: Shape) -> Split | None:
@@ -28,8 +27,4 @@ def adapter_parameters(shape: Shape, rank: int | None) -> Split:
 
 
 def usual_rank(shape: Shape) -> int:
-    """Choose the rank as `turnout finetune` does: halve it while the adapter would be too large."""
-    rank = _USUAL_RANK
-    while rank > 1 and sum(adapter_parameters(shape, rank)) > _MOST_PARAMETERS:
-        rank //= 2
-    return rank
+    return default_rank(sum(adapter_parameters(shape, 1)))

@@ -4,15 +4,14 @@ import math
 
 from pydantic import BaseModel
 
+from turnout._lora_defaults import PROGRAM_BYTES, USABLE_SHARE
 from turnout.plan.lora import adapter_parameters
 from turnout.plan.scenario import VALUE_BYTES, Scenario
 from turnout.plan.shape import Shape, Split
 
 ADAMW_BYTES = 8  # two moments in float32
 WEIGHT_AND_GRADIENT_BYTES = 8  # both in float32, or both in bfloat16 beside a float32 master
-TIGHT_SHARE = 0.85  # of the memory. Beyond it `turnout finetune` turns activation checkpointing on.
-# Python, torch, transformers and one layer's temporaries, as measured on a CPU.
-_SOFTWARE_BYTES, _LEARNING_SOFTWARE_BYTES = 600_000_000, 800_000_000
+_INFERENCE_PROGRAM_BYTES = 600_000_000  # as measured on a CPU
 
 
 class Needs(BaseModel, frozen=True):
@@ -51,7 +50,7 @@ def needs(shape: Shape, scenario: Scenario) -> Needs | None:
     if shape.total_parameters is None:
         return None
     found = _needs(shape, scenario, checkpointing=False)
-    if scenario.learns and "activations" in found.device and found.fullness(scenario) > TIGHT_SHARE:
+    if scenario.learns and "activations" in found.device and found.fullness(scenario) > USABLE_SHARE:
         found = _needs(shape, scenario, checkpointing=True)
     is_known = scenario.hardware.memory and (not scenario.host or scenario.host.memory)
     is_known = is_known and (scenario.learns or shape.cache is not None)
@@ -104,7 +103,7 @@ def _placed(amounts: Split, scenario: Scenario, factor: int = 1) -> tuple[int, i
 
 
 def _software_bytes(scenario: Scenario) -> tuple[int, int]:
-    size = _LEARNING_SOFTWARE_BYTES if scenario.learns else _SOFTWARE_BYTES
+    size = PROGRAM_BYTES if scenario.learns else _INFERENCE_PROGRAM_BYTES
     return size * scenario.hardware.uses_host_memory, size * bool(scenario.host)
 
 

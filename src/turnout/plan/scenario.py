@@ -15,7 +15,6 @@ Dtype = Literal["float32", "bfloat16"]
 # These include a scale for each block of 32 values. Per-row and per-tensor scales are too few to count.
 VALUE_BYTES = {"float32": 4, "bfloat16": 2, "fp8": 1, "mxfp8": 8.25 / 8, "int8": 1, "int4": 4.5 / 8}
 DROP_RATE, ACCEPTANCE = 0.001, 0.85
-FINETUNING_CONTEXT = 512  # the shortest that `turnout finetune` chooses
 _Devices = Annotated[int, Field(gt=0, le=1 << 20)]
 
 

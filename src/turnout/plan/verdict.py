@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from turnout._lora_defaults import USABLE_SHARE
 from turnout._units import in_binary_bytes
 from turnout.plan.advice import first_that_fits
-from turnout.plan.needs import TIGHT_SHARE, Needs
+from turnout.plan.needs import Needs
 from turnout.plan.scenario import Scenario
 from turnout.plan.steps import Step
 
@@ -46,7 +47,9 @@ def _fit(scenario: Scenario, memory: Needs) -> str:
     if memory.fits is False:
         return f"Does not fit: needs {amounts}."
     if memory.fits:
-        return f"Fits{', with little to spare' * (memory.fullness(scenario) > TIGHT_SHARE)}: needs {amounts}."
+        return (
+            f"Fits{', with little to spare' * (memory.fullness(scenario) > USABLE_SHARE)}: needs {amounts}."
+        )
     if scenario.hardware.memory and (not scenario.host or scenario.host.memory):
         return f"Fits without the KV cache, whose size is unknown: needs {amounts}."
     return f"Needs {amounts}. The memory's size is unknown."

@@ -70,7 +70,9 @@ ADVICE = {
         BALANCE_MORE,
         _PLACE,
     ),
-    "underused": Advice("These experts take as much memory as the others, and do little.", BALANCE_MORE, _PRUNE),
+    "underused": Advice(
+        "These experts take as much memory as the others, and do little.", BALANCE_MORE, _PRUNE
+    ),
     "dropped": Advice(
         "A token loses the output of each expert that dropped it, so its result depends on its batch.",
         "Raise the capacity factor or the load-balancing coefficient, or train without a capacity limit.",

@@ -97,7 +97,8 @@ def show_audit(audit: Audit, folder: Folder | None) -> None:
 
 
 def _show_pruning(console: Console, estimate: Pruning) -> None:
-    console.print(f"\nWhat could go. {pruning.INTRODUCTION}\n", table_of(pruning.cut_rows(estimate)), "", sep="\n")
+    console.print(f"\nWhat could go. {pruning.INTRODUCTION}\n")
+    console.print(table_of(pruning.cut_rows(estimate)), "", sep="\n")
     for text in (" ".join(pruning.domain_sentences(estimate)), pruning.next_step(estimate)):
         console.print(printable(text))
     if estimate.command:

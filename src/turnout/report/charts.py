@@ -36,7 +36,7 @@ def loss_over_time(history: History) -> go.Figure:
 def layers_over_time(
     history: History, values: NDArray[np.float64], names: Sequence[str], label: str
 ) -> go.Figure:
-    """Plot a per-layer metric against the training step, from blue to orange by depth, with a dotted line at 1."""
+    """Plot a per-layer metric against the step, from blue to orange by depth, with a dotted line at 1."""
     colors = sample_colorscale(_LAYER_COLORS, np.linspace(0, 1, len(values)).tolist())
     lines = [
         go.Scatter(x=history.steps, y=row.astype(np.float32), name=name, line={"color": color, "width": 1.5})

@@ -70,7 +70,7 @@ def _model(plan: Plan) -> str:
     text = f"{plan.model.name} has {in_count(total) if total else 'an unknown number of'} parameters."
     if layers:
         text += f" A token takes {layers[0].top_k:,} of {layers[0].num_experts:,} experts"
-        text += f", and {in_count(active)} parameters." if active else "."
+        text += f", and uses {in_count(active)} of the parameters." if active else "."
     return text
 
 

@@ -57,7 +57,7 @@ def show_plan(plan: Plan, folder: Path | None, as_json: bool, *, with_details: b
             console.print(*section.notes, style="dim")
     if not with_details:
         console.print(
-            "\nOther workloads are --workload train, finetune, prefill and decode. With --details, "
+            "\n--workload chooses between train, finetune, prefill and decode. With --details, "
             "`turnout plan` also compares formats, KV caches and device counts."
         )
     if page:

@@ -89,7 +89,7 @@ class RunStatus:
         assert self.history
         history, last = self.history, self.history.last
         if rise := self._blow_up:
-            yield "Diverged: the training loss has risen from {:.3f} to {:.3f}. {}".format(*rise, _LOWER_RATE)
+            yield f"Diverged: the training loss has risen from {rise[0]:.3f} to {rise[1]:.3f}. {_LOWER_RATE}"
         elif self._took_all_steps:
             steps = f"{last.step:,} {'step' if last.step == 1 else 'steps'}"
             yield f"Finished {steps} in {in_duration(last.seconds)}, with {_last_loss(history)}."

@@ -45,7 +45,7 @@ class Summary:
 
     @property
     def history(self) -> History | None:
-        return self.run and self.run.history
+        return self.run.history if self.run else None
 
     @cached_property
     def judgement(self) -> Judgement:

@@ -1,4 +1,6 @@
 import shlex
+import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from tests.runs import PROSE, json_of, output_of, train
 from turnout.audit.pruning import LayerLimits, estimate_pruning
 from turnout.record.record import by_domain
 
-TEXTS = {"a b.txt": PROSE[:100], "digits.txt": "0123456789" * 9}
+TEXTS = {"a b.txt": PROSE[:100], "./-digits.txt": "0123456789" * 9}
 
 
 def estimate(limits=None, **counts):
@@ -74,7 +76,8 @@ def test_gates_that_are_not_finite_give_no_estimate():
 def test_a_model_that_compress_would_refuse_gets_the_reason_and_no_command(workspace, capsys):
     assert train("run", "--steps", 1) == 0
     json_of(capsys, "compress", "run", "prose.txt", "--bits", 8, "--max-tokens", 64, "--out", "small")
-    output = output_of(capsys, "audit", "small", "prose.txt", "--max-tokens", 64)
+    with patch.dict(sys.modules, {"turnout.gguf.saving": None}):  # as without the `hf` extra
+        output = output_of(capsys, "audit", "small", "prose.txt", "--max-tokens", 64)
     assert "weight lost" in output
     assert "cannot prune this model: GGUF cannot hold small" in output
     assert "--keep-experts" not in output

@@ -115,6 +115,20 @@ def quick_cpu(monkeypatch):
         ),  # int8 is tight
         ("mixtral --workload finetune --memory 12GiB", "--offload cpu --weight-format int4"),
         ("deepseek-v3 --devices 64 --context 128K --weight-format mxfp8", "--batch-size 384"),
+        ("mixtral --weight-format int4 --tokens 64 --hardware local --memory 32GB", "--tokens 9"),
+        (
+            "mixtral --devices 8 --batch-size 16",
+            "--workload finetune --weight-format int8 --batch-size 8, --devices 16 --batch-size 32",
+        ),
+        (
+            "mixtral --context 128K --batch-size 4",
+            "--workload finetune --weight-format int8 --context 512 --batch-size 1, "
+            "--workload decode --weight-format int8 --batch-size 1",
+        ),
+        (
+            "mixtral --devices 4 --expert-parallel 2",
+            "--workload finetune --weight-format int8 --expert-parallel 1, --devices 16",
+        ),
     ],
 )
 def test_each_remedy_fits_and_needs_what_it_says(capsys, flags, remedies):

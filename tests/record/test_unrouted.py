@@ -78,4 +78,4 @@ def test_the_page_does_not_claim_k_experts(tmp_path, capsys):
     record.save(tmp_path / "record.json")
     assert "got no expert" in output_of(capsys, "report", tmp_path)
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert f"<td>{sum(record.layers[0].counts) / 1000:.3g} on average, at most 2 of 8</td>" in page
+    assert f"chose {sum(record.layers[0].counts) / 1000:.3g} on average, at most 2 of 8 experts" in page

@@ -174,7 +174,7 @@ def test_an_audit_says_what_could_go_since_format_2(capsys):
     assert Audit.load(Folder(Path("audit"))).source.pruning is None
     shutil.copytree(SAVED.with_name("audit_format_2"), "new")
     saved = saved_json("new/audit/audit.json")
-    assert (saved["format"], len(saved["pruning"]["cuts"])) == (2, 2)
+    assert (saved["format"], len(saved["pruning"]["cuts"])) == (2, 3)
     assert_holds(Audit.load(Folder(Path("new/audit"))).source.pruning.model_dump(), saved["pruning"])
     assert saved["pruning"]["command"] in output_of(capsys, "report", "new/audit")
     step = saved_json("new/diverged/diverged.json")["step"]

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.runs import json_of, metrics, output_of, train
+from tests.hf.families import saved_model
+from tests.runs import json_of, metrics, output_of, train, turnout
 from turnout._folder import Folder
 from turnout.report.history import History
 from turnout.report.run_status import RunStatus
@@ -57,6 +58,7 @@ def test_a_run_that_stopped_at_a_nan_says_so_until_it_is_resumed(workspace, caps
         ([5] + [40] * 30 + [9] * 30, "diverged"),
         ([5, 4, 3] + [2] * 50 + [6] + [2] * 20, "finished"),  # a spike that it recovered from
         ([5, 4, 3] + [2] * 70 + [6], "finished"),  # one bad batch
+        ([0.4] + [2.8, 1.6, 1.6, 0.4, 1.6, 2.8, 1.6, 1.6] * 5, "finished"),  # an easy text and a hard one
     ],
 )
 def test_a_loss_that_blows_up_without_a_nan_is_divergence(losses, state):
@@ -65,6 +67,27 @@ def test_a_loss_that_blows_up_without_a_nan_is_divergence(losses, state):
 
 def test_a_run_by_the_clock_is_not_finished_at_its_estimated_length():
     assert status_of([3, 2, 1], minutes=1).state == "unfinished"
+
+
+def test_a_run_without_balancing_is_told_so(workspace, capsys):
+    assert train("run", "--balancer", "none", "--learning-rate", 0.03) == 0
+    output = output_of(capsys, "report", "run")
+    assert "Balancing is off in this run" in output
+    assert "For a finished model" not in output
+
+
+@pytest.mark.parametrize("rate", [1e30, 3])
+def test_a_diverged_adapter_is_not_offered(rate, workspace, capsys):
+    saved_model(workspace / "model")
+    flags = "--steps 3 --context 32 --eval-tokens 32 --modules attention,experts --out tuned"
+    turnout("finetune", "model", "prose.txt", *flags.split(), "--learning-rate", rate)
+    if rate == 3:  # a tiny random model's loss cannot rise far
+        saved = json.loads(Path("tuned/finetune.json").read_text())
+        saved["validation"]["loss_after"] = saved["validation"]["loss_before"] + 2
+        Path("tuned/finetune.json").write_text(json.dumps(saved))
+    output = output_of(capsys, "report", "tuned")
+    assert (output.startswith("Diverged"), "Try it" in output) == (True, False)
+    assert json_of(capsys, "report", "tuned")["status"] == "diverged"
 
 
 def test_overfitting_is_named():

@@ -2,6 +2,8 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 
@@ -14,30 +16,44 @@ from turnout.saved.models import SavedModel
 from turnout.surgery.experts import expert_layers
 
 
-def pruning_of(
-    saved: SavedModel, record: Record, gates: Mapping[str, GateSums], arguments: Sequence[str]
-) -> Pruning:
-    """Estimate what could go, and write the command to try. `arguments` name the text for `compress`."""
-    try:
-        limits = _limits(saved)
-    except ValueError as error:
-        pruning = estimate_pruning(record, gates, [LayerLimits(1, layer.top_k) for layer in record.layers])
-        return pruning.model_copy(update={"refusal": as_utf8(str(error))})
-    pruning = estimate_pruning(record, gates, limits)
-    if not pruning.cuts:
-        return pruning
-    out = "pruned.gguf" if saved.quantized_formats or is_gguf(saved.name) else "pruned"
-    flags = ["--trust-remote-code"] * saved.loading.trust_remote_code
-    flags += ["--keep-experts", f"{pruning.suggested.keep:g}", "--out", out]
-    command = shlex.join(["turnout", "compress", saved.name, *arguments, *flags])
-    return pruning.model_copy(update={"command": as_utf8(command)})
+@dataclass(frozen=True)
+class Pruner:
+    """How far each layer of a model can be pruned, or else the reason with which `compress` would refuse."""
+
+    saved: SavedModel
+    limits: list[LayerLimits]
+    refusal: str | None = None
+
+    @classmethod
+    def of(cls, saved: SavedModel) -> Self:
+        """Find that out without reading a weight."""
+        try:
+            return cls(saved, _limits(saved))
+        except ValueError as error:
+            return cls(saved, [], as_utf8(str(error)))
+
+    def estimate(self, record: Record, gates: Mapping[str, GateSums], arguments: Sequence[str]) -> Pruning:
+        """Estimate what could go, and write the command to try. `arguments` name the text for `compress`."""
+        saved, limits = self.saved, self.limits or [LayerLimits(1, layer.top_k) for layer in record.layers]
+        pruning = estimate_pruning(record, gates, limits)
+        if self.refusal or not pruning.cuts:
+            return pruning.model_copy(update={"refusal": self.refusal})
+        out = "pruned.gguf" if saved.quantized_formats or _is_from_gguf(saved) else "pruned"
+        flags = ["--trust-remote-code"] * saved.loading.trust_remote_code
+        flags += ["--keep-experts", f"{pruning.suggested.keep:g}", "--out", out]
+        command = shlex.join(["turnout", "compress", saved.name, *arguments, *flags])
+        return pruning.model_copy(update={"command": as_utf8(command)})
+
+
+def _is_from_gguf(saved: SavedModel) -> bool:
+    return is_gguf(getattr(saved, "base", saved.name))
 
 
 def _limits(saved: SavedModel) -> list[LayerLimits]:
-    """Find how far each layer can be pruned, or raise as `compress` would. No weight is read."""
     saved.check_causal()
     model = saved.meta_model()
-    if saved.quantized_formats and not is_gguf(saved.name):  # it can be pruned only into a GGUF file
+    if saved.quantized_formats and not _is_from_gguf(saved):  # it can be pruned only into a GGUF file
+        saved.gguf_parent  # noqa: B018 (Turnout's own decoder raises here, and needs no `gguf` package for it)
         from turnout.gguf.saving import planned
 
         planned(saved, model)

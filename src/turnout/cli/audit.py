@@ -36,7 +36,8 @@ def audit(
     from turnout.saved.models import Loading
 
     loading = Loading(device, dtype, device_map, trust_remote_code, offload)
-    arguments = [*map(str, texts or []), *(["--text-field", text_field] if text_field else [])]
+    arguments = [f"./{text}" if str(text).startswith("-") else str(text) for text in texts or []]
+    arguments += ["--text-field", text_field] if text_field else []
     (result,) = audit_models([model], texts, text_field, loading, max_tokens, context, arguments)
     conclude(result, out, fail_on, as_json)
 

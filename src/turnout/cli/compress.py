@@ -3,14 +3,17 @@
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 from turnout._output import is_gguf
-from turnout._units import parse_bytes, parse_count
+from turnout._units import in_bytes, parse_bytes, parse_count
 from turnout.cli import options
 from turnout.cli.signals import writing_to
+
+if TYPE_CHECKING:
+    from turnout.saved.models import SavedModel
 
 Bits = Literal["4", "8", "16", "int4", "int8", "mxfp8"] | None
 _FORMATS: dict[str | None, Any] = {"4": "int4", "8": "int8", "16": None}
@@ -103,7 +106,7 @@ def compress(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Prune, quantise or search for a smaller model, and compare it with the original."""
+    """Shrink a model by pruning experts and quantising with GPTQ, and measure the loss of quality."""
     budgets = {
         "bytes": (parse_bytes, budget, "--budget"),
         "active_parameters": (parse_count, active_budget, "--active-budget"),
@@ -181,7 +184,19 @@ def compress(
         print(checked_needs(source, forecast, samples, output), file=sys.stderr)
         outcome = pipeline.compress(source, samples, job, output, logged_stage, write_compression_page)
         del samples  # its file is mapped, and Windows could not remove the scratch folder
-    show_compression(outcome, out, as_json)
+    show_compression(outcome, out, as_json, _merging_note(source))
+
+
+def _merging_note(source: "SavedModel") -> str:
+    """Explain a result that may be larger than the quantised base of its adapter."""
+    if not (getattr(source, "adapter", None) and source.quantized_formats):
+        return ""
+    base = Path(getattr(source, "base", ""))
+    size = f" Its base has {in_bytes(base.stat().st_size)}." if base.is_file() else ""
+    return (
+        f"The original here is the model with its adapter merged in, which turns the adapted weights into "
+        f"Q8_0.{size} --budget SIZE or --bits 4 quantises them further."
+    )
 
 
 def _format(bits: Bits) -> Any:
@@ -191,7 +206,7 @@ def _format(bits: Bits) -> Any:
 def _check_flags(shares: dict[str, float], searches: bool, quantises: bool, rounds: int) -> None:
     for flag, share in shares.items():
         if not 0 < share <= 1:
-            raise ValueError(f"{flag} is a share, above 0 and at most 1: got {share:g}")
+            raise ValueError(f"{flag} is a share, above 0 and at most 1: got {share:g}. For half, pass 0.5")
         if searches:
             raise ValueError(f"a budget lets the search choose for each layer: leave {flag} out")
     if not (shares or searches or quantises):

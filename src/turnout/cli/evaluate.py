@@ -61,8 +61,11 @@ def evaluate(
         print(json.dumps(result.loss.as_json() | {"step": step, "domains": by_domain, "record": record}))
         return
     console = plain_console()
-    if step is not None:
-        console.print(f"The checkpoint of step {step:,}:\n")
+    checkpoint = "" if step is None else f", at the checkpoint of step {step:,}"
+    console.print(
+        f"The perplexity is {result.loss.perplexity:,.2f}{checkpoint}. Every token counts: in chats the "
+        "prompts too, and also any text that the model was trained on.\n"
+    )
     console.print(loss_table(result))
     if result.record.layers:
         console.print()

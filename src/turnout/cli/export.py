@@ -1,6 +1,7 @@
 """`turnout export`."""
 
 import json
+import shlex
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -42,7 +43,9 @@ def export(
         return
     if as_adapter:
         print(f"Saved the adapter alone in {printable(str(out))}. --merge would save a whole model")
-        print(f"Run it beside a GGUF file of its base: llama-cli -m BASE.gguf --lora {printable(str(out))}")
+        base = own if is_gguf(own := getattr(saved, "base", "")) else "BASE.gguf"
+        command = shlex.join(["llama-cli", "-m", base, "--lora", str(out)])
+        print(f"Run it beside a GGUF file of its base: {printable(command)}")
         return
     what = "it" if step is None else f"step {step:,}"
     print(f"Saved {what} as a {exported.model_type} model in {printable(str(out))}")

@@ -25,8 +25,11 @@ def take_steps(run: Loop[Any, Any], opening: str, log: Log | None = None) -> lis
 
 
 def check_finished(run: Loop[Any, Any], signals: list[int]) -> None:
-    if (step := run.state.step) < run.trainer.training.steps:
-        raise Stopped(f"stopped after step {step}, which is saved: pass --resume to go on", signals[0])
+    if (step := run.state.step) < (steps := run.trainer.training.steps):
+        raise Stopped(
+            f"stopped after step {step} of {steps}, which is saved: pass --resume to go on",
+            signals[0],
+        )
 
 
 def _show_progress(rows: Iterator[StepMetrics], run: Loop[Any, Any], opening: str, log: Log | None) -> None:

@@ -26,7 +26,8 @@ def train(
         Option(
             metavar="NAME",
             help="fast (tuned for the lowest loss in a given time), fast-dense (its dense baseline), dense, "
-            "switch, mixtral, deepseek-v3, kimi-k3, motif-3 or hybrid.",
+            "switch, mixtral, deepseek-v3, kimi-k3, motif-3 or hybrid. Of the MoEs, only mixtral, "
+            "deepseek-v3 and the default can be exported to transformers or GGUF.",
         ),
     ] = None,
     config: Annotated[

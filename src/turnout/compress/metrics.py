@@ -119,11 +119,12 @@ def figures(
     text: Tensor,
     cache_tokens: int,
     memory: int | None,
+    cache_dtype: torch.dtype | None = None,
 ) -> list[Figures]:
     rows = []
     unbatched_rates, batched_rates = speeds(models, text, 1), speeds(models, text, BATCH)
     for model, quality, alone, batched in zip(models, measured, unbatched_rates, batched_rates, strict=True):
-        size, cache = weight_bytes(model), sum(cache_bytes(model, cache_tokens))
+        size, cache = weight_bytes(model), sum(cache_bytes(model, cache_tokens, cache_dtype))
         rows.append(
             Figures(
                 **quality.model_dump(),

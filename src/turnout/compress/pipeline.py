@@ -288,7 +288,8 @@ def finish(
         before, after, *unhealed = qualities(models, samples.held_out, advance, samples.domains)
         text = torch.cat([batch.flatten() for batch in samples.held_out])
         memory = job.memory or total_memory(devices_of(parent))
-        before, after = figures(models[:2], [before, after], text, job.cache_tokens, memory)
+        cache_dtype = torch.float16 if is_gguf(output.path) else None  # as llama.cpp and `generate` keep it
+        before, after = figures(models[:2], [before, after], text, job.cache_tokens, memory, cache_dtype)
     dense = [format for name, format in _packed_formats(child).items() if ".experts." not in name]
     outcome = Outcome(
         parent=as_utf8(source.name),

@@ -93,6 +93,6 @@ class Memory:
         ranks = f" for each of {self.processes} ranks" * (self.processes > 1)
         return (
             f"It needs about {in_bytes(self.total)} of {where}: {in_bytes(self.weights)} of {weights}, "
-            f"{in_bytes(self.adapter)} for the adapter and its optimiser, and {in_bytes(self.activations)} "
-            f"of activations{ranks}"
+            f"{in_bytes(self.adapter)} for the adapter and its optimiser, {in_bytes(self.activations)} "
+            f"of activations and {in_bytes(PROGRAM_BYTES)} for the program{ranks}"
         )

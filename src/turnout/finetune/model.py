@@ -24,8 +24,8 @@ def adaptable(saved: SavedModel, recipe: Recipe) -> SavedTransformersModel:
     """Return the model if it can be fine-tuned with these settings, and otherwise say what to do."""
     if not isinstance(saved, SavedTransformersModel) or saved.run:
         raise ValueError(
-            f"{saved.name} is not in a format that PEFT adapts: `turnout export` it first, or train all its "
-            "weights with `turnout train --init-from`"
+            f"{saved.name} is not in a format that PEFT adapts: train all its weights with `turnout train "
+            "--init-from`, or `turnout export` it first if its preset allows that (`fast` does not)"
         )
     if saved.adapter:
         raise ValueError(

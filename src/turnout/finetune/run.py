@@ -234,13 +234,16 @@ def _fitted(
 
 
 def _description(recipe: Recipe, data: Data, found: Probe, memory: list[Memory]) -> Iterator[str]:
-    source = "--validation" if recipe.validation else "DATA, evenly spread"
+    source = "from --validation" if recipe.validation else "held out to validate"
     modules = ", ".join(recipe.modules)
     parameters, is_chat = sum(part.parameters for part in memory), data.training.examples.is_chat
     yield f"Training {parameters:,} parameters: LoRA of rank {recipe.rank} on {modules}"
-    kinds = {"the answers of chats": is_chat.sum(), "every token of plain texts": (~is_chat).sum()}
-    yield "The loss is on " + " and ".join(f"{kind} ({count:,})" for kind, count in kinds.items() if count)
-    yield f"{data.training.tokens:,} tokens to train on, and {data.validation.tokens:,} from {source}"
+    kinds = {
+        "the assistant's turns of {:,} chats": is_chat.sum(),
+        "all of {:,} plain texts": (~is_chat).sum(),
+    }
+    yield "It learns " + " and ".join(kind.format(count) for kind, count in kinds.items() if count)
+    yield f"{data.training.tokens:,} tokens to train on, and {data.validation.tokens:,} {source}"
     if not found.can_pack:
         yield "This model's layers would see across packed sequences, so each sequence gets its own row"
     yield from (part.sentence() for part in memory)

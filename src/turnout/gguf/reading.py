@@ -23,7 +23,7 @@ from turnout.hf.quiet import quietly
 from turnout.model.tensors import put, saved_tensors
 
 _NOT_MODELS = {
-    "adapter": "a LoRA adapter, not a model: merge it with llama-export-lora, or pass its PEFT folder",
+    "adapter": "a LoRA adapter, not a model: pass its PEFT folder, or merge it with llama-export-lora",
     "imatrix": "an imatrix, not a model: `turnout score` reads its counts",
     "mmproj": "a vision or audio encoder (mmproj), not a language model: pass the model's main file",
 }

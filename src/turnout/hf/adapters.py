@@ -31,7 +31,7 @@ _TOKENIZER_FILES = (
 def adapter_settings(name: str) -> dict[str, Any]:
     """Read a PEFT adapter's config. It is empty for a model that is not an adapter."""
     if Path(name).is_file():
-        raise ValueError(f"{name} is a file: a model is a folder, or a Hugging Face name")
+        raise ValueError(f"{name} is a file: a model is a folder, a .gguf file or a Hugging Face name")
     with quietly(f"there is no folder {name}, and no model of that name"):
         adapter = find_adapter_config_file(name)
     if adapter is None:

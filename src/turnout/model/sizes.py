@@ -1,5 +1,6 @@
 """Counting a model's parameters, and the bytes of its weights and KV cache."""
 
+import torch
 from torch import nn
 
 from turnout.formats.quantized import stored_bytes
@@ -35,7 +36,7 @@ def idle_parameters(experts: nn.Module, top_k: int, num_experts: int) -> int:
     return (stacked := parameters(experts)) - stacked * top_k // num_experts
 
 
-def cache_bytes(model: nn.Module, tokens: int) -> list[int]:
+def cache_bytes(model: nn.Module, tokens: int, dtype: torch.dtype | None = None) -> list[int]:
     """Count the bytes of each layer's KV cache or state, for one sequence of this many tokens."""
-    layers = (view := language_model(model)).cache_growth(view.embedding.weight.dtype)
+    layers = (view := language_model(model)).cache_growth(dtype or view.embedding.weight.dtype)
     return [sum(growth.bytes_at(tokens) for growth in layer) for layer in layers]

@@ -1,7 +1,7 @@
 """What to try when a scenario does not fit. Each remedy is planned, and offered only if it then fits."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from turnout._lora_defaults import LORA_CONTEXT, USABLE_SHARE
@@ -28,13 +28,20 @@ class _Remedy(NamedTuple):
         return _Remedy(flags, meaning, self.changes | other.changes)
 
 
-def advice(shape: Shape, scenario: Scenario, scaling: Sequence[Step]) -> list[str]:
-    """List ways to make the scenario fit, each as flags or a command, a colon, and what it would need."""
+def advice(
+    shape: Shape, scenario: Scenario, scaling: Sequence[Step], given: Collection[str] = ()
+) -> list[str]:
+    """List ways to make the scenario fit, each as flags or a command, a colon, and what it would need.
+
+    Args:
+        given: the options that the user set. A remedy's flags must override them, and not clash with them.
+    """
     if not (now := needs(shape, scenario)) or now.fits is not False:
         return []
 
     def first(remedies: Iterable[_Remedy]) -> str | None:
-        return next(filter(None, (_if_it_fits(shape, scenario, one) for one in remedies)), None)
+        lines = (_if_it_fits(shape, scenario, _overriding(one, scenario, given)) for one in remedies)
+        return next(filter(None, lines), None)
 
     def best(remedies: list[_Remedy]) -> str | None:
         """Prefer a remedy that leaves some memory to spare."""
@@ -57,6 +64,21 @@ def advice(shape: Shape, scenario: Scenario, scaling: Sequence[Step]) -> list[st
 def first_that_fits(scenario: Scenario, scaling: Sequence[Step]) -> Step | None:
     """Find the fewest devices, beyond the scenario's, on which all that is known fits."""
     return next((one for one in scaling if one.devices > scenario.devices and one.fits is not False), None)
+
+
+def _overriding(remedy: _Remedy, scenario: Scenario, given: Collection[str]) -> _Remedy:
+    """Add the flags for what a remedy changes, where the user's own flags would take a default's place."""
+    changed, words = scenario.model_copy(update=remedy.changes), remedy.flags.split()
+    flags = dict(zip(words[::2], words[1::2], strict=True))
+    for name in ("context", "expert_parallel"):
+        if name in given and getattr(changed, name) != getattr(scenario, name):
+            flags[f"--{name.replace('_', '-')}"] = str(getattr(changed, name))
+    if "tokens" in remedy.changes and "tokens" in given:
+        flags.pop("--batch-size", None)
+        flags["--tokens"] = str(changed.tokens)
+    elif "tokens" in remedy.changes and "batch_size" in given:
+        flags["--batch-size"] = str(changed.tokens // changed.sequence_tokens)
+    return remedy._replace(flags=" ".join(f"{flag} {value}" for flag, value in flags.items()))
 
 
 def _if_it_fits(shape: Shape, scenario: Scenario, remedy: _Remedy) -> str | None:

@@ -85,6 +85,13 @@ def estimate(
             sizes of `DecoderConfig`. With a model, `num_experts` and `top_k` change it.
     """
     _check_options(tokens, batch_size, weight_format, offload, host)
+    options = {
+        "tokens": tokens,
+        "batch_size": batch_size,
+        "context": context,
+        "expert_parallel": expert_parallel,
+    }
+    given = {name for name, value in options.items() if value is not None}
     if isinstance(record, str | PathLike):
         record = Record.load(record)
     records = [layer for layer in record.layers if layer.tokens] if record is not None else []
@@ -128,7 +135,9 @@ def estimate(
         raise ValueError(f"--offload moves the routed experts, and {shape.name} has none of a known size")
     if workload == "finetune":
         if not adapter_per_rank(shape):
-            raise ValueError("the adapter's size needs the parameters, --depth and --d-model, or a model")
+            raise ValueError(
+                "the adapter's size needs a model, or the parameters, --depth, --d-model and --heads"
+            )
         asked["rank"], context = rank or usual_rank(shape), context or LORA_CONTEXT
     context = context or shape.context or 4096
     if batch_size:
@@ -144,7 +153,7 @@ def estimate(
     if records and tokens is None:
         recorded_tokens = max(layer.tokens for layer in records)
         routed = scenario.model_copy(update={"tokens": recorded_tokens * scenario.groups})
-    return _build_plan(shape, scenario, routed, records, max_group)
+    return _build_plan(shape, scenario, routed, records, max_group, given)
 
 
 def _check_options(
@@ -181,7 +190,12 @@ def _check_record(records: list[LayerRecord], shape: Shape) -> None:
 
 
 def _build_plan(
-    shape: Shape, scenario: Scenario, routed: Scenario, records: list[LayerRecord], max_group: int
+    shape: Shape,
+    scenario: Scenario,
+    routed: Scenario,
+    records: list[LayerRecord],
+    max_group: int,
+    given: set[str],
 ) -> Plan:
     """Build the plan. Expert loads use `routed`: `scenario`, by default with the record's token count."""
     same_ranks = [layer for layer in records if len(layer.rank_counts or ()) == scenario.expert_parallel]
@@ -216,6 +230,6 @@ def _build_plan(
         step=next(iter(asked_step), None),
         scaling=scaling,
         memory=needs(shape, scenario),
-        advice=advice(shape, scenario, scaling),
+        advice=advice(shape, scenario, scaling, given),
         **expert_figures,
     )

@@ -14,7 +14,7 @@ class Hardware(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """The peak rates of one device. Bandwidths are in bytes per second, and per direction between devices.
 
     Attributes:
-        source: where the values come from, except those in `given`.
+        source: where the values come from.
         flops: the FLOPs per second of dense bfloat16 GEMMs.
         link_bandwidth: from one device to the others of its node.
         network_bandwidth: from one device to other nodes.
@@ -38,7 +38,8 @@ class Hardware(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     @classmethod
     def named(cls, name: str) -> "Hardware":
         if name.lower() not in PROFILES:
-            raise ValueError(f"unknown hardware {name!r}: choose from {', '.join(PROFILES)}")
+            names = f"{', '.join(PROFILES)} or local, or describe it with --memory and --flops"
+            raise ValueError(f"unknown hardware {name!r}: choose from {names}")
         return PROFILES[name.lower()]
 
     @classmethod
@@ -49,22 +50,33 @@ class Hardware(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         return cls(source="measured just now", **measure(device, dtype))
 
     def replace(self, **changes: float) -> Self:
-        """Change some values. With other rates or another memory size it is no longer the named device."""
-        name = "custom device" if changes.keys() & {*_RATES, "memory"} else self.name
+        """Change some values. With other rates or another memory size, a profile loses its name."""
+        is_profile = any(self.name == profile.name for profile in PROFILES.values())
+        name = "custom device" if is_profile and changes.keys() & {*_RATES, "memory"} else self.name
         given = tuple(dict.fromkeys([*self.given, *changes]))
+        labels = {"name": name, "given": given, "source": self.other_source + _as_given(given)}
         with reading("the hardware"):
-            return self.model_validate(self.model_dump() | {"name": name, "given": given} | changes)
+            return self.model_validate(self.model_dump() | labels | changes)
+
+    @property
+    def other_source(self) -> str:
+        """Where the values that are not in `given` come from."""
+        return self.source.removesuffix(_as_given(self.given))
 
     @property
     def borrows_rates(self) -> bool:
         """Whether the user described another device, but left it a rate of one of the profiles."""
-        is_from_profile = any(self.source == profile.source for profile in PROFILES.values())
+        is_from_profile = any(self.other_source == profile.source for profile in PROFILES.values())
         return is_from_profile and "memory" in self.given and not _RATES.issubset(self.given)
 
     @property
     def ridge(self) -> float:
         """The roofline's ridge point: the FLOPs that take as long as reading one byte."""
         return self.flops / self.memory_bandwidth
+
+
+def _as_given(fields: tuple[str, ...]) -> str:
+    return f"; {', '.join(fields)} as given" if fields else ""
 
 
 def _profile(name: str, source: str, tflops: float, memory_mib: int, *gb_per_second: float) -> Hardware:

@@ -25,13 +25,18 @@ def verdict(scenario: Scenario, memory: Needs | None, step: Step | None, scaling
         return "Whether it fits is unknown: give --total-parameters, or name a model."
     sentences = [_fit(scenario, memory)]
     if memory.fits is False and (larger := first_that_fits(scenario, scaling)):
-        sentences.append(f"{'Fits' if larger.fits else 'The weights fit'} from {larger.devices:,} devices.")
+        # Several devices decode more sequences by default than this counts.
+        batch = f", for {larger.tokens:,} sequences at once" * (scenario.workload == "decode")
+        fit = "Fits" if larger.fits else "The weights fit"
+        sentences.append(f"{fit} from {larger.devices:,} devices{batch}.")
     if step and scenario.has_real_speed:
         if memory.fits is not False:
             qualifier = "About" if scenario.hardware.uses_host_memory else "At best"
             sentences.append(f"{qualifier} {token_rate(step)} tokens/s.")
         if memory.fits is not False or scenario.devices > 1:
             sentences.append(f"{_BOUNDS[step.bottleneck]} the step.")
+    if scenario.workload == "train" and scenario.devices == 1:  # the default, which may not have been meant
+        sentences.append("That is to train every weight: fine-tuning and decoding need less.")
     return " ".join(sentences)
 
 

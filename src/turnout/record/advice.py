@@ -12,14 +12,14 @@ class Advice(NamedTuple):
 _NOTHING = "Nothing needs doing."
 BALANCE_MORE = "Raise the load-balancing coefficient, or use aux-loss-free balancing."
 _WIDER_SCOPE = "Keep the specialisation, unless steps wait for one device. If they do, mix the batches more."
-_PLACE = "Nothing needs doing on one device. For several, turnout plan --record shows the cost."
+_PLACE = "Nothing needs doing on one device. turnout plan MODEL --record DIR --devices N plans several."
 _PRUNE = "If they are idle on every kind of text that you need, turnout compress can prune them."
 
 # Findings of these kinds at the level "info" are ordinary in a trained model.
 MILD = {
     kind: Advice(consequence, _NOTHING, _NOTHING)
     for kinds, consequence in {
-        ("overloaded", "underused"): "That is harmless: no trained router is perfectly even.",
+        ("overloaded", "underused"): "By itself that is harmless: no trained router is perfectly even.",
         ("pooled_domains", "pooled_sequences"): "That is mild specialisation, which is what experts are for.",
         ("unrouted",): "So few tokens hardly change the output.",
     }.items()

@@ -11,7 +11,6 @@ from turnout.record.layer import TIE_GAP, LayerRecord
 
 _SERIOUS_LOAD, _STARVED_LOAD = 1.5, 0.25
 _NEAR_ONE = 1.1
-_MILD = "a mildly uneven load"
 _SERIOUS_UNROUTED, _CRITICAL_UNROUTED = 0.01, 0.5
 _COLLAPSED_CROWDING = 3.8  # under 4, so that noise does not decide for exactly a quarter of the experts
 # Rounding to bfloat16 alone ties a quarter of the tokens at 16 of 896. No working router ties nearly all.
@@ -121,6 +120,13 @@ def _several(experts: Sequence[int], adjective: str) -> str:
     return f"{len(experts)} {adjective} experts" if experts[1:] else f"an {adjective} expert"
 
 
+def _opening(layer: JudgedLayer, level: Level, experts: Sequence[int], adjective: str) -> str:
+    """Open a finding's message. A mild one does not call the experts overloaded or underused."""
+    if level == "info":
+        return f"In layer {layer.label},"
+    return f"Layer {layer.label} has {_several(experts, adjective)}:"
+
+
 def _collapse(layer: JudgedLayer) -> Iterator[Finding]:
     """Report routing collapse: an expert gets nearly all tokens, or in effect at most a quarter are used."""
     record, order = layer.record, _busiest_first(layer.record)
@@ -152,9 +158,8 @@ def _overloaded(layer: JudgedLayer) -> Iterator[Finding]:
         return
     level: Level = "warning" if record.max_load >= layer.serious_load else "info"
     message = (
-        f"Layer {layer.label} has {_several(experts, 'overloaded') if level == 'warning' else _MILD}: "
-        f"expert {experts[0]} gets {record.max_load:.2f}× the mean load, where random routing would reach "
-        f"{layer.random_load:.2f}×."
+        f"{_opening(layer, level, experts, 'overloaded')} expert {experts[0]} gets {record.max_load:.2f}× "
+        f"the mean load, where random routing would reach {layer.random_load:.2f}×."
     )
     yield layer.finding(level, "overloaded", record.max_load, message, experts)
 
@@ -181,9 +186,9 @@ def _underused(layer: JudgedLayer) -> Iterator[Finding]:
     load = record.counts[experts[0]] / layer.mean_count
     level: Level = "warning" if load <= _STARVED_LOAD else "info"
     message = (
-        f"Layer {layer.label} has {_several(experts, 'underused') if level == 'warning' else _MILD}: "
-        f"expert {experts[0]} gets {load:.2g}× the mean load, where random routing would fall to "
-        f"{limit / layer.mean_count:.2f}×."
+        f"{_opening(layer, level, experts, 'underused')} expert {experts[0]} gets "
+        f"{f'{load:.2g}' if load >= 0.001 else 'under 0.001'}× the mean load, where random routing would "
+        f"fall to {limit / layer.mean_count:.2f}×."
     )
     yield layer.finding(level, "underused", -load, message, experts)
 

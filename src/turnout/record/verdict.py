@@ -15,7 +15,7 @@ _HARMFUL = {
 _UNEVEN = {
     "shared_expert": "an expert takes nearly every token and acts as a shared expert",
     "unused": "some experts get no token",
-    "overloaded": "some experts get well over their share of the tokens",
+    "overloaded": "some experts get well over their share of the tokens (up to {busiest:.2f}×)",
     "underused": "some experts get well under their share of the tokens",
     "pooled_layers": "the load is less even than a loss over all layers shows",
 }
@@ -36,8 +36,10 @@ def verdict(
     for topic, (state, problem) in _HARMFUL.items():
         if (place := where(topic)) is not None:
             return f"The routing {state}: {place}{problem}."
+    busiest = max((layer.max_load for layer in layers), default=1)
     for topic, problem in _UNEVEN.items():
         if (place := where(topic)) is not None:
+            problem = problem.format(busiest=busiest)
             if in_training:
                 return f"The routing is unbalanced: {place}{problem}, which trains the experts unevenly."
             return f"The routing is uneven, but harmless for inference on one device: {place}{problem}."
@@ -45,7 +47,6 @@ def verdict(
         return "There is no routing to judge: no token reached an expert."
     if not enough_tokens:
         return "There are too few tokens to judge the routing, though nothing serious stands out."
-    busiest = max(layer.max_load for layer in layers)
     has_unused = any(layer.unused for layer in layers)
     who = "the busiest expert" if has_unused else "every expert is in use, and the busiest"
     healthy = f"The routing is healthy: {who} gets {busiest:.2f}× the mean load"

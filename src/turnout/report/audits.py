@@ -23,6 +23,7 @@ from turnout.report.terminal import (
 
 _MOST_EXPERT_ROWS, _MOST_DOMAIN_ROWS = 16, 16
 _NOTABLE_TIES = 0.001
+_OWN_SCALE = "transformers does not divide it by top-k."
 
 
 def audit_json(audit: Audit, folder: Folder | None) -> dict[str, Any]:
@@ -71,7 +72,7 @@ def scores_sentence(audit: Audit) -> str:
         text = f"{'' if loss else 'The load-balancing loss is '}S = {record.score:.6g}"
     if loss:
         reported = f"The model's own load-balancing loss is {loss.value:.2f}"
-        text = f"{reported}, where even load gives {loss.even:g}. {text}"
+        text = f"{reported}, where even load gives {loss.even:g}. {_OWN_SCALE} {text}"
     return f"{text}. Even load gives S = 1."
 
 
@@ -89,17 +90,17 @@ def show_audit(audit: Audit, folder: Folder | None) -> None:
         console.print(domain_table(record))
     console.print(f"\n{printable(scores_sentence(audit))}")
     if (estimate := audit.source.pruning) and estimate.cuts:
-        _show_pruning(console, estimate)
+        _show_pruning(console, audit, estimate)
     if folder:
         print(f"\nReport: {printable(str(folder.report.resolve()))}")
     elif audit.sample:
         print("\nPass --out DIR for a report, with each expert's typical tokens.")
 
 
-def _show_pruning(console: Console, estimate: Pruning) -> None:
+def _show_pruning(console: Console, audit: Audit, estimate: Pruning) -> None:
     console.print(f"\nWhat could go. {pruning.INTRODUCTION}\n")
     console.print(table_of(pruning.cut_rows(estimate)), "", sep="\n")
-    for text in (" ".join(pruning.domain_sentences(estimate)), pruning.next_step(estimate)):
+    for text in (" ".join(pruning.domain_sentences(audit)), pruning.next_step(estimate)):
         console.print(printable(text))
     if estimate.command:
         print(f"\n  {printable(estimate.command)}")  # on one line, to be copied

@@ -21,9 +21,17 @@ _CAUSES = {
 
 def show_comparison(result: Comparison, a: str, b: str) -> None:
     console = plain_console()
+    loads = [max(layer.max_load[side] for layer in result.layers) for side in (0, 1)] if result.layers else []
+    if loads:
+        busiest = f"The busiest expert gets {loads[0]:.2f}× the mean load in {a}, and {loads[1]:.2f}× in {b}."
+        console.print(printable(busiest))
     console.print(_sentence("The layers' mean load-balancing loss S", result.score))
     if result.weighted_loss.a > 0 or result.weighted_loss.b > 0:
-        console.print(_sentence("The loss, as the coefficient times S,", result.weighted_loss))
+        console.print(
+            _sentence(
+                "The weighted load-balancing loss, which is the coefficient times S,", result.weighted_loss
+            )
+        )
     if not any(_is_visible(cause, layer.score) for layer in result.layers for cause in _CAUSES):
         console.print("No change in routing shows in any layer's S.")
     if result.changed_routes is not None and result.changed_in_any_layer is not None:

@@ -20,6 +20,7 @@ from turnout.report.drawing import BLUE, GREY, ORANGE, new_figure, render
 from turnout.report.printing import plain_console, printable, table
 
 _MOST_LISTED = 12
+_LARGE_LOSS = 1.1  # a ratio of perplexities
 DOMAIN_COLUMNS = ("domain", "tokens", "perplexity before", "perplexity after", "ratio", "KL")
 
 
@@ -32,6 +33,16 @@ def verdict(outcome: Outcome) -> str:
         f"The model is now {after.bytes / before.bytes:.1%} of its size ({in_bytes(after.bytes)}, from "
         f"{in_bytes(before.bytes)}), and its perplexity is {quality} ({after.perplexity:,.2f}, from "
         f"{before.perplexity:,.2f}), with a KL divergence of {after.kl:.4f}."
+    )
+
+
+def advice(outcome: Outcome) -> str:
+    """Say what may lose less, if the loss of quality is large."""
+    if outcome.after.perplexity <= _LARGE_LOSS * outcome.before.perplexity:
+        return ""
+    first = "A larger --budget" if outcome.frontier else "A search with --budget SIZE"
+    return f"That is a large loss of quality. {first} may lose less" + (
+        "." if outcome.unhealed else ", and --heal STEPS wins some of it back."
     )
 
 
@@ -77,8 +88,10 @@ def layer_rows(outcome: Outcome) -> list[tuple[str, LayerOutcome]]:
 
 
 def notes(outcome: Outcome) -> Iterator[str]:
-    if outcome.dense:
-        yield f"Dense weights: {', '.join(f'{count} in {name}' for name, count in outcome.dense.items())}."
+    if any(layer.format == "mixed" for layer in outcome.layers):
+        yield "Formats with slashes are those of the gate, up and down projections."
+    if formats := [f"{count} in {name}" for name, count in outcome.dense.items()]:
+        yield f"Matrices outside the routed experts: {', '.join(formats)}."
     for name, d_state in outcome.states.items():
         yield f"{name} keeps {d_state} columns of its state." if d_state else f"{name} is removed."
     if unhealed := outcome.unhealed:
@@ -93,7 +106,7 @@ def notes(outcome: Outcome) -> Iterator[str]:
     yield f"{missed} {pruned if gone else 'None of those was pruned.'}"
 
 
-def show_compression(outcome: Outcome, out: Path, as_json: bool) -> None:
+def show_compression(outcome: Outcome, out: Path, as_json: bool, note: str = "") -> None:
     """Print the figures of the result at `out`. A GGUF file has no page beside it."""
     page = None if is_gguf(out) else Folder(out).report.resolve()
     if as_json:
@@ -112,7 +125,8 @@ def show_compression(outcome: Outcome, out: Path, as_json: bool) -> None:
     figures = table(f"on {outcome.held_out_tokens:,} held-out tokens", "before", "after", "ratio")
     for row in figure_rows(outcome):
         figures.add_row(*row)
-    console.print(verdict(outcome), style="bold", end="\n\n")
+    console.print(verdict(outcome), style="bold")
+    console.print(*filter(None, (note, advice(outcome))), "", sep="\n")
     console.print(figures, "", sep="\n")
     if rows := domain_rows(outcome):
         domains = table(*DOMAIN_COLUMNS)
@@ -121,8 +135,8 @@ def show_compression(outcome: Outcome, out: Path, as_json: bool) -> None:
         console.print(domains, "", sep="\n")
     console.print(layers, "", *map(printable, notes(outcome)), "", sep="\n")
     if not page:
-        size = f"{out.stat().st_size:,} bytes with its tokenizer and any MTP layers"
-        print(f"Saved in {printable(str(out))}, which llama.cpp and turnout.load load: {size}")
+        size = f"{out.stat().st_size:,} bytes in all"
+        print(f"Saved in {printable(str(out))}, which llama.cpp and Turnout can load: {size}")
     else:
         loader = "transformers" if outcome.loads_in_transformers else "turnout.load"
         print(f"Saved in {printable(str(out))}, which {loader} loads")
@@ -146,7 +160,7 @@ def write_compression_page(outcome: Outcome, folder: Path) -> None:
         "compression.html",
         title=f"{printable(outcome.parent)}, compressed",
         outcome=outcome,
-        verdict=verdict(outcome),
+        verdict=f"{verdict(outcome)} {advice(outcome)}".rstrip(),
         figures=[("", "before", "after", "ratio"), *figure_rows(outcome)],
         domain_columns=DOMAIN_COLUMNS,
         domains=domain_rows(outcome),

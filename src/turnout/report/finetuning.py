@@ -18,10 +18,14 @@ from turnout.report import charts
 from turnout.report.drawing import BLUE, GREY, ORANGE, render
 from turnout.report.history import History
 from turnout.report.printing import plain_console, printable, table
-from turnout.report.run_status import OVERFITTING, divergence_sentence
+from turnout.report.run_status import BLOW_UP, OVERFITTING, divergence_sentence
 from turnout.train.metrics import Divergence, read_metrics
 
 _COLUMNS = ("loss before", "loss after", "routes changed", "max/mean load")
+_LEGEND = (
+    '"routes changed" is the share of choices that now go to another expert. Some always do. '
+    "max/mean load is the busiest expert's, and is 1 if the load is even."
+)
 _FORGETTING = 0.1  # nats per token: about 10% of the perplexity
 
 
@@ -52,17 +56,20 @@ def report_finetuning(folder: Folder, as_json: bool) -> None:
     if as_json:
         last = history.last.model_dump(include={"step", "loss", "val_loss", "seconds"}) if history else {}
         paths = {"out": str(folder.path), "report": str(folder.report.resolve())}
-        print(json.dumps(last | outcome.model_dump(mode="json") | paths))
+        print(
+            json.dumps(last | {"status": _status(folder, outcome)} | outcome.model_dump(mode="json") | paths)
+        )
         return
     plain_console().print(*_sentences(folder, outcome, history), sep="\n", end="\n\n")
     if rows := _rows(outcome):
         figures = table("", *_COLUMNS[: len(rows[0]) - 1])
         for row in rows:
             figures.add_row(*row)
-        plain_console().print(figures, "")
+        plain_console().print(figures, *[_LEGEND] * (len(rows[0]) > 3), "", sep="\n")
     adapter, file = (printable(shlex.quote(str(path))) for path in (folder.path, _gguf_name(folder.path)))
-    print(f"Try it:         turnout chat {adapter}")
-    print(f"For llama.cpp:  turnout export {adapter} --out {file}")
+    if _status(folder, outcome) != "diverged":
+        print(f"Try it:         turnout chat {adapter}")
+        print(f"For llama.cpp:  turnout export {adapter} --out {file}")
     print(f"Report: {printable(str(folder.report.resolve()))}")
 
 
@@ -70,20 +77,32 @@ def _gguf_name(path: Path) -> str:
     return f"{path.resolve().name}.gguf"
 
 
+def _status(folder: Folder, outcome: Outcome) -> str:
+    effect = outcome.validation
+    if folder.divergence.exists() or (effect and effect.loss_after > effect.loss_before + BLOW_UP):
+        return "diverged"
+    return "finished" if effect else "unfinished"
+
+
 def _sentences(folder: Folder, outcome: Outcome, history: History | None) -> Iterator[str]:
     validation, general, steps = outcome.validation, outcome.general, outcome.settings.steps
+    lower_rate = f"Try a lower --learning-rate than {outcome.settings.learning_rate:g}."
     if folder.divergence.exists():
-        yield divergence_sentence(read_json(Divergence, folder.divergence))
+        yield f"{divergence_sentence(read_json(Divergence, folder.divergence))} {lower_rate}"
         return
     if not (validation and general):
         done = history.last.step if history else 0
         yield f"The run is unfinished, at step {done:,} of {steps:,}. If it stopped, --resume continues it."
         return
+    if _status(folder, outcome) == "diverged":
+        yield f"Diverged: validation loss {_change(validation)}, so do not use this adapter. {lower_rate}"
+        return
     took = f" ({in_duration(history.last.seconds)})" if history else ""
     yield f"Validation loss {_change(validation)} nats per token, in {steps:,} steps{took}."
-    if general.loss_after - general.loss_before > _FORGETTING:
+    if (rise := general.loss_after - general.loss_before) > _FORGETTING:
+        harm = "is badly damaged" if rise > BLOW_UP else "has forgotten some"
         yield (
-            f"On general text it {_change(general)}, so the model has forgotten some: "
+            f"On general text it {_change(general)}, so the model {harm}: "
             "fewer --steps, a lower --learning-rate or general text in DATA would lessen that."
         )
     else:

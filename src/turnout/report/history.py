@@ -1,5 +1,6 @@
 """A run's metrics, downsampled to what a chart can show."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from turnout.train.metrics import StepMetrics
 
-MOST_POINTS = 400
+MOST_POINTS, _RECENT_STEPS = 400, 100
 
 
 @dataclass
@@ -18,6 +19,7 @@ class History:
     first: StepMetrics
     best: StepMetrics  # by training loss
     last: StepMetrics
+    recent_losses: list[float]  # of the last steps, not averaged
     span: int
     steps: NDArray[np.float64]
     losses: NDArray[np.float64]
@@ -30,7 +32,9 @@ class History:
         """Downsample the rows in one pass and bounded memory. Return None if there are none."""
         sums: list[NDArray[np.float64]] = []  # each starts with its number of steps
         span, validation, first, best, row = 1, {}, None, None, None
+        recent: deque[float] = deque(maxlen=_RECENT_STEPS)
         for row in rows:
+            recent.append(row.loss)
             first, best = first or row, best if best and best.loss <= row.loss else row
             values = np.array([1, row.step, row.loss, *row.scores, *row.max_loads])
             if len(row.scores) != len(row.max_loads) or (sums and len(values) != len(sums[0])):
@@ -48,4 +52,4 @@ class History:
         sizes, *totals = np.array(sums).T
         means = np.array(totals) / sizes
         scores, max_loads = np.split(means[2:], 2)
-        return cls(first, best, row, span, means[0], means[1], scores, max_loads, validation)
+        return cls(first, best, row, list(recent), span, means[0], means[1], scores, max_loads, validation)

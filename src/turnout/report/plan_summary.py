@@ -46,8 +46,10 @@ def introduction(plan: Plan) -> list[str]:
     scenario, hardware = plan.scenario, plan.scenario.hardware
     devices = f"{scenario.devices:,} × {hardware.name}" if scenario.devices > 1 else hardware.name
     if scenario.expert_parallel > 1:
-        devices += f", with the experts split over {scenario.expert_parallel:,}"
-    rates = _rates(hardware, scenario.devices)
+        devices += f", with the experts split over {scenario.expert_parallel:,} of them"
+    rates = f"{'Each' if scenario.devices > 1 else 'It'} has {_rates(hardware, scenario.devices)}"
+    if hardware.borrows_rates:
+        rates += " --flops and --memory-bandwidth replace the assumed rates."
     if not scenario.has_real_speed:
         flags = "--hardware local to measure this machine, or --flops and --memory-bandwidth"
         rates = f"It has {in_binary_bytes(hardware.memory or 0)} of memory. For its speed, pass {flags}."
@@ -84,7 +86,7 @@ def _workload(plan: Plan) -> str:
         batch = f"{_counted(scenario.tokens, 'token')} a step, in sequences of up to {context}"
     else:
         batch = f"{_counted(sequences, 'sequence')} of {context} tokens a step"
-    formats = f"as saved ({', '.join(plan.model.saved_formats)})"
+    formats = f"as saved ({', '.join(plan.model.saved_formats) or 'unquantised'})"
     weights = formats if scenario.weight_format == "saved" else f"in {scenario.weight_format}"
     text = f"{_ACTIONS[scenario.workload]}{' on' * scenario.learns} {batch}, with the weights {weights}."
     if scenario.rank:
@@ -107,7 +109,7 @@ def _rates(hardware: Hardware, devices: int) -> str:
     by_source: dict[str, list[str]] = {}
     for name, form in forms.items():
         if value := getattr(hardware, name):
-            by_source.setdefault("as given" if name in hardware.given else hardware.source, []).append(
+            by_source.setdefault("as given" if name in hardware.given else hardware.other_source, []).append(
                 form(value)
             )
     return "; ".join(f"{', '.join(values)} ({source})" for source, values in by_source.items()) + "."
@@ -161,6 +163,7 @@ def _memory_notes(plan: Plan) -> Iterator[str]:
         yield "The KV cache is unknown: for a model given by its sizes, add --depth and --heads."
     elif scenario.workload == "decode" and memory.fits and cache and cache.sequences:
         room = _counted(cache.sequences, "such sequence")
+        room += " on all devices together" * (scenario.devices > 1)
         yield f"There is room for {room}. --batch-size and --context change the KV cache."
     if (
         scenario.host

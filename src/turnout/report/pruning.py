@@ -7,7 +7,8 @@ from turnout.record.layer import short_names
 _MOST_DOMAINS = 8
 INTRODUCTION = (
     "If each layer kept only its most used experts, the tokens of this text would lose this share of their "
-    "routed weight (the sum of their gates). On Granite, perplexity rose by 2.5 times that share or more."
+    "routed weight (the sum of their gates). In a test on IBM's Granite, perplexity rose by 2.5 times "
+    "that share or more."
 )
 
 
@@ -29,16 +30,19 @@ def _kept(cut: Cut) -> str:
     return f"{most}" if fewest == most else f"{fewest} to {most}"
 
 
-def domain_sentences(pruning: Pruning) -> list[str]:
+def domain_sentences(audit: Audit) -> list[str]:
     """Say how many experts only one domain needs, for the domains that have most at stake."""
-    if not pruning.domain_experts:
+    pruning, total = audit.source.pruning, sum(layer.num_experts for layer in audit.record.layers)
+    if not (pruning and pruning.domain_experts):
         return ["To see which experts only one kind of text needs, pass several files or folders."]
     ranked = sorted(pruning.domain_experts.items(), key=lambda item: -item[1].weight)
     sentences = []
     for name, own in ranked[:_MOST_DOMAINS]:
         if count := sum(map(len, own.experts.values())):
-            experts = "1 expert, which carries" if count == 1 else f"{count:,} experts, which carry"
-            sentences.append(f"Only {name!r} needs {experts} {own.weight:.1%} of its routed weight.")
+            sentences.append(
+                f"{count:,} of all {total:,} experts {'is' if count == 1 else 'are'} needed only by "
+                f"{name!r}, with {own.weight:.1%} of its routed weight."
+            )
     if not sentences:
         return ["No expert is needed by only one of these domains."]
     return [*sentences, "Calibrate on every domain that you need, or pruning takes its experts first."]

@@ -17,9 +17,8 @@ from turnout.report.printing import printable
 from turnout.train.metrics import Divergence
 
 OVERFITTING = 0.02  # nats per token: about 2% of the perplexity
-_BLOW_UP = 1.0  # nats per token, which is far more than batches differ by
-_FEWEST_AVERAGED = 3
-_LOWER_RATE = "A lower --learning-rate may help."
+BLOW_UP = 1.0  # nats per token: a perplexity of 2.7 times what it was
+_FEWEST_RECENT = 16  # steps, so that a few hard batches in a row do not count
 _MAIN_SETTINGS = (
     *("model_type", "depth", "d_model", "d_hidden", "num_experts", "top_k", "router", "context"),
     *("steps", "batch_size", "optimizer", "learning_rate", "coefficient", "seed"),
@@ -73,23 +72,36 @@ class RunStatus:
 
     @property
     def _blow_up(self) -> tuple[float, float] | None:
-        """The lowest and the present training loss, each over a tenth of the run, if it has risen far."""
-        if not self.history:
+        """The lowest training loss and that of the last steps, if even the best of those is far above it."""
+        if not (history := self.history):
             return None
-        losses = self.history.losses
-        width = min(max(len(losses) // 10, _FEWEST_AVERAGED), len(losses))
-        means = np.convolve(losses, np.full(width, 1 / width), "valid")
-        lowest = min(means.min(), self.history.first.loss)
-        return (lowest, means[-1]) if means[-1] > lowest + _BLOW_UP else None
+        steps, width = history.last.step, max(len(history.losses) // 10, 1)
+        recent = history.recent_losses[-max(steps // 10, min(_FEWEST_RECENT, steps // 2), 1) :]
+        lowest = min(
+            np.convolve(history.losses, np.full(width, 1 / width), "valid").min(), history.first.loss
+        )
+        return (lowest, float(np.mean(recent))) if min(recent) > lowest + BLOW_UP else None
+
+    @property
+    def _lower_rate(self) -> str:
+        rate = self.settings.get("learning_rate")
+        return f"Try a lower --learning-rate{f' than {rate:g}' if isinstance(rate, float) else ''}."
+
+    @property
+    def balancing_advice(self) -> str:
+        if self.settings.get("coefficient") == 0 and self.settings.get("bias_update") == "none":
+            return "Balancing is off in this run: pass --balancer loss, or --balancer bias."
+        return "--set coefficient=N sets that coefficient, and --balancer bias balances without a loss."
 
     def sentences(self) -> Iterator[str]:
         if self.divergence:
-            yield divergence_sentence(self.divergence)
+            yield from (divergence_sentence(self.divergence), self._lower_rate)
             return
         assert self.history
         history, last = self.history, self.history.last
         if rise := self._blow_up:
-            yield f"Diverged: the training loss has risen from {rise[0]:.3f} to {rise[1]:.3f}. {_LOWER_RATE}"
+            yield f"Diverged: the last steps' mean loss is {rise[1]:.3f}, up from {rise[0]:.3f}."
+            yield self._lower_rate
         elif self._took_all_steps:
             steps = f"{last.step:,} {'step' if last.step == 1 else 'steps'}"
             yield f"Finished {steps} in {in_duration(last.seconds)}, with {_last_loss(history)}."
@@ -119,7 +131,7 @@ class RunStatus:
 
 
 def divergence_sentence(divergence: Divergence) -> str:
-    return f"Diverged at step {divergence.step:,}: {printable(divergence.cause)}. {_LOWER_RATE}"
+    return f"Diverged at step {divergence.step:,}: {printable(divergence.cause)}."
 
 
 def shown(setting: Any) -> str:

@@ -12,9 +12,11 @@ from turnout._folder import Folder
 from turnout.data.text import path_of
 from turnout.report.history import History
 from turnout.report.printing import plain_console, printable, table_of
-from turnout.report.run_status import shown
+from turnout.report.run_status import RunStatus, shown
 from turnout.train.checkpoint import Checkpoint, RunState
 from turnout.train.metrics import StepMetrics, read_metrics
+
+_SAME_BUDGET = 1.05  # a ratio of tokens
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class ComparedRun:
     state: RunState
     history: History
     validations: list[StepMetrics]
+    has_diverged: bool
 
     @classmethod
     def read(cls, name: str, path: Path) -> Self:
@@ -33,7 +36,8 @@ class ComparedRun:
             raise ValueError(
                 f"{path} has no validation loss in its {file.name} yet, so there is nothing to compare"
             )
-        return cls(name, state, history, validations)
+        status = RunStatus.read(Folder(path), history)
+        return cls(name, state, history, validations, bool(status and status.state == "diverged"))
 
     @property
     def is_finished(self) -> bool:
@@ -128,6 +132,11 @@ class RunComparison:
             notes += ["The runs read different tokens, so their losses may not be comparable."] * (
                 not is_same_text
             )
+        notes += [f"{run.name} has diverged." for run in self.runs if run.has_diverged]
+        tokens = [run.as_json()["tokens"] for run in self.runs]
+        is_same_time = not self._differ("minutes") and self.runs[0].state.config.training.minutes
+        if max(tokens) > _SAME_BUDGET * min(tokens) and not is_same_time:
+            notes.append("The runs trained on different numbers of tokens, which alone changes the loss.")
         if self._differ("final_eval_tokens"):
             notes.append("final_eval_tokens differs, so the losses may be on different samples of the text.")
         if self._differ("context"):
@@ -161,10 +170,9 @@ class RunComparison:
 
     def show(self) -> None:
         console = plain_console()
-        console.print(printable(self.verdict()))
+        console.print(*map(printable, (self.verdict(), *self.caveats())), sep="\n")
         for rows in filter(None, (self.result_rows(), self.setting_rows())):
             console.print()
             console.print(table_of(rows))
-        console.print()
-        for note in ["The settings are the same."] * (not self.differences()) + self.caveats():
-            console.print(printable(note))
+        if not self.differences():
+            console.print("\nThe settings are the same.")

@@ -78,7 +78,10 @@ class Summary:
         console = plain_console()
         console.print(*map(printable, self.opening()), sep="\n", end="\n\n", style="bold")
         if self.record and self.record.layers:
-            show_findings(console, self.record, self.judgement, is_run=bool(self.run))
+            if not (self.run and self.run.state == "diverged"):  # its findings would follow from that
+                show_findings(
+                    console, self.record, self.judgement, self.run.balancing_advice if self.run else ""
+                )
             tokens = "validation tokens" if self.history else "tokens"
             when = "" if self.record.step is None else f" after step {self.record.step:,}"
             heading = (

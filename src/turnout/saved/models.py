@@ -154,7 +154,8 @@ class SavedModel(ABC):
     def gguf_parent(self) -> Any:
         """What `turnout.gguf.saving.planned` needs to know of it."""
         raise ValueError(
-            f"GGUF cannot hold {self.name}, a Turnout decoder: `turnout export` translates it first"
+            f"GGUF cannot hold {self.name}, a Turnout decoder, until `turnout export` translates it. "
+            "Presets such as `fast` cannot be exported, and are compressed into a folder"
         )
 
     @property

@@ -22,6 +22,7 @@ _SECTIONS: dict[str, type[Settings]] = {
     "balance": BalanceConfig,
 }
 _SECTION_OF = {key: section for section, schema in _SECTIONS.items() for key in schema.model_fields}
+_ABBREVIATIONS = {"lr": "learning_rate", "wd": "weight_decay"}
 _TABLES = ("router_options", "domain_weights", "custom_loss_options")
 
 
@@ -82,7 +83,7 @@ def _place_of(key: str) -> tuple[str, str, str]:
     first, _, rest = key.partition(".")
     name, _, entry = (rest if first in _SECTIONS else key).partition(".")
     if name not in _SECTION_OF:
-        close = difflib.get_close_matches(name.replace("-", "_"), _SECTION_OF, 1)
+        close = difflib.get_close_matches(_ABBREVIATIONS.get(name, name).replace("-", "_"), _SECTION_OF, 1)
         hint = f"did you mean {close[0]}?" if close else "a run's config.json lists them all"
         raise ValueError(f"unknown setting {key!r}: {hint}")
     if first in _SECTIONS and first != _SECTION_OF[name]:

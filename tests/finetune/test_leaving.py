@@ -11,8 +11,12 @@ import turnout
 from tests.gguf import llama_cpp, models
 from tests.gguf.models import TOKENS, logits, token_errors
 from tests.hf.test_lora import config_for
-from tests.runs import error_of, json_of, metrics
+from tests.runs import error_of, json_of, metrics, output_of
+from turnout._units import in_bytes
 from turnout.gguf.families import FAMILIES
+from turnout.loading import open_model
+from turnout.saved.models import Loading
+from turnout.surgery.experts import packed_parts
 
 pytestmark = pytest.mark.usefixtures("workspace")
 
@@ -103,6 +107,24 @@ def test_the_journey_from_a_4_bit_model(capsys, family, out):
         json_of(capsys, "export", "adapter", "--out", "adapter.gguf")
         actual = llama_cpp.logits(Path(out), TOKENS, adapter=Path("adapter.gguf"))
         assert token_errors(actual, expected).median() < 0.1 * gain
+
+
+@pytest.mark.slow
+def test_compress_measures_a_merged_adapter_as_its_gguf_file_would_run(capsys):
+    models.saved(Path("base"), "granitemoe")
+    sizes = "prose.txt --context 32 --eval-tokens 32"
+    json_of(capsys, *f"compress base {sizes} --max-tokens 64 --bits 4 --dense-bits 4 --out q.gguf".split())
+    json_of(capsys, *f"finetune q.gguf {sizes} --steps 1 --out adapter".split())
+    merged = open_model("adapter", Loading("cpu")).load_for_changing()
+    parts = [part for tensor in merged.parameters() for part in packed_parts(tensor)]
+    assert {part.activations for part in parts if part.format == "Q8_0"} == {"int8"}
+
+    command = f"compress adapter {sizes} --max-tokens 64 --keep-experts 0.75 --cache-context 8 --out a.gguf"
+    printed = output_of(capsys, *command.split())
+    assert "× the adapter's base of" in printed
+    config = merged.config
+    values = 8 * config.num_hidden_layers * 2 * merged.model.layers[0].self_attn.k_proj.out_features
+    assert f"KV cache at 8 tokens {in_bytes(2 * values)}" in printed  # in 16 bits
 
 
 def test_factors_that_llama_cpp_would_ignore_are_refused(capsys):

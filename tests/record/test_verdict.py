@@ -32,6 +32,10 @@ def stacked(*records):
         (counted([500, 500], kept=[500, 300]), "needs attention: tokens are dropped"),
         (counted([1000, 0], probs=[np.nan] * 2), "is broken: the router's probabilities are NaN"),
         (by_domain({"a": counted([900, 100]), "b": counted([100, 900])}), "healthy.*specialised by domain"),
+        (
+            stacked(counted([1350] * 4 + [650] * 4), counted([650] * 4 + [1350] * 4)),
+            "healthy.*1.35× the mean load, though a loss that pools the layers",
+        ),
         (stacked(counted([1000] * 8), counted([8000] + [0] * 7)), "has collapsed: in 1 of 2 layers,"),
     ],
 )

@@ -1,6 +1,7 @@
 """`turnout compress`."""
 
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -138,6 +139,7 @@ def compress(
         from turnout.compress.candidates import Freedom, GGUFSearch
         from turnout.compress.needs import checked_needs
         from turnout.data.calibration import CalibrationText
+        from turnout.data.conversation import has_chat_template
         from turnout.data.text import check_field, find_domains
         from turnout.loading import open_model
         from turnout.report.compressions import show_compression, write_compression_page
@@ -182,21 +184,28 @@ def compress(
             eval_tokens=eval_tokens,
         )
         print(checked_needs(source, forecast, samples, output), file=sys.stderr)
+        if (base_bytes := _quantized_base_bytes(source)) and forecast.result_bytes > base_bytes:
+            warnings.warn(
+                f"the result will have about {in_bytes(forecast.result_bytes)}, more than the adapter's base "
+                f"of {in_bytes(base_bytes)}: --budget SIZE or --bits 4 makes it smaller",
+                stacklevel=1,
+            )
         outcome = pipeline.compress(source, samples, job, output, logged_stage, write_compression_page)
         del samples  # its file is mapped, and Windows could not remove the scratch folder
-    show_compression(outcome, out, as_json, _merging_note(source))
+    note = ""
+    if base_bytes:
+        note = (
+            f"That is {outcome.after.bytes / base_bytes:.2f}× the adapter's base of {in_bytes(base_bytes)}. "
+            "The original here is that base with the adapter merged in, in 8 bits."
+        )
+    show_compression(outcome, out, as_json, note, has_chat_template(source.tokenizer))
 
 
-def _merging_note(source: "SavedModel") -> str:
-    """Explain a result that may be larger than the quantised base of its adapter."""
-    if not (getattr(source, "adapter", None) and source.quantized_formats):
-        return ""
-    base = Path(getattr(source, "base", ""))
-    size = f" Its base has {in_bytes(base.stat().st_size)}." if base.is_file() else ""
-    return (
-        f"The original here is the model with its adapter merged in, which turns the adapted weights into "
-        f"Q8_0.{size} --budget SIZE or --bits 4 quantises them further."
-    )
+def _quantized_base_bytes(source: "SavedModel") -> int:
+    """The size of an adapter's quantised GGUF base, which merging enlarges. It is 0 for other models."""
+    base = getattr(source, "base", "")
+    is_merged = getattr(source, "adapter", None) and source.quantized_formats and is_gguf(base)
+    return Path(base).stat().st_size if is_merged else 0
 
 
 def _format(bits: Bits) -> Any:

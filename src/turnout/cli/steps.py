@@ -49,6 +49,6 @@ def _line(row: StepMetrics, steps: int) -> str:
     line = f"step {row.step:>{len(str(steps))}}/{steps}  loss {row.loss:.3f}  validation {row.val_loss:.3f}"
     if not row.step:
         return line
-    load = f"  max/mean load {max(row.max_loads):.2f}" if row.max_loads else ""
+    load = f"  batch's max/mean load {max(row.max_loads):.2f}" if row.max_loads else ""
     minutes, seconds = divmod(round(row.seconds / row.step * (steps - row.step)), 60)
     return f"{line}{load}  {minutes}:{seconds:02} left"

@@ -179,6 +179,7 @@ def _opening(run: "Run", description: dict[str, Any]) -> str:
         + (f", on {description['ranks']} ranks" if description["ranks"] > 1 else "")
         + (f" with the experts spread over {spread}" if (spread := run.job.spread.ranks) > 1 else "")
         + f"\n{_held_out(run, description['validation_tokens'])}"
+        + "\nThe lines below validate on a small sample of that, and the final figure on a larger one"
     )
 
 

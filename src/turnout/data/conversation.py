@@ -1,10 +1,16 @@
 """A conversation with a chat model, written as tokens by the model's chat template."""
 
+from typing import TypeGuard
+
 from turnout.data.examples import Chat, Message
 from turnout.data.tokenizers import PretrainedTokenizer, Tokenizer
 
 # gpt-oss writes its reasoning and its answer into channels. Its template takes only the answer back.
 _CHANNEL, _FINAL_CHANNEL = "<|channel|>", "<|channel|>final<|message|>"
+
+
+def has_chat_template(tokenizer: Tokenizer) -> TypeGuard[PretrainedTokenizer]:
+    return isinstance(tokenizer, PretrainedTokenizer) and bool(tokenizer.original.chat_template)
 
 
 class Conversation:
@@ -15,7 +21,7 @@ class Conversation:
     """
 
     def __init__(self, tokenizer: Tokenizer, name: str, system: str | None = None) -> None:
-        if not (isinstance(tokenizer, PretrainedTokenizer) and tokenizer.original.chat_template):
+        if not has_chat_template(tokenizer):
             raise ValueError(
                 f"{name} has no chat template: it can continue a text, in `turnout generate` without --chat"
             )

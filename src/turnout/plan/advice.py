@@ -173,5 +173,5 @@ def _other_commands(shape: Shape, scenario: Scenario, now: Needs) -> Iterator[st
         command = f"turnout compress MODEL TEXT --budget {budget / 1e9:g}GB --out small.gguf"
         yield f"{command}: make a smaller file, which leaves some memory to spare."
     if scenario.hardware.uses_host_memory and others < limit:
-        command = "finetune" if scenario.learns else "generate"
+        command = "finetune MODEL DATA --out DIR" if scenario.learns else "generate MODEL PROMPT"
         yield f"turnout {command} --offload disk: read each expert from disk when needed, which is slow."

@@ -31,7 +31,8 @@ def verdict(scenario: Scenario, memory: Needs | None, step: Step | None, scaling
         sentences.append(f"{fit} from {larger.devices:,} devices{batch}.")
     if step and scenario.has_real_speed:
         if memory.fits is not False:
-            qualifier = "About" if scenario.hardware.uses_host_memory else "At best"
+            is_checked = scenario.hardware.uses_host_memory and scenario.workload != "train"
+            qualifier = "About" if is_checked else "At best"
             sentences.append(f"{qualifier} {token_rate(step)} tokens/s.")
         if memory.fits is not False or scenario.devices > 1:
             sentences.append(f"{_BOUNDS[step.bottleneck]} the step.")

@@ -17,7 +17,6 @@ _UNEVEN = {
     "unused": "some experts get no token",
     "overloaded": "some experts get well over their share of the tokens (up to {busiest:.2f}×)",
     "underused": "some experts get well under their share of the tokens",
-    "pooled_layers": "the load is less even than a loss over all layers shows",
 }
 
 
@@ -29,7 +28,7 @@ def verdict(
 
     def where(topic: str) -> str | None:
         found = {finding.layer for finding in serious if finding.topic == topic}
-        if len(layers) == 1 or None in found:
+        if len(layers) == 1:
             return "" if found else None
         return f"in {len(found)} of {len(layers)} layers, " if found else None
 
@@ -53,4 +52,6 @@ def verdict(
     for topic, parts in (("pooled_domains", "domain"), ("pooled_sequences", "sequence")):
         if (place := where(topic)) is not None:
             return f"{healthy}, though {place}the experts have specialised by {parts}."
+    if any(finding.kind == "pooled_layers" for finding in serious):
+        return f"{healthy}, though a loss that pools the layers would understate that."
     return f"{healthy}."

@@ -26,7 +26,7 @@ def show_comparison(result: Comparison, a: str, b: str) -> None:
         busiest = f"The busiest expert gets {loads[0]:.2f}× the mean load in {a}, and {loads[1]:.2f}× in {b}."
         console.print(printable(busiest))
     console.print(_sentence("The layers' mean load-balancing loss S", result.score))
-    if result.weighted_loss.a > 0 or result.weighted_loss.b > 0:
+    if result.weighted_loss.a > 0 and result.weighted_loss.b > 0:
         console.print(
             _sentence(
                 "The weighted load-balancing loss, which is the coefficient times S,", result.weighted_loss

@@ -20,6 +20,10 @@ from turnout.report.drawing import BLUE, GREY, ORANGE, new_figure, render
 from turnout.report.printing import plain_console, printable, table
 
 _MOST_LISTED = 12
+_FIGURES_NOTE = (
+    "Perplexity is over every token, in chats the prompts too. The KL divergence is 0 if no prediction "
+    "changed. Compare the speeds by their ratio: `turnout generate` may be faster than both."
+)
 _LARGE_LOSS = 1.1  # a ratio of perplexities
 DOMAIN_COLUMNS = ("domain", "tokens", "perplexity before", "perplexity after", "ratio", "KL")
 
@@ -29,6 +33,7 @@ def verdict(outcome: Outcome) -> str:
     before, after = outcome.before, outcome.after
     change = after.perplexity / before.perplexity - 1
     quality = f"{abs(change):.1%} {'higher' if change >= 0 else 'lower'}"
+    quality = "unchanged" if quality.startswith("0.0%") else quality
     return (
         f"The model is now {after.bytes / before.bytes:.1%} of its size ({in_bytes(after.bytes)}, from "
         f"{in_bytes(before.bytes)}), and its perplexity is {quality} ({after.perplexity:,.2f}, from "
@@ -106,7 +111,9 @@ def notes(outcome: Outcome) -> Iterator[str]:
     yield f"{missed} {pruned if gone else 'None of those was pruned.'}"
 
 
-def show_compression(outcome: Outcome, out: Path, as_json: bool, note: str = "") -> None:
+def show_compression(
+    outcome: Outcome, out: Path, as_json: bool, note: str = "", can_chat: bool = False
+) -> None:
     """Print the figures of the result at `out`. A GGUF file has no page beside it."""
     page = None if is_gguf(out) else Folder(out).report.resolve()
     if as_json:
@@ -127,7 +134,7 @@ def show_compression(outcome: Outcome, out: Path, as_json: bool, note: str = "")
         figures.add_row(*row)
     console.print(verdict(outcome), style="bold")
     console.print(*filter(None, (note, advice(outcome))), "", sep="\n")
-    console.print(figures, "", sep="\n")
+    console.print(figures, _FIGURES_NOTE, "", sep="\n")
     if rows := domain_rows(outcome):
         domains = table(*DOMAIN_COLUMNS)
         for cells in rows:
@@ -140,7 +147,8 @@ def show_compression(outcome: Outcome, out: Path, as_json: bool, note: str = "")
     else:
         loader = "transformers" if outcome.loads_in_transformers else "turnout.load"
         print(f"Saved in {printable(str(out))}, which {loader} loads")
-    print(f'Try it: turnout generate {printable(shlex.quote(str(out)))} "The "')
+    model = printable(shlex.quote(str(out)))
+    print(f"Try it: turnout chat {model}" if can_chat else f'Try it: turnout generate {model} "The "')
     if page:
         print(f"Report: {printable(str(page))}")
 

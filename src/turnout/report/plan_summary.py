@@ -52,7 +52,8 @@ def introduction(plan: Plan) -> list[str]:
         rates += " --flops and --memory-bandwidth replace the assumed rates."
     if not scenario.has_real_speed:
         flags = "--hardware local to measure this machine, or --flops and --memory-bandwidth"
-        rates = f"It has {in_binary_bytes(hardware.memory or 0)} of memory. For its speed, pass {flags}."
+        memory = f"{in_binary_bytes(hardware.memory or 0)} ({in_bytes(hardware.memory or 0)})"
+        rates = f"It is taken for a GPU with {memory} of memory. For a CPU, or for the speed, pass {flags}."
     lines = [
         f"Model: {' '.join([_model(plan), *plan.model.notes])}",
         f"Workload: {_workload(plan)}",

@@ -88,10 +88,8 @@ class RunStatus:
         return f"Try a lower --learning-rate{f' than {rate:g}' if isinstance(rate, float) else ''}."
 
     @property
-    def balancing_advice(self) -> str:
-        if self.settings.get("coefficient") == 0 and self.settings.get("bias_update") == "none":
-            return "Balancing is off in this run: pass --balancer loss, or --balancer bias."
-        return "--set coefficient=N sets that coefficient, and --balancer bias balances without a loss."
+    def has_no_balancing(self) -> bool:
+        return self.settings.get("coefficient") == 0 and self.settings.get("bias_update") == "none"
 
     def sentences(self) -> Iterator[str]:
         if self.divergence:

@@ -61,6 +61,10 @@ class Summary:
             judgement["conventions"] = [row._asdict() for row in convention_rows(self.record)]
         return last | judgement | {"report": str(self.folder.report.resolve()), "record": record}
 
+    @property
+    def _has_warnings(self) -> bool:
+        return any(finding.reaches("warning") for finding in self.judgement.findings)
+
     def opening(self) -> list[str]:
         """Write the paragraphs that the report opens with: how training went, and how the routing stands."""
         paragraphs = [" ".join(self.run.sentences())] if self.run else []
@@ -68,6 +72,8 @@ class Summary:
             verdict, step = self.judgement.verdict, self.record.step
             if self.run and self.run.state != "finished" and step is not None:
                 verdict = f"At step {step:,}, {verdict[0].lower()}{verdict[1:]}"
+            if self.run and self.run.has_no_balancing and self._has_warnings:
+                verdict += " Balancing is off in this run: train with --balancer loss or --balancer bias."
             paragraphs.append(verdict)
         return paragraphs
 
@@ -79,9 +85,7 @@ class Summary:
         console.print(*map(printable, self.opening()), sep="\n", end="\n\n", style="bold")
         if self.record and self.record.layers:
             if not (self.run and self.run.state == "diverged"):  # its findings would follow from that
-                show_findings(
-                    console, self.record, self.judgement, self.run.balancing_advice if self.run else ""
-                )
+                show_findings(console, self.record, self.judgement, is_run=bool(self.run))
             tokens = "validation tokens" if self.history else "tokens"
             when = "" if self.record.step is None else f" after step {self.record.step:,}"
             heading = (

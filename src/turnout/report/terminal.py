@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # they would load scipy and torch
     from turnout.data.perplexity import Evaluation
     from turnout.record.judgement import Judgement
 
+_BALANCING_FLAGS = "--set coefficient=N sets that coefficient, and --balancer bias balances without a loss."
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_NUMBERS, _MOST_BARS = 8, 32
 _LEVEL_STYLES = {"critical": "bold red", "warning": "yellow", "info": "blue"}
@@ -74,32 +75,31 @@ def domain_table(record: Record) -> Table:
     return rows
 
 
-def show_findings(console: Console, record: Record, judgement: "Judgement", run_advice: str = "") -> None:
+def show_findings(console: Console, record: Record, judgement: "Judgement", *, is_run: bool = False) -> None:
     """Print the worst finding of each kind, where else it was found, what it costs and what to do.
 
-    Args:
-        run_advice: for a run of `turnout train`, the flags that balance it. Such a run gets only the
-            remedies for training, and no word of pooled layers, as its loss does not pool them.
+    A run of `turnout train` gets only the remedies for training, and no word of pooled layers, since its
+    loss does not pool them.
     """
     labels = short_names([layer.name for layer in record.layers])
     rows = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
     said: set[str] = set()  # several kinds share a consequence or a remedy
     for worst, *others in by_topic(judgement.findings):
-        if worst.consequence in said or (run_advice and worst.kind == "pooled_layers"):
+        if worst.consequence in said or (is_run and worst.kind == "pooled_layers"):
             continue
         layers = [labels[other.layer] for other in others if other.layer and other.level == worst.level]
         elsewhere = f" Also in {listed('layer', layers)}." if layers else ""
         level, message = Text(worst.level, _LEVEL_STYLES[worst.level]), printable(worst.message + elsewhere)
         rows.add_row(level, f"{message} {worst.consequence}")
         remedies = {"In training": worst.remedy_in_training}
-        remedies |= {} if run_advice else {"For a finished model": worst.remedy_when_finished}
+        remedies |= {} if is_run else {"For a finished model": worst.remedy_when_finished}
         for case, remedy in () if worst.is_harmless else remedies.items():
             if not any(remedy in earlier for earlier in said):
                 rows.add_row("", Text.assemble((f"{case}: ", "bold"), remedy))
         said |= {worst.consequence, *remedies.values()}
         rows.add_row()
-    needs_balancing = run_advice and any(BALANCE_MORE in remedy for remedy in said)
-    for note in [run_advice] * bool(needs_balancing) + judgement.notes:
+    needs_balancing = is_run and any(BALANCE_MORE in remedy for remedy in said)
+    for note in [_BALANCING_FLAGS] * needs_balancing + judgement.notes:
         rows.add_row("note", printable(note) + "\n")
     if rows.row_count:
         console.print(rows)

@@ -35,6 +35,14 @@ class SavedDecoder(SavedModel):
 
     usual_context = longest_context
 
+    @property
+    def gguf_parent(self) -> Any:
+        if self.config.convolution or self.config.qk_norm:
+            reason = "with a convolution or QK-norm, as in --preset fast. Only a folder can hold it"
+        else:
+            reason = "until `turnout export` translates it. Compress it into a folder, and then export that"
+        raise ValueError(f"GGUF cannot hold {self.name}, a Turnout decoder, {reason}")
+
     def build(self, dtype: torch.dtype | None = None) -> Decoder:
         with torch.device("meta"):
             return Decoder(self.config, self.tokenizer.vocabulary).to(dtype or self.dtype)

@@ -45,7 +45,8 @@ def _merged(weights: Tensor, update: LowRank, scratch: Path | None, dtype: torch
     packed = rows.view(*weights.shape[:-1], -1).to(weights.device)
     if not is_packed:
         return packed.view(weights.dtype)
-    return QuantizedTensor(packed, type, weights.shape[-1], weights.dtype)
+    activations = "exact" if type in FLOAT_FORMATS else packed_parts(weights)[0].activations
+    return QuantizedTensor(packed, type, weights.shape[-1], weights.dtype, False, activations)
 
 
 def _type_for(weights: Tensor, dtype: torch.dtype | None) -> str:

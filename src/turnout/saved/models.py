@@ -151,12 +151,9 @@ class SavedModel(ABC):
         return self.dtype
 
     @property
+    @abstractmethod
     def gguf_parent(self) -> Any:
         """What `turnout.gguf.saving.planned` needs to know of it."""
-        raise ValueError(
-            f"GGUF cannot hold {self.name}, a Turnout decoder, until `turnout export` translates it. "
-            "Presets such as `fast` cannot be exported, and are compressed into a folder"
-        )
 
     @property
     def loss_settings(self) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def test_a_user_s_own_device_is_not_called_an_h100(capsys):
     assert "40 GB/s of bandwidth, 200 GFLOP/s (as given)" in own
     without_rates = output_of(capsys, *flags)
     assert not {"H100", "tokens/s."} & set(without_rates.split())
-    assert "For its speed, pass --hardware local" in without_rates
+    assert "for the speed, pass --hardware local" in without_rates
     mixed = output_of(capsys, "plan", "mixtral", "--weight-format", "int4", "--flops", "600T")
     assert re.search(r"custom device\. .* \(NVIDIA's H100 .*\); 600 TFLOP/s \(as given\)", mixed)
 

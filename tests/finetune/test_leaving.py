@@ -115,7 +115,7 @@ def test_compress_measures_a_merged_adapter_as_its_gguf_file_would_run(capsys):
     sizes = "prose.txt --context 32 --eval-tokens 32"
     json_of(capsys, *f"compress base {sizes} --max-tokens 64 --bits 4 --dense-bits 4 --out q.gguf".split())
     json_of(capsys, *f"finetune q.gguf {sizes} --steps 1 --out adapter".split())
-    merged = open_model("adapter", Loading("cpu")).load_for_changing()
+    merged = open_model("adapter", Loading("cpu")).load_mapped(Path())
     parts = [part for tensor in merged.parameters() for part in packed_parts(tensor)]
     assert {part.activations for part in parts if part.format == "Q8_0"} == {"int8"}
 

@@ -222,7 +222,7 @@ def test_a_file_that_is_too_large_gets_a_budget():
     # 85% of the memory, less 0.403 GB of KV cache and 0.6 GB of software.
     compress, from_disk = (line.partition(":")[0] for line in advice(shape, scenario, []))
     assert compress == "turnout compress MODEL TEXT --budget 15.9GB --out small.gguf"
-    assert from_disk == "turnout generate --offload disk"
+    assert from_disk == "turnout generate MODEL PROMPT --offload disk"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from turnout._sizes import shares
 from turnout.audit.audit import Audit, OwnLoss, Source
-from turnout.audit.prunable import Pruner
+from turnout.audit.prunable import Prunability
 from turnout.audit.sample import Passage, Sample
 from turnout.data.documents import tokenized
 from turnout.data.text import Domain
@@ -37,7 +37,7 @@ def audit_model(
 ) -> Audit:
     """Audit the model. With `text_arguments`, which name the text on a command line, estimate pruning too."""
     saved.check_context(context)
-    pruner = None if text_arguments is None else Pruner.of(saved)
+    prunability = None if text_arguments is None else Prunability.of(saved)
     records: dict[str, Record] = {}
     gates: dict[str, list[NDArray[np.float64]]] = {}
     passages: list[Passage] = []
@@ -69,7 +69,7 @@ def audit_model(
         context=context,
         cut_domains=[text.name for text in texts if not text.is_whole],
         own_loss=None if aux_loss is None else OwnLoss(value=aux_loss_sum / done, even=layers[0].top_k),
-        pruning=pruner.estimate(record, gates, text_arguments or []) if pruner else None,
+        pruning=prunability.estimate(record, gates, text_arguments or []) if prunability else None,
     )
     return Audit(source, record, Sample.of(passages) if passages else None)
 

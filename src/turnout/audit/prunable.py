@@ -8,7 +8,6 @@ from typing import Self
 import torch
 
 from turnout._files import as_utf8
-from turnout._output import is_gguf
 from turnout.audit.pruning import GateSums, LayerLimits, Pruning, estimate_pruning
 from turnout.model.sizes import weight_bytes
 from turnout.record.record import Record
@@ -17,7 +16,7 @@ from turnout.surgery.experts import expert_layers
 
 
 @dataclass(frozen=True)
-class Pruner:
+class Prunability:
     """How far each layer of a model can be pruned, or else the reason with which `compress` would refuse."""
 
     saved: SavedModel
@@ -38,21 +37,17 @@ class Pruner:
         pruning = estimate_pruning(record, gates, limits)
         if self.refusal or not pruning.cuts:
             return pruning.model_copy(update={"refusal": self.refusal})
-        out = "pruned.gguf" if saved.quantized_formats or _is_from_gguf(saved) else "pruned"
+        out = "pruned.gguf" if saved.quantized_formats or saved.gguf_path else "pruned"
         flags = ["--trust-remote-code"] * saved.loading.trust_remote_code
         flags += ["--keep-experts", f"{pruning.suggested.keep:g}", "--out", out]
         command = shlex.join(["turnout", "compress", saved.name, *arguments, *flags])
         return pruning.model_copy(update={"command": as_utf8(command)})
 
 
-def _is_from_gguf(saved: SavedModel) -> bool:
-    return is_gguf(getattr(saved, "base", saved.name))
-
-
 def _limits(saved: SavedModel) -> list[LayerLimits]:
     saved.check_causal()
     model = saved.meta_model()
-    if saved.quantized_formats and not _is_from_gguf(saved):  # it can be pruned only into a GGUF file
+    if saved.quantized_formats and not saved.gguf_path:  # it can be pruned only into a GGUF file
         saved.gguf_parent  # noqa: B018 (Turnout's own decoder raises here, and needs no `gguf` package for it)
         from turnout.gguf.saving import planned
 

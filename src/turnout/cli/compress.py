@@ -203,9 +203,8 @@ def compress(
 
 def _quantized_base_bytes(source: "SavedModel") -> int:
     """The size of an adapter's quantised GGUF base, which merging enlarges. It is 0 for other models."""
-    base = getattr(source, "base", "")
-    is_merged = getattr(source, "adapter", None) and source.quantized_formats and is_gguf(base)
-    return Path(base).stat().st_size if is_merged else 0
+    is_merged = getattr(source, "adapter", None) and source.quantized_formats
+    return Path(source.gguf_path).stat().st_size if is_merged and source.gguf_path else 0
 
 
 def _format(bits: Bits) -> Any:

@@ -43,8 +43,7 @@ def export(
         return
     if as_adapter:
         print(f"Saved the adapter alone in {printable(str(out))}. --merge would save a whole model")
-        base = own if is_gguf(own := getattr(saved, "base", "")) else "BASE.gguf"
-        command = shlex.join(["llama-cli", "-m", base, "--lora", str(out)])
+        command = shlex.join(["llama-cli", "-m", saved.gguf_path or "BASE.gguf", "--lora", str(out)])
         print(f"Run it beside a GGUF file of its base: {printable(command)}")
         return
     what = "it" if step is None else f"step {step:,}"

@@ -8,7 +8,6 @@ from typing import Self
 import torch
 
 from turnout._lora_defaults import PROGRAM_BYTES, USABLE_SHARE
-from turnout._output import is_gguf
 from turnout._units import in_bytes
 from turnout.formats.quantized import stored_bytes
 from turnout.hf.lora_targets import parameters_per_rank
@@ -37,7 +36,7 @@ class Memory:
     ) -> list["Memory"]:
         """Place the weights and the adapter. `expert_rank` is that of the experts' adapters, or 0."""
         model, device, offload = saved.meta_model(), saved.loading.chosen_device, saved.loading.offload
-        is_packed = bool(saved.packed_format or is_gguf(saved.base))
+        is_packed = bool(saved.packed_format or saved.gguf_path)
         is_mapped = offload == "disk" if offload else is_packed and device == _CPU
         if not offload or uses_host_memory(device):
             return [cls(device, weight_bytes(model), is_mapped, parameters)]

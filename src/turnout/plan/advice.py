@@ -19,13 +19,13 @@ _FEWEST_BITS = 3  # for a weight. Below that a model is not worth making.
 class _Remedy(NamedTuple):
     """Flags to add, what they mean, and the fields of the scenario that they change."""
 
-    flags: str
+    flags: dict[str, object]
     meaning: str
     changes: dict[str, Any]
 
     def plus(self, other: "_Remedy") -> "_Remedy":
-        flags, meaning = f"{self.flags} {other.flags}", f"{self.meaning}, and {other.meaning}"
-        return _Remedy(flags, meaning, self.changes | other.changes)
+        meaning = f"{self.meaning}, and {other.meaning}"
+        return _Remedy(self.flags | other.flags, meaning, self.changes | other.changes)
 
 
 def advice(
@@ -68,17 +68,16 @@ def first_that_fits(scenario: Scenario, scaling: Sequence[Step]) -> Step | None:
 
 def _overriding(remedy: _Remedy, scenario: Scenario, given: Collection[str]) -> _Remedy:
     """Add the flags for what a remedy changes, where the user's own flags would take a default's place."""
-    changed, words = scenario.model_copy(update=remedy.changes), remedy.flags.split()
-    flags = dict(zip(words[::2], words[1::2], strict=True))
+    changed, flags = scenario.model_copy(update=remedy.changes), dict(remedy.flags)
     for name in ("context", "expert_parallel"):
         if name in given and getattr(changed, name) != getattr(scenario, name):
-            flags[f"--{name.replace('_', '-')}"] = str(getattr(changed, name))
+            flags[f"--{name.replace('_', '-')}"] = getattr(changed, name)
     if "tokens" in remedy.changes and "tokens" in given:
         flags.pop("--batch-size", None)
-        flags["--tokens"] = str(changed.tokens)
+        flags["--tokens"] = changed.tokens
     elif "tokens" in remedy.changes and "batch_size" in given:
-        flags["--batch-size"] = str(changed.tokens // changed.sequence_tokens)
-    return remedy._replace(flags=" ".join(f"{flag} {value}" for flag, value in flags.items()))
+        flags["--batch-size"] = changed.tokens // changed.sequence_tokens
+    return remedy._replace(flags=flags)
 
 
 def _if_it_fits(shape: Shape, scenario: Scenario, remedy: _Remedy) -> str | None:
@@ -87,7 +86,8 @@ def _if_it_fits(shape: Shape, scenario: Scenario, remedy: _Remedy) -> str | None
         return None
     where = f" on the GPU and {in_binary_bytes(found.host_bytes)} of RAM" if changed.host else ""
     where += " per device" * (changed.devices > 1)
-    return f"{remedy.flags}: {remedy.meaning}. That needs {in_binary_bytes(found.device_bytes)}{where}."
+    flags = " ".join(f"{flag} {value}" for flag, value in remedy.flags.items())
+    return f"{flags}: {remedy.meaning}. That needs {in_binary_bytes(found.device_bytes)}{where}."
 
 
 def _is_tight(shape: Shape, scenario: Scenario, remedy: _Remedy) -> bool:
@@ -95,9 +95,9 @@ def _is_tight(shape: Shape, scenario: Scenario, remedy: _Remedy) -> bool:
     return not found or found.fullness(changed) > USABLE_SHARE
 
 
-def _batch_flag(scenario: Scenario, tokens: int) -> str:
+def _batch_flag(scenario: Scenario, tokens: int) -> dict[str, object]:
     sequences, rest = divmod(tokens, scenario.sequence_tokens)
-    return f"--tokens {tokens}" if rest else f"--batch-size {sequences}"
+    return {"--tokens": tokens} if rest else {"--batch-size": sequences}
 
 
 def _smaller_steps(shape: Shape, scenario: Scenario) -> Iterator[_Remedy]:
@@ -105,22 +105,24 @@ def _smaller_steps(shape: Shape, scenario: Scenario) -> Iterator[_Remedy]:
     least = scenario.devices * scenario.sequence_tokens
 
     def is_too_large(count: int) -> bool:
-        return not _if_it_fits(shape, scenario, _Remedy("", "", {"tokens": count * least}))
+        return not _if_it_fits(shape, scenario, _Remedy({}, "", {"tokens": count * least}))
 
     if counts := range(1, scenario.device_sequences):
         tokens = least * max(bisect_left(counts, True, key=is_too_large), 1)
         yield _Remedy(_batch_flag(scenario, tokens), "take fewer sequences at once", {"tokens": tokens})
-    context, batch = scenario.context, f" --batch-size {scenario.devices}"
+    context = scenario.context
     while (context := context // 2) >= _SHORTEST_CONTEXT:
         tokens = scenario.devices * (1 if scenario.workload == "decode" else context)
         yield _Remedy(
-            f"--context {context}{batch}", "shorten the context", {"context": context, "tokens": tokens}
+            {"--context": context, "--batch-size": scenario.devices},
+            "shorten the context",
+            {"context": context, "tokens": tokens},
         )
 
 
 def _format(name: str) -> _Remedy:
     meaning = "keep the weights in bfloat16" if name == "bfloat16" else f"compress the weights to {name}"
-    return _Remedy(f"--weight-format {name}", meaning, {"weight_format": name})
+    return _Remedy({"--weight-format": name}, meaning, {"weight_format": name})
 
 
 def _formats(scenario: Scenario) -> Iterator[_Remedy]:
@@ -135,7 +137,7 @@ def _offloading(shape: Shape, scenario: Scenario) -> Iterator[_Remedy]:
     if scenario.host or not (is_one_gpu and shape.routed_parameters):
         return
     host = scenario.hardware.model_copy(update={"memory": None})  # the line says how much RAM it takes
-    remedy = _Remedy("--offload cpu", "keep the experts in RAM and run them on the CPU", {"host": host})
+    remedy = _Remedy({"--offload": "cpu"}, "keep the experts in RAM and run them on the CPU", {"host": host})
     yield remedy if scenario.weight_format in ("saved", "int4") else remedy.plus(_format("int4"))
 
 
@@ -146,18 +148,19 @@ def _other_workloads(shape: Shape, scenario: Scenario) -> Iterator[list[_Remedy]
         changes = {"workload": "finetune", "rank": usual_rank(shape), "expert_parallel": 1}
         changes |= {"context": LORA_CONTEXT, "tokens": devices * LORA_CONTEXT}
         meaning = f"train only a LoRA adapter on sequences of {LORA_CONTEXT} tokens"
-        yield list(map(_Remedy("--workload finetune", meaning, changes).plus, formats))
+        yield list(map(_Remedy({"--workload": "finetune"}, meaning, changes).plus, formats))
     if devices == 1:
         changes = {"workload": "decode", "tokens": 1}
-        yield list(map(_Remedy("--workload decode", "generate instead of training", changes).plus, formats))
+        decode = _Remedy({"--workload": "decode"}, "generate instead of training", changes)
+        yield list(map(decode.plus, formats))
 
 
 def _more_devices(scenario: Scenario, scaling: Sequence[Step]) -> list[_Remedy]:
     if not (step := first_that_fits(scenario, scaling)):
         return []
-    flags = f"--devices {step.devices}"
+    flags: dict[str, object] = {"--devices": step.devices}
     if step.tokens != usual_tokens(scenario.workload, step.devices, scenario.context):
-        flags += f" {_batch_flag(scenario, step.tokens)}"
+        flags |= _batch_flag(scenario, step.tokens)
     changes = step.model_dump(include={"devices", "expert_parallel", "tokens"})
     return [_Remedy(flags, "use more devices, each with as many tokens as now", changes)]
 

@@ -52,8 +52,7 @@ def needs(shape: Shape, scenario: Scenario) -> Needs | None:
     found = _needs(shape, scenario, checkpointing=False)
     if scenario.learns and "activations" in found.device and found.fullness(scenario) > USABLE_SHARE:
         found = _needs(shape, scenario, checkpointing=True)
-    is_known = scenario.hardware.memory and (not scenario.host or scenario.host.memory)
-    is_known = is_known and (scenario.learns or shape.cache is not None)
+    is_known = scenario.knows_memory and (scenario.learns or shape.cache is not None)
     fits = False if found.fullness(scenario) > 1 else True if is_known else None
     return found.model_copy(update={"fits": fits})
 

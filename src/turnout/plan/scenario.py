@@ -108,6 +108,11 @@ class Scenario(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         return bool(self.host) or not self.hardware.borrows_rates
 
     @property
+    def knows_memory(self) -> bool:
+        """Whether the size of the device's memory is known, and with offloading that of the RAM too."""
+        return bool(self.hardware.memory and (not self.host or self.host.memory))
+
+    @property
     def learns(self) -> bool:
         return self.workload in ("train", "finetune")
 

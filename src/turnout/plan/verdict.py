@@ -56,7 +56,7 @@ def _fit(scenario: Scenario, memory: Needs) -> str:
         return (
             f"Fits{', with little to spare' * (memory.fullness(scenario) > USABLE_SHARE)}: needs {amounts}."
         )
-    if scenario.hardware.memory and (not scenario.host or scenario.host.memory):
+    if scenario.knows_memory:
         return f"Fits without the KV cache, whose size is unknown: needs {amounts}."
     return f"Needs {amounts}. The memory's size is unknown."
 

@@ -18,7 +18,7 @@ from turnout.report import charts
 from turnout.report.drawing import BLUE, GREY, ORANGE, render
 from turnout.report.history import History
 from turnout.report.printing import plain_console, printable, table
-from turnout.report.run_status import BLOW_UP, OVERFITTING, divergence_sentence
+from turnout.report.run_status import BLOW_UP, OVERFITTING, divergence_sentence, lower_rate_advice
 from turnout.train.metrics import Divergence, read_metrics
 
 _COLUMNS = ("loss before", "loss after", "routes changed", "max/mean load")
@@ -86,7 +86,7 @@ def _status(folder: Folder, outcome: Outcome) -> str:
 
 def _sentences(folder: Folder, outcome: Outcome, history: History | None) -> Iterator[str]:
     validation, general, steps = outcome.validation, outcome.general, outcome.settings.steps
-    lower_rate = f"Try a lower --learning-rate than {outcome.settings.learning_rate:g}."
+    lower_rate = lower_rate_advice(outcome.settings.learning_rate)
     if folder.divergence.exists():
         yield f"{divergence_sentence(read_json(Divergence, folder.divergence))} {lower_rate}"
         return

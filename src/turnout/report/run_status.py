@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -70,7 +71,7 @@ class RunStatus:
         last = self.history.last
         return last.step >= self._steps if self._steps else last.final_val_loss is not None
 
-    @property
+    @cached_property
     def _blow_up(self) -> tuple[float, float] | None:
         """The lowest training loss and that of the last steps, if even the best of those is far above it."""
         if not (history := self.history):
@@ -83,23 +84,19 @@ class RunStatus:
         return (lowest, float(np.mean(recent))) if min(recent) > lowest + BLOW_UP else None
 
     @property
-    def _lower_rate(self) -> str:
-        rate = self.settings.get("learning_rate")
-        return f"Try a lower --learning-rate{f' than {rate:g}' if isinstance(rate, float) else ''}."
-
-    @property
     def has_no_balancing(self) -> bool:
         return self.settings.get("coefficient") == 0 and self.settings.get("bias_update") == "none"
 
     def sentences(self) -> Iterator[str]:
+        lower_rate = lower_rate_advice(self.settings.get("learning_rate"))
         if self.divergence:
-            yield from (divergence_sentence(self.divergence), self._lower_rate)
+            yield from (divergence_sentence(self.divergence), lower_rate)
             return
         assert self.history
         history, last = self.history, self.history.last
         if rise := self._blow_up:
             yield f"Diverged: the last steps' mean loss is {rise[1]:.3f}, up from {rise[0]:.3f}."
-            yield self._lower_rate
+            yield lower_rate
         elif self._took_all_steps:
             steps = f"{last.step:,} {'step' if last.step == 1 else 'steps'}"
             yield f"Finished {steps} in {in_duration(last.seconds)}, with {_last_loss(history)}."
@@ -132,6 +129,10 @@ def divergence_sentence(divergence: Divergence) -> str:
     return f"Diverged at step {divergence.step:,}: {printable(divergence.cause)}."
 
 
+def lower_rate_advice(rate: object) -> str:
+    return f"Try a lower --learning-rate{f' than {rate:g}' if isinstance(rate, float) else ''}."
+
+
 def shown(setting: Any) -> str:
     if isinstance(setting, str):
         return setting
@@ -140,7 +141,7 @@ def shown(setting: Any) -> str:
 
 def _last_loss(history: History) -> str:
     last = history.last
-    validation = last.val_loss if last.final_val_loss is None else last.final_val_loss
+    validation = last.reported_val_loss
     label, loss = ("training", last.loss) if validation is None else ("validation", validation)
     bits = last.final_val_bits_per_byte or last.val_bits_per_byte
     return f"a {label} loss of {loss:.4f} nats per token" + (f" ({bits:.3f} bits per byte)" if bits else "")

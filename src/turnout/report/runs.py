@@ -46,8 +46,7 @@ class ComparedRun:
     @property
     def loss(self) -> float:
         """The last validation loss. That of a finished run is on the larger, final sample."""
-        last = self.validations[-1]
-        return (last.val_loss if last.final_val_loss is None else last.final_val_loss) or 0.0
+        return self.validations[-1].reported_val_loss or 0.0
 
     @property
     def bits_per_byte(self) -> float | None:

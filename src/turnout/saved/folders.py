@@ -144,7 +144,7 @@ def simplest(source: SavedModel, model: nn.Module) -> tuple[SavedModel, Changes]
 def export(saved: SavedModel, output: Output) -> Exported:
     """Write a folder that stock transformers loads, or raise an error that says why it cannot."""
     meta_model, dtype = saved.meta_model(), saved.loading.chosen_dtype
-    if saved.quantized_formats or is_gguf(getattr(saved, "base", saved.name)):
+    if saved.quantized_formats or saved.gguf_path:
         meta_model = on_meta(meta_model, dtype or saved.stored_dtype)
     if simplest(saved, meta_model)[1]:
         reason = "no config describes its layer sizes"

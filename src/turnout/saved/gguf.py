@@ -58,6 +58,10 @@ class SavedGGUF(SavedTransformersModel):
             raise ValueError(f"{name} resizes the vocabulary, which that of {self.base} cannot follow")
         return self.changed(name=name, adapter=name)
 
+    @property
+    def gguf_path(self) -> str:
+        return self.base
+
     @cached_property
     def gguf_parent(self) -> Parent:
         return Parent(self.name, self.structure, self.tokenizer.original, gguf=self.gguf)

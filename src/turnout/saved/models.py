@@ -151,6 +151,11 @@ class SavedModel(ABC):
         return self.dtype
 
     @property
+    def gguf_path(self) -> str | None:
+        """The GGUF file that holds its weights, or its base's if it is an adapter. None if there is none."""
+        return None
+
+    @property
     @abstractmethod
     def gguf_parent(self) -> Any:
         """What `turnout.gguf.saving.planned` needs to know of it."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from turnout._output import Output, is_gguf
+from turnout._output import Output
 from turnout._progress import Advance, Stage
 from turnout.data.corpus import Corpus, Tokens
 from turnout.data.perplexity import evaluate
@@ -58,7 +58,7 @@ def teach(
     tokenizer = min(models, key=lambda saved: saved.tokenizer.vocabulary).tokenizer
     settings = replace(settings, vocabulary=tokenizer.vocabulary)
     check_memory(meta_model := student.meta_model(), student.loading.devices, settings)
-    if is_gguf(getattr(student, "base", student.name)):
+    if student.gguf_path:
         student.check_unquantized()
     student.check_output(output.path, weight_bytes(meta_model))
     parts, held_out = Corpus.build(domains, tokenizer, output.scratch).split()

@@ -34,6 +34,11 @@ class StepMetrics(BaseModel):
     max_loads: list[float]
     straggler_factors: list[float] | None = None
 
+    @property
+    def reported_val_loss(self) -> float | None:
+        """The validation loss to report: at the last step the one on the larger, final sample."""
+        return self.val_loss if self.final_val_loss is None else self.final_val_loss
+
     def flat(self) -> dict[str, float]:
         """Give each number a key of its own, such as "loss" or for a layer "max_loads/0"."""
         numbers: dict[str, float] = {}
